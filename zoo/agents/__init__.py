@@ -1,0 +1,1 @@
+"""Building, loading and saving SB3 models."""

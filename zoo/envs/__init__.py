@@ -1,0 +1,1 @@
+"""Env ids and the one env builder."""

@@ -1,0 +1,1 @@
+"""Scores, video and plots."""

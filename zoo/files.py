@@ -1,0 +1,71 @@
+"""Reading text as people save it, and writing files so that a crash loses nothing."""
+
+import codecs
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from zoo.errors import ZooError
+
+
+def decode_text(raw: bytes) -> str:
+    """Decode UTF-8 (with or without a BOM), UTF-16 or Windows-1252, with any line ending."""
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", errors="replace")
+    elif len(raw) >= 4 and (raw[0] == raw[2] == 0) != (raw[1] == raw[3] == 0):
+        text = raw.decode("utf-16-le" if raw[0] else "utf-16-be", errors="replace")
+    else:
+        try:
+            text = raw.decode("utf-8")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", errors="replace")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def refuse_overwrite(path: Path, force: bool) -> None:
+    """Stop unless `path` is free or the user asked to replace it."""
+    if path.is_dir():
+        raise ZooError(f"{path} is a folder. Give the name of a file to write.")
+    if path.exists() and not force:
+        raise ZooError(f"{path} already exists. Choose another name, or pass --force to replace it.")
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the disk."""
+    if os.name == "nt" and path.is_dir():  # Windows can't open a folder
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path beside `path`, then sync what was written there and rename it into place.
+
+    The block may make a file or a folder. If it fails, `path` stays as it was and nothing is left behind.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix}")
+    try:
+        yield partial
+        for written in (*partial.rglob("*"), partial):
+            sync(written)
+        partial.replace(path)
+        sync(path.parent)
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="\n")

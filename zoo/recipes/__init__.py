@@ -1,0 +1,1 @@
+"""Hyperparameter files as typed values."""

@@ -1,0 +1,58 @@
+"""The one table of algorithms. It names classes without importing them, so that every layer can read it."""
+
+from dataclasses import dataclass
+
+from zoo.errors import ZooError, did_you_mean
+
+_ANY = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    path: str  # the class that trains it
+    actions: tuple[str, ...]  # the kinds of action space that it takes
+    off_policy: bool = False
+    recurrent: bool = False
+    masked: bool = False
+    loads_as: str | None = None  # for an algorithm of our own, the stock class that opens its zips
+
+    @property
+    def stock_path(self) -> str:
+        """The SB3 or sb3-contrib class whose `load` opens this algorithm's zips."""
+        return self.loads_as or self.path
+
+    @property
+    def class_name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+
+ALGORITHMS = {
+    algorithm.name: algorithm
+    for algorithm in (
+        Algorithm("a2c", "stable_baselines3.A2C", _ANY),
+        Algorithm("ars", "sb3_contrib.ARS", ("Box", "Discrete")),
+        Algorithm("crossq", "sb3_contrib.CrossQ", ("Box",), off_policy=True),
+        Algorithm("ddpg", "stable_baselines3.DDPG", ("Box",), off_policy=True),
+        Algorithm("dqn", "stable_baselines3.DQN", ("Discrete",), off_policy=True),
+        Algorithm("ppo", "stable_baselines3.PPO", _ANY),
+        Algorithm("ppo_lstm", "sb3_contrib.RecurrentPPO", _ANY, recurrent=True),
+        Algorithm("ppo_mask", "sb3_contrib.MaskablePPO", _ANY[1:], masked=True),
+        Algorithm("qrdqn", "sb3_contrib.QRDQN", ("Discrete",), off_policy=True),
+        Algorithm("sac", "stable_baselines3.SAC", ("Box",), off_policy=True),
+        Algorithm("td3", "stable_baselines3.TD3", ("Box",), off_policy=True),
+        Algorithm("tqc", "sb3_contrib.TQC", ("Box",), off_policy=True),
+        Algorithm("trpo", "sb3_contrib.TRPO", _ANY),
+    )
+}
+
+
+def find_algorithm(name: str) -> Algorithm:
+    """Look an algorithm up by its name or its class's name, in any letter case."""
+    wanted = name.strip().lower().replace("-", "_")
+    for algorithm in ALGORITHMS.values():
+        if wanted == algorithm.name or wanted.replace("_", "") == algorithm.class_name.lower():
+            return algorithm
+    if wanted == "her":
+        raise ZooError("HER is a replay buffer, not an algorithm. Use --algo sac or tqc: a goal env gets HER itself.")
+    raise ZooError(f"Unknown algorithm {name!r}.{did_you_mean(name, ALGORITHMS)} Choose from {', '.join(ALGORITHMS)}.")

@@ -1,0 +1,1 @@
+"""From a SOURCE to local files."""

@@ -1,0 +1,1 @@
+"""A run: its folder, logs, guards and resume state."""
