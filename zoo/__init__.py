@@ -1,3 +1,42 @@
-"""Train, inspect, share and resume Stable-Baselines3 agents."""
+"""Train, inspect, share and resume Stable-Baselines3 agents.
+
+The names in `__all__` and `zoo.train.train` are public. Each is imported on first use, so that
+`zoo.inspect` needs no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from zoo.errors import ZooError
+
+if TYPE_CHECKING:
+    from zoo.agents.agent import load
+    from zoo.agents.migrate import migrate
+    from zoo.api import resume
+    from zoo.evaluation.evaluate import evaluate
+    from zoo.publishing.push import push
+    from zoo.sources.inspect import inspect
+    from zoo.sources.pull import pull
 
 __version__ = "0.1.0"
+__all__ = ["ZooError", "evaluate", "inspect", "load", "migrate", "pull", "push", "resume"]
+
+_HOMES = {
+    "evaluate": "zoo.evaluation.evaluate",
+    "inspect": "zoo.sources.inspect",
+    "load": "zoo.agents.agent",
+    "migrate": "zoo.agents.migrate",
+    "pull": "zoo.sources.pull",
+    "push": "zoo.publishing.push",
+    "resume": "zoo.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'zoo' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

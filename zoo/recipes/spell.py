@@ -1,0 +1,37 @@
+"""From typed values back to plain data in RL Zoo's spelling, for YAML, JSON and cards."""
+
+from typing import Any
+
+from zoo.recipes.expressions import short_name, write_expression
+from zoo.recipes.parse import CLASS_LISTS, names_in
+from zoo.recipes.values import Linear, Name, Recipe
+
+
+def spell_recipe(recipe: Recipe) -> dict[str, Any]:
+    """Plain data that `parse_recipe` reads back."""
+    return {key: _spell(key, value) for key, value in recipe.items()}
+
+
+def _spell(key: str, value: Any) -> Any:
+    if key in CLASS_LISTS:
+        return [{name.path: _plain(arguments)} if arguments else name.path for name, arguments in value]
+    if isinstance(value, dict) and names_in(value):
+        return write_expression(value)
+    if isinstance(value, Name) and key != "policy":
+        return short_name(value)
+    return _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case Linear(start=start, end=0, end_fraction=1):
+            return f"lin_{start!r}"
+        case Linear(start=start, end=end, end_fraction=fraction):
+            return f"lin_{start!r}_{end!r}" + ("" if fraction == 1 else f"_{fraction!r}")
+        case dict():
+            return {key: _plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):  # numpy
+        return value.tolist()
+    return value if isinstance(value, str | int | float | None) else str(value)
