@@ -1,0 +1,56 @@
+"""From the files found beside a checkpoint to the companions that the reader is given."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from zoo.checkpoint.read import Companions
+from zoo.files import decode_text
+from zoo.notes import note
+from zoo.sources import peek
+from zoo.sources.hints import env_in_card, env_in_name
+from zoo.sources.layout import Beside, is_snapshot, stem
+
+
+def companions_of(checkpoint: Path, found: Beside[Path], names: Iterable[str]) -> Companions:
+    """Keep the files that really are the checkpoint's. `names` are those of its folder or repo, for the env id."""
+    whole = peek.holds(checkpoint, "zoo.json")
+    config, args, statistics = found.config, found.args, found.statistics
+    if not (config and args):  # one alone may belong to any other program
+        config = config if config and _mentions(config, "n_timesteps") else None
+        args = args if args and _mentions(args, "algo", "env") else None
+    if statistics and not found.own_statistics:
+        if whole:
+            statistics = None
+        elif is_snapshot(checkpoint):
+            note(f"{checkpoint.name} has no normalisation statistics of its own, so the run's final ones are used.")
+        else:
+            note(f"{checkpoint.name} uses {statistics.name}, which may belong to another checkpoint in its folder.")
+    return Companions(
+        config=config,
+        args=args,
+        env_kwargs=found.env_kwargs,
+        statistics=statistics,
+        replay_buffer=found.replay_buffer,
+        env_id=_env_hint(checkpoint, found, names, quiet=whole or args is not None),
+    )
+
+
+def _env_hint(checkpoint: Path, found: Beside[Path], names: Iterable[str], quiet: bool) -> str | None:
+    # One card can't speak for several agents, so there a zip's own name comes first.
+    if found.card and (found.alone or not env_in_name(stem(checkpoint))) and (env_id := env_in_card(found.card)):
+        return env_id
+    for name in (stem(checkpoint), *names):
+        if env_id := env_in_name(name):
+            if not quiet:
+                note(f"{checkpoint.name} records no env, so {env_id} is taken from the name {name}.")
+            return env_id
+    return None
+
+
+def _mentions(path: Path, *words: str) -> bool:
+    try:
+        with path.open("rb") as file:
+            text = decode_text(file.read(1 << 16))
+    except OSError:
+        return False
+    return all(word in text for word in words)

@@ -1,0 +1,66 @@
+"""The env id of a checkpoint that doesn't record one: from its model card, or from a name."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import ZooError
+from zoo.files import decode_text
+from zoo.recipes.algorithms import ALGORITHMS
+
+CARD_LIMIT = 1 << 16
+
+_ENV_ID = re.compile(r"([\w.]+:)?([\w-]+/)?\w[\w.-]*", re.ASCII)
+_VERSIONED = re.compile(r"([\w-]+/)?[\w.-]+-v\d+", re.ASCII)
+_IN_NAME = re.compile(
+    r"(?<![A-Za-z0-9])(?:(?P<namespace>ALE|seals)-)?"
+    r"(?P<name>(?:MiniGrid|BabyAI)(?:-[A-Za-z0-9]+)+?|[A-Z][A-Za-z0-9]+(?:-ram)?)(?P<version>-v\d+)(?![A-Za-z\d]|\.\d)"
+)
+_NOT_ENVS = {"agent", "best", "checkpoint", "final", "mlp", "mlppolicy", "model", "policy", "run", "test"}
+
+
+def env_in_name(name: str) -> str | None:
+    """The id in a name such as `ppo-LunarLander-v2` or `CartPole-v1_3`. It must be spelt in full, with its version."""
+    algorithms = {word for each in ALGORITHMS.values() for word in (each.name, each.class_name.lower())}
+    for match in _IN_NAME.finditer(name):
+        if match["name"].lower() not in _NOT_ENVS | algorithms:
+            return (f"{match['namespace']}/" if match["namespace"] else "") + match["name"] + match["version"]
+    return None
+
+
+def card_metadata(card: Path) -> dict[str, Any]:
+    """The YAML at the head of a model card; empty when there is none, or none that can be read."""
+    from zoo.recipes.yaml_files import parse_yaml
+
+    try:
+        with card.open("rb") as file:
+            head = re.match(r"\s*---[ \t]*\n(.*?)\n---", decode_text(file.read(CARD_LIMIT)), re.DOTALL)
+        metadata = parse_yaml(head[1], str(card)) if head else None
+    except (OSError, ZooError):
+        return {}
+    return metadata if isinstance(metadata, dict) else {}
+
+
+def env_in_card(card: Path) -> str | None:
+    """The env that an agent's card reports its score on, or else the one among its tags."""
+    metadata = card_metadata(card)
+    for model in _mappings(metadata.get("model-index")):
+        for result in _mappings(model.get("results")):
+            if any(task.get("type") == "reinforcement-learning" for task in _mappings(result.get("task"))):
+                for dataset in _mappings(result.get("dataset")):
+                    if ids := _matching(_ENV_ID, [dataset.get("type"), dataset.get("name")]):
+                        return ids[0]
+    tags = _matching(_ENV_ID, metadata.get("tags"))
+    if metadata.get("library_name") == "stable-baselines3" or "reinforcement-learning" in tags:
+        ids = _matching(_VERSIONED, tags)
+        return ids[0] if len(ids) == 1 else None
+    return None
+
+
+def _mappings(value: Any) -> list[dict[str, Any]]:
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
+
+
+def _matching(pattern: re.Pattern[str], values: Any) -> list[str]:
+    texts = [value for value in values if isinstance(value, str)] if isinstance(values, list) else []
+    return [text for text in texts if len(text) <= 100 and pattern.fullmatch(text)]

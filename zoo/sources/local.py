@@ -1,0 +1,153 @@
+"""SOURCEs on disk: zips, unzipped checkpoints, run folders and pulled repos."""
+
+import os
+import unicodedata
+from dataclasses import replace
+from pathlib import Path
+
+from zoo.errors import ZooError
+from zoo.notes import note
+from zoo.sources import layout, peek
+from zoo.sources.choice import choose
+from zoo.sources.companions import companions_of
+from zoo.sources.origin import read_origin
+from zoo.sources.source import Source
+
+
+def find_path(text: str) -> Path | None:
+    """The file or folder that `text` means, where `.zip` is optional."""
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if path.name in ("", ".."):
+        return path if os.path.isdir(path) else None  # noqa: PTH112 (never raises)
+    if os.path.lexists(path) and not layout.is_folder(path):
+        return path
+    # macOS stores accents decomposed, so a copied name may differ from the typed one in that alone.
+    siblings = {_composed(entry.name): entry for entry in layout.entries(path.parent)}
+    name = _composed(path.name)
+    exact = path if os.path.lexists(path) else siblings.get(name)
+    zipped = next((siblings[name + end] for end in (".zip", ".ZIP", ".zip.zip") if name + end in siblings), None)
+    if exact is None or zipped is None or not layout.is_folder(exact):
+        return exact or zipped
+    if not (layout.candidates(exact, depth=1) or layout.resume_points(exact)):
+        return zipped
+    if text.endswith(("/", os.sep)) or layout.settings_folder(exact) or not peek.holds(zipped, "data"):
+        return exact
+    note(f"{text} is taken to mean {zipped.name}. For the folder beside it, write {text}/.")
+    return zipped
+
+
+def resolve_path(name: str, path: Path, *, load_best: bool, for_training: bool) -> Source:
+    """Resolve a path that exists."""
+    if not os.access(path, os.R_OK):
+        cause = "permission is denied" if os.path.exists(path) else "it links to nothing"  # noqa: PTH110
+        raise ZooError(f"{path} can't be read: {cause}. Check the path and its permissions.")
+    if not path.is_dir() or layout.is_unzipped(path):
+        if load_best and not layout.is_best(path):
+            path = choose(layout.candidates(path.parent, best=True, depth=0), f"The folder of {name}", str, best=True)
+        return _with_companions(name, path)
+    folder = _innermost(path)
+    points = layout.resume_points(folder)
+    run_dir = folder if points or layout.settings_folder(folder) else None
+    if load_best:
+        best = choose(layout.candidates(folder, best=True), name, str, best=True)
+        return replace(_with_companions(name, best), run_dir=run_dir)
+    finished = bool(layout.finals(folder))
+    point = (
+        _newest_intact(points, with_state=for_training) if for_training or not finished else next(iter(points), None)
+    )
+    if point and not finished:
+        if not for_training:
+            note(f"{name} has no final checkpoint, so its resume point at step {int(point.stem):,} is used.")
+        return Source(name, point, run_dir=run_dir, resume_point=point)
+    found = layout.candidates(folder)
+    if pulled := layout.repo_point(folder):
+        agent = _with_companions(name, _choose(found, name)) if found else None
+        return _with_origin(with_repo_point(name, agent, pulled, for_training=for_training), folder)
+    return replace(_with_companions(name, _choose(found, name)), run_dir=run_dir, resume_point=point)
+
+
+def with_repo_point(name: str, agent: Source | None, point: Path, *, for_training: bool) -> Source:
+    """Add a repo's resume point to its agent.
+
+    Every push replaces or removes the point, so one that differs from the agent was uploaded later, by a run
+    that has yet to finish. Training goes on from there.
+    """
+    if agent is None:
+        if not for_training:
+            note(f"{name} has no final checkpoint, so its resume point is used.")
+        return Source(name, point, resume_point=point)
+    if not for_training:
+        return replace(agent, resume_point=point)
+    if not peek.is_intact(point, with_state=True):
+        note(f"The resume point of {name} is damaged, so training goes on from {agent.path.name}.")
+        return agent
+    if _stage(Source(name, point)) == _stage(agent):
+        return replace(agent, resume_point=point)
+    note(f"{name} holds the resume point of a later run than {agent.path.name}, so training goes on from the point.")
+    return Source(name, point, resume_point=point)
+
+
+def find_sources(folder: Path, depth: int = layout.SEARCH_DEPTH) -> list[Path]:
+    """Every agent in and below a folder, each as a SOURCE. A run folder or a pulled repo counts as one."""
+    if layout.is_unzipped(folder) or layout.resume_points(folder) or layout.repo_point(folder):
+        return [folder]
+    own = layout.zips(folder)
+    if own and len(layout.finals(folder)) <= 1 and layout.settings_folder(folder):
+        return [folder]
+    own = [path for path in own if not peek.is_other_zip(path)] or own or _bare_metadata(folder)
+    below = [path for entry in layout.subfolders(folder) if depth for path in find_sources(entry, depth - 1)]
+    return own + below
+
+
+def _stage(source: Source) -> tuple[object, ...]:
+    """What tells one moment of one run from any other."""
+    checkpoint = source.read()
+    return checkpoint.algorithm, checkpoint.num_timesteps, checkpoint.algorithm and checkpoint.manifest.seed
+
+
+def _bare_metadata(folder: Path) -> list[Path]:
+    endings = (".data", ".config.json")
+    return [path for path in layout.entries(folder) if path.name.endswith(endings) and path.is_file()]
+
+
+def _innermost(folder: Path) -> Path:
+    """Step into `logs/ppo` or the like while it holds one run and nothing else."""
+    if not (layout.zips(folder) or layout.resume_points(folder) or layout.repo_point(folder)):
+        found = find_sources(folder)
+        if len(found) == 1 and found[0].is_dir() and not layout.is_unzipped(found[0]):
+            return found[0]
+    return folder
+
+
+def _choose(found: list[Path], name: str) -> Path:
+    if len(found) > 1:
+        found = [path for path in found if not peek.is_other_zip(path)] or found
+    return choose(found, name, str, best=False)
+
+
+def _newest_intact(points: list[Path], *, with_state: bool) -> Path | None:
+    for point in points:
+        if peek.is_intact(point, with_state=with_state):
+            return point
+        note(f"The resume point {point} is damaged, so the checkpoint before it is used.")
+    return None
+
+
+def _with_companions(name: str, path: Path) -> Source:
+    # The rules read folder names, which `.` and `m.zip` lack. Links stay unresolved: the Hub cache is made of them.
+    anchor = Path(os.path.abspath(path))  # noqa: PTH100
+    if anchor.name == "data" and layout.is_unzipped(anchor.parent) and layout.child(anchor.parent, "policy.pth"):
+        anchor = anchor.parent
+    elif anchor.name == "config.json" and len(agents := layout.finals(anchor.parent)) == 1:
+        anchor = agents[0]
+    companions = companions_of(anchor, layout.beside(anchor), [anchor.parent.name])
+    return _with_origin(Source(name, path, companions), anchor.parent)
+
+
+def _with_origin(source: Source, folder: Path) -> Source:
+    origin = read_origin(folder, source.path)
+    return replace(source, repo_id=origin.repo_id, commit=origin.commit) if origin else source
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)

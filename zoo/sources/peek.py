@@ -1,0 +1,50 @@
+"""Quick looks at a zip, to choose between files. Saying what is wrong with one is left to the reader."""
+
+import hashlib
+import zipfile
+from pathlib import Path
+
+from zoo.sources.layout import RESUME_FOLDER
+
+_CHUNK = 1 << 20
+
+
+def members(path: Path) -> list[zipfile.ZipInfo]:
+    """A zip's members; none when it doesn't open."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.infolist()
+    except Exception:  # zipfile has no one error for a damaged file
+        return []
+
+
+def holds(path: Path, name: str) -> bool:
+    """Whether a checkpoint, zipped or not, has this member, perhaps under a top folder."""
+    if path.is_dir():
+        return (path / name).is_file()
+    return any(member.filename.replace("\\", "/").rpartition("/")[2] == name for member in members(path))
+
+
+def is_other_zip(path: Path) -> bool:
+    """Whether a file is a sound zip of something else, such as logs or source code."""
+    return bool(members(path)) and not holds(path, "data")
+
+
+def is_intact(path: Path, *, with_state: bool) -> bool:
+    """Whether a resume point's members match their checksums. Its training state can be large, so that is optional."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                if with_state or not name.startswith(f"{RESUME_FOLDER}/"):
+                    with archive.open(name) as member:
+                        while member.read(_CHUNK):
+                            pass
+            return "data" in archive.namelist()
+    except Exception:
+        return False
+
+
+def fingerprint(path: Path) -> str:
+    """A digest of a zip's table of checksums: it changes with the content, and takes no time however large that is."""
+    table = [(member.filename, member.CRC, member.file_size) for member in members(path)]
+    return hashlib.sha256(ascii(table).encode()).hexdigest()

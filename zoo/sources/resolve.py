@@ -1,0 +1,54 @@
+"""The one place where a SOURCE becomes files on disk."""
+
+import os
+from pathlib import Path
+
+from zoo.errors import ZooError, did_you_mean
+from zoo.sources import layout
+from zoo.sources.address import is_explicit, is_repo_id, parse_address
+from zoo.sources.local import find_path, find_sources, resolve_path
+from zoo.sources.source import Source
+
+__all__ = ["Source", "find_sources", "resolve"]
+
+_FILE_ENDINGS = (".zip", ".json", ".pkl", ".pth")
+
+
+def resolve(source: str | os.PathLike[str], *, load_best: bool = False, for_training: bool = False) -> Source:
+    """Find the checkpoint that `source` means, and download it if need be. A local path that exists wins.
+
+    Replay buffers and resume points can be large, so they are only downloaded `for_training`.
+    """
+    if not isinstance(source, str | os.PathLike) or not (text := os.fspath(source)).strip() or "\0" in text:
+        raise ZooError(f"{source!r} is not a SOURCE. Give a checkpoint's zip, a run folder or a Hub repo.")
+    if path := find_path(text):
+        return resolve_path(text, path, load_best=load_best, for_training=for_training)
+    if text.lower().startswith("zoo:"):
+        from zoo.sources.shipped import find_shipped
+
+        return Source(text, find_shipped(text))
+    if not is_explicit(text) and not (isinstance(source, str) and _may_be_repo(text)):
+        raise ZooError(_no_such_path(text) + " Give a checkpoint's zip, a run folder, or a Hub repo as owner/repo.")
+
+    from zoo.sources.client import NoRepoError, OutageError
+    from zoo.sources.remote import fetch
+
+    try:
+        return fetch(text, parse_address(text), load_best=load_best, for_training=for_training).source
+    except (NoRepoError, OutageError) as error:
+        if is_explicit(text):
+            raise
+        # `logs/ppo` has the form of a repo id, and may as well be a mistyped path.
+        mistyped = isinstance(error, NoRepoError) or Path(text).parent.is_dir()
+        raise (ZooError if mistyped else type(error))(f"{_no_such_path(text)} {error}") from error
+
+
+def _may_be_repo(text: str) -> bool:
+    repo_id = text.strip().partition("@")[0]
+    return is_repo_id(repo_id) and not repo_id.lower().endswith(_FILE_ENDINGS)
+
+
+def _no_such_path(text: str) -> str:
+    folder = Path(text).parent
+    near = did_you_mean(Path(text).name, [entry.name for entry in layout.entries(folder)])
+    return f"There is no file or folder {text}.{near}"
