@@ -1,0 +1,107 @@
+# Recipes by env, without its version. Unless a comment says otherwise, the values come from RL Baselines3 Zoo
+# (Antonin Raffin and contributors, MIT licence). docs/training.md explains the keys.
+
+MountainCarContinuous:
+  n_timesteps: 50_000
+  learning_rate: 0.0003
+  buffer_size: 50_000
+  batch_size: 512
+  ent_coef: 0.1
+  train_freq: 32
+  gradient_steps: 32
+  gamma: 0.9999
+  tau: 0.01
+  learning_starts: 0
+  use_sde: true
+  policy_kwargs: dict(log_std_init=-3.67, net_arch=[64, 64], use_expln=True)
+
+Pendulum:
+  n_timesteps: 20_000
+  learning_rate: 0.001
+
+LunarLanderContinuous: &LunarLanderContinuous
+  n_timesteps: 500_000
+  batch_size: 256
+  learning_rate: lin_0.00073
+  buffer_size: 1_000_000
+  ent_coef: auto
+  gamma: 0.99
+  tau: 0.01
+  train_freq: 1
+  gradient_steps: 1
+  learning_starts: 10_000
+  policy_kwargs: dict(net_arch=[400, 300])
+
+BipedalWalker:
+  n_timesteps: 500_000
+  learning_rate: 0.00073
+  buffer_size: 300_000
+  batch_size: 256
+  ent_coef: auto
+  gamma: 0.98
+  tau: 0.02
+  train_freq: 64
+  gradient_steps: 64
+  learning_starts: 10_000
+  use_sde: true
+  policy_kwargs: dict(log_std_init=-3, net_arch=[400, 300], use_expln=True)
+
+BipedalWalkerHardcore:
+  <<: *LunarLanderContinuous
+  n_timesteps: 10_000_000
+  ent_coef: 0.005
+
+HalfCheetah:
+  n_timesteps: 1_000_000
+  learning_starts: 10_000
+
+Ant:
+  n_timesteps: 1_000_000
+  learning_starts: 10_000
+
+Hopper:
+  n_timesteps: 1_000_000
+  learning_starts: 10_000
+
+Walker2d:
+  n_timesteps: 1_000_000
+  learning_starts: 10_000
+
+Swimmer:
+  n_timesteps: 1_000_000
+  learning_starts: 10_000
+  gamma: 0.999
+
+Humanoid:
+  n_timesteps: 2_000_000
+  learning_starts: 10_000
+
+FetchReach:
+  n_timesteps: 20_000
+  normalize: true
+  buffer_size: 1_000_000
+  ent_coef: auto
+  batch_size: 256
+  gamma: 0.95
+  learning_rate: 0.001
+  learning_starts: 1000
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
+  policy_kwargs: dict(net_arch=[64, 64])
+
+FetchPush: &FetchPush
+  n_timesteps: 1_000_000
+  buffer_size: 1_000_000
+  batch_size: 2048
+  gamma: 0.95
+  learning_rate: 0.001
+  tau: 0.05
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
+  policy_kwargs: dict(net_arch=[512, 512, 512], n_critics=2)
+
+FetchSlide:
+  <<: *FetchPush
+  n_timesteps: 3_000_000
+
+FetchPickAndPlace: *FetchPush

@@ -1,0 +1,119 @@
+"""Catching a misspelt key or an impossible value before any training starts."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from zoo.errors import ZooError, did_you_mean
+from zoo.notes import note
+from zoo.recipes.values import Linear, Name, Recipe
+
+Rule = tuple[Callable[[Any], bool], str]
+
+
+def _number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _whole(least: int) -> Rule:
+    return lambda v: _number(v) and isinstance(v, int) and v >= least, f"a whole number, {least} or more"
+
+
+def _one_of(*choices: str) -> Rule:
+    return lambda v: v in choices, f"one of {', '.join(choices)}"
+
+
+def _optional(rule: Rule) -> Rule:
+    return lambda v: v is None or rule[0](v), rule[1]
+
+
+def _is_train_freq(value: Any) -> bool:
+    count, unit = value if isinstance(value, tuple) and len(value) == 2 else (value, "step")
+    return _whole(1)[0](count) and unit in ("step", "episode")
+
+
+_FRACTION: Rule = (lambda v: _number(v) and 0 <= v <= 1, "a number from 0 to 1")
+_SCHEDULE: Rule = (
+    lambda v: min(v.start, v.end) >= 0 if isinstance(v, Linear) else _number(v) and v >= 0,
+    "a number that is not negative, or a schedule such as lin_0.001",
+)
+_MAPPING = _optional((lambda v: isinstance(v, dict), "dict(key=value, ...) or indented `key: value` lines"))
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("n_timesteps", "n_envs", "n_steps", "n_epochs", "buffer_size", "n_delta"), _whole(1)),
+    **dict.fromkeys(("target_update_interval", "policy_delay", "stats_window_size"), _whole(1)),
+    **dict.fromkeys(("gamma", "gae_lambda", "tau", "exploration_initial_eps", "exploration_final_eps"), _FRACTION),
+    **dict.fromkeys(("learning_rate", "clip_range", "delta_std"), _SCHEDULE),
+    "batch_size": _optional(_whole(1)),
+    "clip_range_vf": _optional(_SCHEDULE),
+    "learning_starts": _whole(0),
+    "gradient_steps": _whole(-1),
+    "frame_stack": _optional(_whole(1)),
+    "exploration_fraction": (lambda v: _number(v) and v > 0, "a number above 0"),
+    "target_kl": _optional((_number, "a number")),
+    "max_grad_norm": _optional((lambda v: _number(v) or v == math.inf, "a number")),
+    "train_freq": (_is_train_freq, "a whole number, or a pair such as [1, episode]"),
+    "normalize": _optional((lambda v: isinstance(v, bool | dict), "true, false or dict(norm_obs=True, ...)")),
+    "noise_type": _optional(_one_of("normal", "ornstein-uhlenbeck")),
+    "noise_std": (lambda v: all(map(_number, v if isinstance(v, list) else [v])), "a number"),
+    "vec_env": _one_of("dummy", "subproc", "envpool"),
+    "policy": (lambda v: isinstance(v, str | Name), "a policy's name, such as MlpPolicy"),
+}
+_HER_KEYS = ("n_sampled_goal", "goal_selection_strategy")
+_RETIRED = ("online_sampling", "max_episode_length", "sde_net_arch", "create_eval_env", "model_class")
+
+
+def check_keys(keys: Collection[Any], accepted: Collection[str], where: str) -> None:
+    for key in keys:
+        if key not in accepted:
+            advice = did_you_mean(str(key), accepted) or f" It takes {', '.join(sorted(accepted))}."
+            raise ZooError(f"{where} has no setting {key!r}.{advice}")
+
+
+def check_values(recipe: Recipe, defaults: Mapping[str, Any]) -> None:
+    """Check each value by its key's rule, or else against the type of the algorithm's default."""
+    for key, value in recipe.items():
+        rule = _RULES.get(key) or _rule_like(key, defaults.get(key))
+        if rule and not rule[0](value):
+            raise ZooError(f"{key} is {value}, but it must be {rule[1]}.")
+
+
+def _rule_like(key: str, default: Any) -> Rule | None:
+    if key.endswith("_kwargs"):
+        return _MAPPING
+    if key.endswith("_class"):
+        return _optional((lambda v: isinstance(v, Name), "a class's name"))
+    if isinstance(default, bool):
+        return lambda v: v in (True, False), "true or false"
+    if _number(default):
+        return _number, "a number"
+    if default == "auto":
+        return lambda v: _number(v) or str(v).startswith("auto"), "a number or auto"
+    return None
+
+
+def modernize(recipe: Recipe) -> Recipe:
+    """Bring a recipe written for an older RL Zoo up to date, with a note for each change."""
+    recipe = _without_retired(recipe)
+    for key in ("policy_kwargs", "replay_buffer_kwargs"):
+        if isinstance(recipe.get(key), dict):
+            recipe[key] = _without_retired(recipe[key])
+    if her := {key: recipe.pop(key) for key in _HER_KEYS if key in recipe}:
+        recipe["replay_buffer_kwargs"] = {**(recipe.get("replay_buffer_kwargs") or {}), **her}
+        note(f"moved {' and '.join(her)} into replay_buffer_kwargs")
+    if (episodes := recipe.pop("n_episodes_rollout", -1)) != -1:
+        recipe["train_freq"] = (episodes, "episode")
+        note("n_episodes_rollout is now part of train_freq")
+    match recipe.get("policy_kwargs"):
+        case {"net_arch": [dict() as branches]}:
+            recipe["policy_kwargs"]["net_arch"] = branches
+    for key in ("noise_type", "vec_env", "ent_coef", "target_entropy"):
+        if isinstance(recipe.get(key), str):
+            recipe[key] = recipe[key].lower()
+    return recipe
+
+
+def _without_retired(settings: dict[str, Any]) -> dict[str, Any]:
+    for key in _RETIRED:
+        if key in settings:
+            note(f"dropped {key}, which SB3 no longer has")
+    return {key: value for key, value in settings.items() if key not in _RETIRED}

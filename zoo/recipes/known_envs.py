@@ -1,0 +1,87 @@
+"""Well-known envs: the package that registers each, and their spaces. Nothing here imports gymnasium."""
+
+import re
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+
+@dataclass(frozen=True)
+class Provider:
+    module: str  # importing it registers the envs
+    ids: str  # a pattern for the ids that it registers
+    install: str
+
+
+PROVIDERS = (
+    Provider(
+        "gymnasium_robotics",
+        r"Fetch|Hand(Reach|Manipulate)|AdroitHand|(Point|Ant)Maze|FrankaKitchen",
+        "pip install gymnasium-robotics",
+    ),
+    Provider("panda_gym", r"Panda", "pip install '.[panda]' in zoo's checkout, or pip install panda-gym"),
+    Provider("ale_py", r"ALE/|\w+NoFrameskip", "pip install ale-py opencv-python-headless"),
+    Provider("pybullet_envs_gymnasium", r"\w+BulletEnv", "pip install pybullet-envs-gymnasium"),
+    Provider("minigrid", r"MiniGrid-|BabyAI-", "pip install minigrid"),
+    Provider("highway_env", r"(highway|parking|merge|roundabout|intersection|racetrack)\b", "pip install highway-env"),
+)
+
+
+def provider_of(env_id: str) -> Provider | None:
+    return next((provider for provider in PROVIDERS if re.match(provider.ids, env_id, re.IGNORECASE)), None)
+
+
+def _box(size: int) -> str:
+    return f"Box({size},)"
+
+
+def _goal(observation: int, goal: int = 3) -> str:
+    return f"Dict(achieved_goal: {_box(goal)}, desired_goal: {_box(goal)}, observation: {_box(observation)})"
+
+
+SPACES = {
+    "CartPole-v1": (_box(4), "Discrete(2)"),
+    "Acrobot-v1": (_box(6), "Discrete(3)"),
+    "MountainCar-v0": (_box(2), "Discrete(3)"),
+    "MountainCarContinuous-v0": (_box(2), _box(1)),
+    "Pendulum-v1": (_box(3), _box(1)),
+    "FrozenLake-v1": ("Discrete(16)", "Discrete(4)"),
+    "FrozenLake8x8-v1": ("Discrete(64)", "Discrete(4)"),
+    "CliffWalking-v1": ("Discrete(48)", "Discrete(4)"),
+    "Taxi-v4": ("Discrete(500)", "Discrete(6)"),
+    "LunarLander-v3": (_box(8), "Discrete(4)"),
+    "LunarLanderContinuous-v3": (_box(8), _box(2)),
+    "BipedalWalker-v3": (_box(24), _box(4)),
+    "BipedalWalkerHardcore-v3": (_box(24), _box(4)),
+    "Ant-v4": (_box(27), _box(8)),
+    "Ant-v5": (_box(105), _box(8)),
+    "HalfCheetah-v5": (_box(17), _box(6)),
+    "Hopper-v5": (_box(11), _box(3)),
+    "Humanoid-v4": (_box(376), _box(17)),
+    "Humanoid-v5": (_box(348), _box(17)),
+    "InvertedDoublePendulum-v5": (_box(9), _box(1)),
+    "InvertedPendulum-v5": (_box(4), _box(1)),
+    "Pusher-v5": (_box(23), _box(7)),
+    "Reacher-v4": (_box(11), _box(2)),
+    "Reacher-v5": (_box(10), _box(2)),
+    "Swimmer-v5": (_box(8), _box(2)),
+    "Walker2d-v5": (_box(17), _box(6)),
+    "FetchReach-v4": (_goal(10), _box(4)),
+    "FetchPush-v4": (_goal(25), _box(4)),
+    "FetchSlide-v4": (_goal(25), _box(4)),
+    "FetchPickAndPlace-v4": (_goal(25), _box(4)),
+    "PandaReach-v3": (_goal(6), _box(3)),
+    "PandaPush-v3": (_goal(18), _box(3)),
+    "PandaSlide-v3": (_goal(18), _box(3)),
+    "PandaPickAndPlace-v3": (_goal(19), _box(4)),
+    "PandaStack-v3": (_goal(31, 6), _box(4)),
+}
+
+
+def matching_envs(observation: str, action: str, *, installed: bool = True) -> list[str]:
+    """The well-known envs whose spaces have these shapes, written as in `SPACES`."""
+    return [
+        env_id
+        for env_id, spaces in SPACES.items()
+        if spaces == (observation, action)
+        and not (installed and (provider := provider_of(env_id)) and not find_spec(provider.module))
+    ]
