@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from zoo.errors import ZooError, did_you_mean
 
 _ANY = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
+_PPO_OPTIONS = ("adaptive_kl", "normalize_value", "reward_scale", "shared_trunk", "smooth_clamp", "variance_scaling")
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Algorithm:
     recurrent: bool = False
     masked: bool = False
     loads_as: str | None = None  # for an algorithm of our own, the stock class that opens its zips
+    options: tuple[str, ...] = ()  # the constructor arguments that we add to the stock class's
+    extended_path: str | None = None  # where `path` is a stock class, our subclass that takes the options
 
     @property
     def stock_path(self) -> str:
@@ -35,7 +38,15 @@ ALGORITHMS = {
         Algorithm("crossq", "sb3_contrib.CrossQ", ("Box",), off_policy=True),
         Algorithm("ddpg", "stable_baselines3.DDPG", ("Box",), off_policy=True),
         Algorithm("dqn", "stable_baselines3.DQN", ("Discrete",), off_policy=True),
-        Algorithm("ppo", "stable_baselines3.PPO", _ANY),
+        Algorithm(
+            "dsac",
+            "zoo.agents.dsac.DSAC",
+            ("Box",),
+            off_policy=True,
+            loads_as="sb3_contrib.TQC",
+            options=("max_ent_coef",),
+        ),
+        Algorithm("ppo", "stable_baselines3.PPO", _ANY, options=_PPO_OPTIONS, extended_path="zoo.agents.ppo.PPO"),
         Algorithm("ppo_lstm", "sb3_contrib.RecurrentPPO", _ANY, recurrent=True),
         Algorithm("ppo_mask", "sb3_contrib.MaskablePPO", _ANY[1:], masked=True),
         Algorithm("qrdqn", "sb3_contrib.QRDQN", ("Discrete",), off_policy=True),
@@ -43,6 +54,13 @@ ALGORITHMS = {
         Algorithm("td3", "stable_baselines3.TD3", ("Box",), off_policy=True),
         Algorithm("tqc", "sb3_contrib.TQC", ("Box",), off_policy=True),
         Algorithm("trpo", "sb3_contrib.TRPO", _ANY),
+        Algorithm(
+            "vpg",
+            "zoo.agents.vpg.VPG",
+            _ANY,
+            loads_as="stable_baselines3.A2C",
+            options=("vf_learning_rate", "vf_steps"),
+        ),
     )
 }
 
