@@ -1,0 +1,176 @@
+"""Drawing learning curves: one panel for each env, one line for each group of seeds."""
+
+import math
+import os
+import textwrap
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+
+from zoo.errors import ZooError
+from zoo.evaluation.curves import Curve, Trial, trials_of
+from zoo.evaluation.runs import find_runs, read_run
+from zoo.files import atomic, refuse_overwrite
+from zoo.notes import printable
+
+METRICS = {"reward": "Episode return", "success": "Success rate"}
+X_AXES = ("steps", "time")
+# Without dates, so that the same runs give the same bytes.
+_METADATA: dict[str, dict[str, Any]] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+# Okabe and Ito's colours, which colour-blind readers can tell apart, less the yellow that fades on white.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
+_DASHES = ("-", "--", "-.", ":")
+_MAX_DOTS = 3000
+_LOG_AXIS_RATIO = 15  # beside a run this many times as long, a curve would shrink to a sliver
+_BELOW: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, -0.2)}
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#E6E6E6",
+    "grid.linewidth": 0.6,
+    "legend.fontsize": 8,
+    "legend.edgecolor": "none",
+    "legend.framealpha": 0.85,
+    "lines.linewidth": 1.6,
+    "savefig.dpi": 250,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "svg.hashsalt": "zoo",
+    "text.parse_math": False,  # names from a run stay text
+    "text.usetex": False,
+}
+
+
+def draw_curves(
+    runs: Iterable[str | os.PathLike[str]],
+    out: str | os.PathLike[str],
+    *,
+    metric: str = "reward",
+    x: str = "steps",
+    force: bool = False,
+) -> list[Trial]:
+    """Draw the runs in and below the given folders into a PNG, PDF or SVG file. Return what was drawn."""
+    out = Path(out)
+    kind = out.suffix.lower().lstrip(".")
+    if metric not in METRICS or x not in X_AXES:
+        raise ZooError(f"Can't draw {metric} by {x}. Choose {' or '.join(METRICS)}, by {' or '.join(X_AXES)}.")
+    if kind not in _METADATA and not out.is_dir():
+        raise ZooError(f"Can't tell which kind of picture {out} should be. End its name in .png, .pdf or .svg.")
+    refuse_overwrite(out, force)
+    trials = trials_of([read_run(folder) for folder in find_runs(runs)], metric, x)
+    with mpl.rc_context(_STYLE), warnings.catch_warnings(), atomic(out) as partial:
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        _figure(trials, metric, x).savefig(partial, format=kind, metadata=_METADATA[kind])
+    return trials
+
+
+def _figure(trials: list[Trial], metric: str, x: str) -> Figure:
+    envs = sorted({trial.env_id for trial in trials}, key=str)
+    panels = [[trial for trial in trials if trial.env_id == env] for env in envs]
+    columns = 2 if len(envs) == 4 else min(len(envs), max(3, math.ceil(math.sqrt(len(envs)))))
+    rows = math.ceil(len(envs) / columns)
+    width, height = (5.2, 3.3) if len(envs) == 1 else (3.6, 2.7)
+    height += max(0.17 * len(panel) if _is_crowded(panel) else 0 for panel in panels)
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+
+    everywhere = list(dict.fromkeys(trial.label for trial in trials))
+    for place, panel in enumerate(panels):
+        # An algorithm keeps its colour from panel to panel, as long as there are enough colours.
+        labels = everywhere if len(everywhere) <= len(_COLOURS) else [trial.label for trial in panel]
+        axes = figure.add_subplot(rows, columns, place + 1)
+        _draw_panel(axes, panel, {label: _style(n) for n, label in enumerate(labels)}, metric, x)
+        if place % columns == 0:
+            axes.set_ylabel(METRICS[metric])
+    return figure
+
+
+def _style(number: int) -> dict[str, Any]:
+    lap, colour = divmod(number, len(_COLOURS))
+    return {"color": _COLOURS[colour], "linestyle": _DASHES[lap % len(_DASHES)]}
+
+
+def _is_crowded(trials: list[Trial]) -> bool:
+    """Whether the legend would hide the curves, and so goes below them."""
+    return len(trials) > 5 or any(len(trial.label) > 32 for trial in trials)
+
+
+def _draw_panel(axes: Axes, trials: list[Trial], styles: dict[str, Any], metric: str, x: str) -> None:
+    """Draw training curves. A trial that has the panel to itself also shows its evaluations and episodes."""
+    alone = len(trials) == 1
+    ends = [max(curve.x[-1] for curve in (trial.training, trial.evaluations) if curve) for trial in trials]
+    unit, x_label = (1, "Environment steps") if x == "steps" else _time_unit(max(ends))
+    legend = []
+    for trial in trials:
+        style = styles[trial.label]
+        name = _text(trial.label) + (f" ({trial.seeds} seeds)" if trial.seeds > 1 else "")
+        if trial.training:
+            line = _draw_curve(axes, trial.training, unit, style)
+            legend.append((line, f"{name}, training" if alone and trial.evaluations else name))
+        if trial.evaluations and (alone or not trial.training):
+            marked = style | {"marker": "o", "markersize": 3 if len(trial.evaluations.x) <= 30 else 1.5}
+            if trial.training:
+                marked |= {"color": "#333333", "linewidth": 0.8, "linestyle": (0, (3, 1.5))}
+            legend.append((_draw_curve(axes, trial.evaluations, unit, marked), f"{name}, evaluation"))
+        if alone and trial.episodes and metric == "reward":
+            axes.set_ylim(*_limits(axes, trial.episodes.y))
+            every = 1 + len(trial.episodes.x) // _MAX_DOTS
+            dots = trial.episodes.x[::every] / unit, trial.episodes.y[::every]
+            axes.scatter(*dots, s=4, color=style["color"], alpha=0.2, linewidths=0, rasterized=True)
+
+    axes.set(title=_text(trials[0].env_id or ""), xlabel=x_label)
+    if max(ends) > _LOG_AXIS_RATIO * min(ends) > 0:
+        axes.set(xscale="log", xlabel=f"{x_label}, log scale", xlim=(min(ends) / unit / 30, 1.1 * max(ends) / unit))
+    else:
+        axes.set_xlim(0, 1.015 * max(ends) / unit or 1)
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], integer=x == "steps"))
+    axes.xaxis.set_major_formatter(FuncFormatter(_count))
+    if metric == "success":
+        axes.set_ylim(-0.03, 1.03)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    place = _BELOW if _is_crowded(trials) else {"loc": "lower right" if _ends_high(axes) else "best"}
+    axes.legend([line for line, _ in legend], [name for _, name in legend], **place)
+
+
+def _ends_high(axes: Axes) -> bool:
+    """Whether the lines leave the lower right corner free for the legend, as most learning curves do."""
+    to_fractions = axes.transScale + axes.transLimits
+    across, up = to_fractions.transform(np.concatenate([line.get_xydata() for line in axes.lines])).T
+    return not np.any((across > 0.5) & (up < 0.1 + 0.08 * len(axes.lines)))
+
+
+def _draw_curve(axes: Axes, curve: Curve, unit: float, style: dict[str, Any]) -> Any:
+    if np.any(curve.low < curve.high):
+        axes.fill_between(curve.x / unit, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0)
+    return axes.plot(curve.x / unit, curve.mean, **(style | {"marker": "o"} if len(curve.x) == 1 else style))[0]
+
+
+def _limits(axes: Axes, returns: np.ndarray) -> tuple[float, float]:
+    """Room for the curves and for most episodes, so that a few outliers can't flatten the picture."""
+    low, high = np.percentile(returns, [1, 99])
+    margin, (bottom, top) = 0.04 * (high - low), axes.get_ylim()
+    return min(bottom, low - margin), max(top, high + margin)
+
+
+def _time_unit(seconds: float) -> tuple[int, str]:
+    unit, name = (3600, "hours") if seconds > 3 * 3600 else (60, "minutes") if seconds > 300 else (1, "seconds")
+    return unit, f"Training time ({name})"
+
+
+def _count(value: float, _position: int | None = None) -> str:
+    size, suffix = next((pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if value >= pair[0]), (1, ""))
+    return f"{value / size:g}{suffix}"
+
+
+def _text(name: str) -> str:
+    return textwrap.fill(printable(name)[:120], 60)
