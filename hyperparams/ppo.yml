@@ -180,3 +180,27 @@ atari:
   clip_range: lin_0.1
   vf_coef: 0.5
   ent_coef: 0.01
+
+# `--preset envpool`: rl_games' large-batch recipe (Denys Makoviichuk and Viktor Makoviychuk, MIT licence).
+HalfCheetah@envpool:
+  n_timesteps: 16_384_000
+  vec_env: envpool
+  n_envs: 64
+  n_steps: 256
+  batch_size: 2048
+  n_epochs: 5
+  normalize: dict(norm_obs=True, norm_reward=False, clip_obs=5.0)
+  normalize_value: true
+  reward_scale: 0.1
+  gamma: 0.99
+  gae_lambda: 0.95
+  clip_range: 0.2
+  smooth_clamp: true
+  vf_coef: 2.0  # rl_games' critic_coef of 4, which it halves
+  ent_coef: 0.0
+  max_grad_norm: 1.0
+  learning_rate: 0.0005
+  adaptive_kl: 0.008
+  shared_trunk: true
+  variance_scaling: 2.0
+  policy_kwargs: dict(net_arch=[128, 64, 32], activation_fn=nn.ELU, optimizer_kwargs=dict(eps=1e-8))
