@@ -1,0 +1,1 @@
+"""Speed and learning comparisons with stock SB3, SBX and rl_games. See docs/performance.md."""

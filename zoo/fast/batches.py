@@ -1,0 +1,100 @@
+"""Cutting a batch into tiles that fit the cache, and sharing them between two lanes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from zoo.fast.kernels.layers import drain, gather, scatter
+from zoo.fast.native.plan import Lane, Stage, aligned, single
+
+VECTOR = 16  # floats in the widest vector of any processor
+_WIDEST_TILE = 64
+_WORTH_TWO_LANES = 1_000_000  # samples times parameters
+
+
+def whole_vectors(n: int) -> int:
+    return -(-n // VECTOR) * VECTOR
+
+
+def lanes_for(batch_size: int, n_parameters: int) -> int:
+    """This depends on the work alone, not on the number of threads, and so neither do the results."""
+    return 2 if batch_size >= 2 * VECTOR and batch_size * n_parameters >= _WORTH_TWO_LANES else 1
+
+
+class Tile:
+    """Some samples of a batch. It records the calls that work on them, and lends those calls memory."""
+
+    def __init__(self, batch: "Batch", lane: Lane, side: int, samples: slice, accumulate: bool) -> None:
+        self.call, self.call_simd = lane.call, lane.call_simd
+        self.side = side  # which lane's gradients it writes
+        self.accumulate = accumulate  # whether an earlier tile has written them
+        self.width = batch.width
+        self.tallies = batch.tallies[side]
+        self._samples, self.rows = samples, batch.rows[samples]
+        self.share = aligned(self.width)
+        self.share[: len(self.rows)] = 1 / len(batch.rows)
+        self._memory = batch.memory[side]
+        self._lent: Counter[int] = Counter()
+
+    def new(self, rows: int, columns: int | None = None) -> np.ndarray:
+        """A matrix with arbitrary contents, one column for each sample unless told otherwise."""
+        size = rows * (columns or self.width)
+        pool = self._memory[size]
+        if self._lent[size] == len(pool):
+            pool.append(aligned(size))
+        self._lent[size] += 1
+        return pool[self._lent[size] - 1].reshape(rows, -1)
+
+    def row(self) -> np.ndarray:
+        return self.new(1)[0]
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Take back what the block borrows, so that later calls use memory that is already in the cache."""
+        before = self._lent.copy()
+        yield
+        self._lent = before
+
+    def load(self, table: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """This tile's samples of a table that has a row, or a single number, for each."""
+        matrix = table.reshape(len(table), -1)
+        out = self.new(matrix.shape[1]) if out is None else out
+        self.call(gather, out, matrix, self.rows)
+        return out if table.ndim == 2 else out[0]
+
+    def store(self, table: np.ndarray, values: np.ndarray) -> None:
+        self.call(scatter, table.reshape(len(table), -1)[self._samples], values.reshape(-1, self.width))
+
+
+class Batch:
+    """`rows` says which rows of the tables make up the batch. It may be rewritten between runs of a plan."""
+
+    def __init__(self, size: int, lanes: int = 1, n_tallies: int = 0) -> None:
+        self.rows = np.arange(size, dtype=np.int64)
+        self.lanes = lanes
+        per_lane = -(-size // lanes)
+        tiles = -(-per_lane // _WIDEST_TILE)
+        # A lone sample that nothing is learnt from needs no padding.
+        self.width = 1 if size == 1 and not n_tallies else whole_vectors(-(-per_lane // tiles))
+        self._per_lane = per_lane
+        self.memory: list[defaultdict[int, list[np.ndarray]]] = [defaultdict(list) for _ in range(lanes)]
+        self.tallies = aligned(lanes, n_tallies, self.width)
+        self._totals = np.zeros((2, n_tallies))
+
+    def stage(self, work: Callable[[Tile], object]) -> Stage:
+        """Record `work` for every tile."""
+        lanes = [Lane() for _ in range(self.lanes)]
+        for side, lane in enumerate(lanes):
+            first, end = side * self._per_lane, min((side + 1) * self._per_lane, len(self.rows))
+            for start in range(first, end, self.width):
+                work(Tile(self, lane, side, slice(start, min(start + self.width, end)), accumulate=start > first))
+        return lanes
+
+    def total_stage(self) -> Stage:
+        """Sums the tallies for `means`, and clears them."""
+        return single(drain, self._totals.reshape(-1), self.tallies.reshape(-1, self.width))
+
+    def means(self) -> np.ndarray:
+        return self._totals[0] + self._totals[1]

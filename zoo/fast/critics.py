@@ -1,0 +1,126 @@
+"""The critics of SAC, TD3, TQC and distributional SAC. They differ in how they make a target and a value of several."""
+
+from typing import Any
+
+import numpy as np
+
+from zoo.fast.batches import Tile
+from zoo.fast.kernels import critics as kernels
+from zoo.fast.networks import backward, forward, infer, network
+from zoo.fast.parameters import Adam, Target
+from zoo.fast.replay import Transitions
+
+
+def sorting_network(n: int) -> np.ndarray:
+    """The pairs of places that Batcher's merge exchange compares (Knuth's algorithm 5.2.2M), one after another."""
+    pairs = []
+    top = (1 << (n - 1).bit_length()) // 2
+    p = top
+    while p:
+        q, r, distance = top, 0, p
+        while distance:
+            pairs += [(i, i + distance) for i in range(n - distance) if i & p == r]
+            q, r, distance = q // 2, p, q - p
+        p //= 2
+    return np.array(pairs, np.int64).reshape(-1)
+
+
+class Critics:
+    """Clipped double-Q: for each sample the critic with the lowest mean counts. Outputs are stacked critic by critic."""
+
+    def __init__(self, model: Any, tau: np.ndarray, loss_weight: float = 1.0) -> None:
+        self.adam = Adam(model.critic.optimizer, model.critic.parameters())
+        self.target = Target(model.critic_target.parameters(), self.adam.parameters, tau)
+        self.online = [network(self.adam.parameters, module) for module in model.critic.q_networks]
+        self._trailing = [network(self.target.parameters, module) for module in model.critic_target.q_networks]
+        self.n_outputs = len(self.online[0][-1].bias)
+        self.action_size = model.action_space.low.size
+        self._loss_weight = loss_weight
+
+    def inputs(self, tile: Tile, observations: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The critics' input, its rows for the observations (filled), and its rows for the actions (to be filled)."""
+        x = tile.new(observations.shape[1] + self.action_size)
+        return x, tile.load(observations, x[: -self.action_size]), x[-self.action_size :]
+
+    def _lowest(self, tile: Tile, q: np.ndarray) -> np.ndarray:
+        means, choice = q, tile.new(len(self.online))
+        if self.n_outputs > 1:
+            means = tile.new(len(self.online))
+            for mean, block in zip(means, np.split(q, len(means)), strict=True):
+                tile.call(kernels.average, mean, block)
+        tile.call(kernels.pick_lowest, choice, tile.row(), means)
+        return choice
+
+    def _combine(self, tile: Tile, q: np.ndarray) -> np.ndarray:
+        combined = tile.new(self.n_outputs)
+        tile.call(kernels.mix, combined, q, self._lowest(tile, q))
+        return combined
+
+    def _weights_for_actor(self, tile: Tile, q: np.ndarray) -> np.ndarray:
+        return self._lowest(tile, q)
+
+    def _loss(self, tile: Tile, d_q: np.ndarray, q: np.ndarray, targets: np.ndarray) -> None:
+        tile.call(kernels.squared_loss, d_q, tile.tallies, q, targets[0], tile.share, self._loss_weight)
+
+    def _forward(self, tile: Tile, x: np.ndarray, n_critics: int) -> tuple[np.ndarray, list[list[np.ndarray]]]:
+        q = tile.new(n_critics * self.n_outputs)
+        blocks = zip(self.online, np.split(q, n_critics), strict=False)
+        return q, [forward(tile, layers, x, block) for layers, block in blocks]
+
+    def next_values(self, tile: Tile, x: np.ndarray) -> np.ndarray:
+        q = tile.new(len(self._trailing) * self.n_outputs)
+        for layers, block in zip(self._trailing, np.split(q, len(self._trailing)), strict=True):
+            infer(tile, layers, x, block)
+        return self._combine(tile, q)
+
+    def learn(self, tile: Tile, transitions: Transitions, next_values: np.ndarray) -> None:
+        """Record the gradient of the critics' loss."""
+        tile.call(kernels.bellman, next_values, tile.load(transitions.rewards), tile.load(transitions.discounts))
+        x, _, actions = self.inputs(tile, transitions.observations)
+        tile.load(transitions.actions, actions)
+        q, passes = self._forward(tile, x, len(self.online))
+        d_q = tile.new(len(q))
+        self._loss(tile, d_q, q, next_values)
+        for layers, values, d_block in reversed(
+            list(zip(self.online, passes, np.split(d_q, len(passes)), strict=True))
+        ):
+            backward(tile, layers, values, d_block)
+
+    def judge(self, tile: Tile, x: np.ndarray, first_only: bool = False) -> np.ndarray:
+        """Record minus the actions' value as the actor's loss, and return its gradient for the actions."""
+        d_actions = tile.new(self.action_size)
+        with tile.scope():
+            q, passes = self._forward(tile, x, 1 if first_only else len(self.online))
+            d_q = tile.new(len(q))
+            weights = np.ones((1, tile.width), np.float32) if first_only else self._weights_for_actor(tile, q)
+            tile.call(kernels.ascend, d_q, tile.tallies, q, weights, tile.share)
+            for index, d_block in reversed(list(enumerate(np.split(d_q, len(passes))))):
+                last = index == len(passes) - 1
+                backward(tile, self.online[index], passes[index], d_block, d_actions, add=not last, learn=False)
+        return d_actions
+
+
+class QuantileCritics(Critics):
+    """Distributional SAC's: each predicts quantiles of the return."""
+
+    def _loss(self, tile: Tile, d_q: np.ndarray, q: np.ndarray, targets: np.ndarray) -> None:
+        tile.call(kernels.quantile_loss, d_q, tile.tallies, tile.row(), q, targets, tile.share, self.n_outputs)
+        mean, target_mean = tile.new(2)
+        tile.call(kernels.average, mean, q)
+        tile.call(kernels.average, target_mean, targets)
+        tile.call(kernels.tally_error, tile.tallies, mean, target_mean, tile.share)
+
+
+class TruncatedCritics(QuantileCritics):
+    """TQC's: the target pools all the quantiles and drops the highest, and the actor hears every critic."""
+
+    def __init__(self, model: Any, tau: np.ndarray) -> None:
+        super().__init__(model, tau)
+        self._kept = len(self.online) * (self.n_outputs - model.top_quantiles_to_drop_per_net)
+
+    def _combine(self, tile: Tile, q: np.ndarray) -> np.ndarray:
+        tile.call(kernels.sort_columns, q, sorting_network(len(q)))
+        return q[: self._kept]
+
+    def _weights_for_actor(self, tile: Tile, q: np.ndarray) -> np.ndarray:
+        return np.ones((1, tile.width), np.float32)  # all the rows as one block, so their mean

@@ -1,0 +1,64 @@
+"""DQN's update. SB3's own `_on_step` still anneals epsilon and moves the target network."""
+
+import numpy as np
+
+from zoo.agents.probes import record_gradients
+from zoo.fast.batches import Tile
+from zoo.fast.kernels.critics import bellman, huber_loss, maximum
+from zoo.fast.native.plan import Plan
+from zoo.fast.networks import backward, forward, infer, network
+from zoo.fast.off_policy import OffPolicy
+from zoo.fast.parameters import Adam, Target
+
+
+class FastDQN(OffPolicy):
+    def adopt(self) -> None:
+        model = self.model
+        self._adam = Adam(model.policy.optimizer, model.q_net.parameters())
+        self.acting = self._adam.parameters
+        target = Target(model.q_net_target.parameters(), self.acting, self.tau)
+        self._online = network(self.acting, model.q_net.q_net)
+        self._trailing = network(target.parameters, model.q_net_target.q_net)
+        self.optimizers, self.targets = [self._adam], [target]
+
+    def record_acting(self, tile: Tile) -> None:
+        tile.store(self.outputs, infer(tile, self._online, tile.load(self.observations)))
+
+    def predict(self) -> np.ndarray:
+        model = self.model
+        if np.random.rand() < model.exploration_rate:
+            return np.array([model.action_space.sample() for _ in range(model.n_envs)])
+        return self.run_policy().argmax(axis=1)
+
+    def _record_gradient(self, tile: Tile) -> None:
+        transitions, target = self.transitions, tile.new(1)
+        tile.call(maximum, target[0], infer(tile, self._trailing, tile.load(transitions.next_observations)))
+        tile.call(bellman, target, tile.load(transitions.rewards), tile.load(transitions.discounts))
+        values = forward(tile, self._online, tile.load(transitions.observations))
+        d_q = tile.new(len(values[-1]))
+        tile.call(huber_loss, d_q, tile.tallies, values[-1], tile.load(transitions.actions)[0], target[0], tile.share)
+        backward(tile, self._online, values, d_q)
+
+    def plan_updates(self) -> None:
+        batch = self.batch
+        step = self._adam.stages(batch.lanes, clip=True)
+        self._update = Plan(batch.stage(self._record_gradient), *step, batch.total_stage(), helper=self.helper)
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        model, record = self.model, self.model.logger.record
+        self.begin_training(batch_size)
+        self._adam.max_norm[0] = model.max_grad_norm
+        totals, gradients = np.zeros(4), []
+        for _ in range(gradient_steps):
+            self.transitions.sample()
+            self._adam.advance()
+            self._update()
+            totals += self.batch.means()
+            gradients.append(self._adam.gradient_size())
+
+        model._n_updates += gradient_steps
+        loss, _, td_error, _ = (totals / gradient_steps).tolist()
+        record("train/n_updates", model._n_updates, exclude="tensorboard")
+        record("train/loss", loss)
+        record("train/td_error", td_error)
+        record_gradients(model.logger, gradients)

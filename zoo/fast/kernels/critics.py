@@ -1,0 +1,148 @@
+"""The targets and losses of the off-policy algorithms. Each loss writes gradients, and adds to `tallies`."""
+
+from zoo.fast.kernels.base import HALF, ONE, TWO, ZERO, Indices, Matrix, Vector, clamp, f32, kernel
+
+CRITIC_LOSS, ACTOR_LOSS, TD_ERROR, LOG_PROB = range(4)
+"""The rows of `tallies`."""
+
+
+@kernel
+def maximum(out: Vector, values: Matrix) -> None:
+    """Of each column. A NaN wins."""
+    for b in range(len(out)):
+        out[b] = values[0, b]
+    for i in range(1, values.shape[0]):
+        for b in range(len(out)):
+            value = values[i, b]
+            out[b] = value if (value > out[b]) | (value != value) else out[b]
+
+
+@kernel
+def pick_lowest(choice: Matrix, lowest: Vector, values: Matrix) -> None:
+    """Mark the first of each column's lowest values with a one, and the others with zeros."""
+    for b in range(len(lowest)):
+        lowest[b] = values[0, b]
+        choice[0, b] = ONE
+    for i in range(1, values.shape[0]):
+        for b in range(len(lowest)):
+            choice[i, b] = f32(values[i, b] < lowest[b])
+            lowest[b] = min(lowest[b], values[i, b])
+        for earlier in range(i):
+            for b in range(len(lowest)):
+                choice[earlier, b] *= ONE - choice[i, b]
+
+
+@kernel
+def mix(out: Matrix, values: Matrix, choice: Matrix) -> None:
+    """Sum the critics' blocks of rows, weighted by `choice`. A NaN in any of them gets through."""
+    for i in range(out.shape[0]):
+        for b in range(out.shape[1]):
+            out[i, b] = ZERO
+        for critic in range(choice.shape[0]):
+            for b in range(out.shape[1]):
+                out[i, b] += choice[critic, b] * values[critic * out.shape[0] + i, b]
+
+
+@kernel
+def sort_columns(values: Matrix, network: Indices) -> None:
+    """Sort every column at once. `network` lists the pairs of rows that a sorting network compares."""
+    for pair in range(len(network) // 2):
+        low, high = values[network[2 * pair]], values[network[2 * pair + 1]]
+        for b in range(len(low)):
+            x, y = low[b], high[b]
+            low[b] = y if y < x else x
+            high[b] = x if y < x else y
+
+
+@kernel
+def subtract_entropy(values: Matrix, log_prob: Vector, alpha: Vector) -> None:
+    for i in range(values.shape[0]):
+        for b in range(values.shape[1]):
+            values[i, b] -= alpha[0] * log_prob[b]
+
+
+@kernel
+def bellman(values: Matrix, reward: Vector, discount: Vector) -> None:
+    """Turn next values into targets, in place. The discount is zero where the episode ended."""
+    for i in range(values.shape[0]):
+        for b in range(values.shape[1]):
+            values[i, b] = reward[b] + discount[b] * values[i, b]
+
+
+@kernel
+def squared_loss(d_q: Matrix, tallies: Matrix, q: Matrix, target: Vector, share: Vector, weight: float) -> None:
+    """`weight` times the sum of the critics' mean squared errors."""
+    for i in range(q.shape[0]):
+        for b in range(q.shape[1]):
+            error = q[i, b] - target[b]
+            d_q[i, b] = share[b] * f32(weight) * TWO * error
+            tallies[CRITIC_LOSS, b] += share[b] * f32(weight) * error * error
+            tallies[TD_ERROR, b] += share[b] * abs(error) / f32(q.shape[0])
+
+
+@kernel
+def huber_loss(d_q: Matrix, tallies: Matrix, q: Matrix, action: Vector, target: Vector, share: Vector) -> None:
+    """DQN's smooth L1 loss on the value of the action taken."""
+    for i in range(q.shape[0]):
+        for b in range(q.shape[1]):
+            difference = q[i, b] - target[b]
+            error = difference if action[b] == f32(i) else ZERO
+            slope = clamp(error, -ONE, ONE)
+            d_q[i, b] = share[b] * slope
+            tallies[CRITIC_LOSS, b] += share[b] * slope * (error - HALF * slope)
+            tallies[TD_ERROR, b] += share[b] * abs(error)
+
+
+@kernel
+def quantile_loss(
+    d_q: Matrix, tallies: Matrix, spare: Vector, q: Matrix, targets: Matrix, share: Vector, n_quantiles: int
+) -> None:
+    """The quantile Huber loss, averaged over every pair of a critic's quantile and a target quantile."""
+    scale = ONE / f32(q.shape[0] * targets.shape[0])
+    for i in range(q.shape[0]):
+        level = (f32(i % n_quantiles) + HALF) / f32(n_quantiles)
+        for b in range(len(share)):
+            d_q[i, b] = spare[b] = ZERO
+        for j in range(targets.shape[0]):
+            for b in range(len(share)):
+                error = q[i, b] - targets[j, b]
+                slope = clamp(error, -ONE, ONE)
+                weighted = slope * (ONE - level if error > ZERO else level)
+                d_q[i, b] += weighted
+                spare[b] += weighted * (error - HALF * slope)
+        for b in range(len(share)):
+            d_q[i, b] *= share[b] * scale
+            tallies[CRITIC_LOSS, b] += share[b] * scale * spare[b]
+
+
+@kernel
+def average(out: Vector, values: Matrix) -> None:
+    for b in range(len(out)):
+        out[b] = ZERO
+    for i in range(values.shape[0]):
+        for b in range(len(out)):
+            out[b] += values[i, b] / f32(values.shape[0])
+
+
+@kernel
+def tally_error(tallies: Matrix, q: Vector, target: Vector, share: Vector) -> None:
+    for b in range(len(share)):
+        tallies[TD_ERROR, b] += share[b] * abs(q[b] - target[b])
+
+
+@kernel
+def ascend(d_q: Matrix, tallies: Matrix, q: Matrix, choice: Matrix, share: Vector) -> None:
+    """The actor's loss: minus the mean of each critic's rows, weighted by `choice`."""
+    rows = q.shape[0] // choice.shape[0]
+    for i in range(q.shape[0]):
+        for b in range(len(share)):
+            d_q[i, b] = -share[b] * choice[i // rows, b] / f32(rows)
+            tallies[ACTOR_LOSS, b] += d_q[i, b] * q[i, b]
+
+
+@kernel
+def entropy_loss(d_log_prob: Vector, tallies: Matrix, log_prob: Vector, alpha: Vector, share: Vector) -> None:
+    for b in range(len(share)):
+        d_log_prob[b] = share[b] * alpha[0]
+        tallies[ACTOR_LOSS, b] += share[b] * alpha[0] * log_prob[b]
+        tallies[LOG_PROB, b] += share[b] * log_prob[b]

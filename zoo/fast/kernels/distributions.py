@@ -1,0 +1,163 @@
+"""Action distributions: samples, log-probabilities, entropies and their gradients."""
+
+from zoo.fast.kernels.base import (
+    HALF,
+    LOG_SQRT_2PI,
+    ONE,
+    TWO,
+    ZERO,
+    Matrix,
+    Vector,
+    clamp,
+    exp,
+    f32,
+    kernel,
+    log,
+    summing_kernel,
+    tanh,
+)
+
+LOG_STD_MIN, LOG_STD_MAX = f32(-20), f32(2)
+_SQUASH_EPSILON = f32(1e-6)
+
+
+@kernel
+def log_softmax(logits: Matrix, spare: Vector) -> None:
+    """Turn logits into log-probabilities, in place."""
+    n, width = logits.shape
+    for b in range(width):
+        spare[b] = logits[0, b]
+    for i in range(1, n):
+        for b in range(width):
+            spare[b] = max(spare[b], logits[i, b])
+    for i in range(n):
+        for b in range(width):
+            logits[i, b] -= spare[b]
+    for b in range(width):
+        spare[b] = ZERO
+    for i in range(n):
+        for b in range(width):
+            spare[b] += exp(logits[i, b])
+    for b in range(width):
+        spare[b] = log(spare[b])
+    for i in range(n):
+        for b in range(width):
+            logits[i, b] -= spare[b]
+
+
+@kernel
+def categorical_sample(action: Vector, best: Vector, log_probs: Matrix, noise: Matrix) -> None:
+    """The action with the largest probability over exponential noise, as `torch.multinomial` draws it."""
+    for b in range(len(action)):
+        action[b] = best[b] = ZERO
+    for i in range(log_probs.shape[0]):
+        for b in range(len(action)):
+            score = exp(log_probs[i, b]) / noise[i, b]
+            if score > best[b]:
+                action[b], best[b] = f32(i), score
+
+
+@kernel
+def categorical_score(log_prob: Vector, entropy: Vector, log_probs: Matrix, action: Vector) -> None:
+    for b in range(len(action)):
+        log_prob[b] = entropy[b] = ZERO
+    for i in range(log_probs.shape[0]):
+        for b in range(len(action)):
+            value = log_probs[i, b]
+            entropy[b] -= exp(value) * value
+            log_prob[b] += value if action[b] == f32(i) else ZERO
+
+
+@kernel
+def categorical_backward(
+    d_logits: Matrix, log_probs: Matrix, action: Vector, entropy: Vector, d_log_prob: Vector, d_entropy: Vector
+) -> None:
+    for i in range(log_probs.shape[0]):
+        for b in range(len(action)):
+            p = exp(log_probs[i, b])
+            chosen = ONE if action[b] == f32(i) else ZERO
+            d_logits[i, b] = d_log_prob[b] * (chosen - p) - d_entropy[b] * p * (log_probs[i, b] + entropy[b])
+
+
+@kernel
+def gaussian_sample(action: Matrix, mean: Matrix, log_std: Vector, noise: Matrix) -> None:
+    for i in range(mean.shape[0]):
+        std = exp(log_std[i])
+        for b in range(mean.shape[1]):
+            action[i, b] = mean[i, b] + noise[i, b] * std
+
+
+@kernel
+def gaussian_score(log_prob: Vector, entropy: Vector, mean: Matrix, log_std: Vector, action: Matrix) -> None:
+    for b in range(len(log_prob)):
+        log_prob[b] = entropy[b] = ZERO
+    for i in range(mean.shape[0]):
+        precision = exp(-log_std[i])
+        for b in range(len(log_prob)):
+            z = (action[i, b] - mean[i, b]) * precision
+            log_prob[b] -= HALF * z * z + log_std[i] + LOG_SQRT_2PI
+            entropy[b] += HALF + LOG_SQRT_2PI + log_std[i]
+
+
+@summing_kernel
+def gaussian_backward(
+    d_mean: Matrix,
+    d_log_std: Vector,
+    mean: Matrix,
+    log_std: Vector,
+    action: Matrix,
+    d_log_prob: Vector,
+    d_entropy: Vector,
+    accumulate: int,
+) -> None:
+    for i in range(mean.shape[0]):
+        precision = exp(-log_std[i])
+        total = d_log_std[i] if accumulate else ZERO
+        for b in range(mean.shape[1]):
+            z = (action[i, b] - mean[i, b]) * precision
+            d_mean[i, b] = d_log_prob[b] * z * precision
+            total += d_log_prob[b] * (z * z - ONE) + d_entropy[b]
+        d_log_std[i] = total
+
+
+@kernel
+def squashed_sample(action: Matrix, log_prob: Vector, mean: Matrix, log_std: Matrix, noise: Matrix) -> None:
+    """SAC's tanh of a Gaussian."""
+    for b in range(len(log_prob)):
+        log_prob[b] = ZERO
+    for i in range(mean.shape[0]):
+        for b in range(len(log_prob)):
+            bounded = clamp(log_std[i, b], LOG_STD_MIN, LOG_STD_MAX)
+            a = tanh(mean[i, b] + noise[i, b] * exp(bounded))
+            action[i, b] = a
+            log_prob[b] -= (
+                HALF * noise[i, b] * noise[i, b] + bounded + LOG_SQRT_2PI + log(ONE - a * a + _SQUASH_EPSILON)
+            )
+
+
+@kernel
+def squashed_backward(
+    d_mean: Matrix,
+    d_log_std: Matrix,
+    d_action: Matrix,
+    d_log_prob: Vector,
+    action: Matrix,
+    log_std: Matrix,
+    noise: Matrix,
+) -> None:
+    for i in range(action.shape[0]):
+        for b in range(action.shape[1]):
+            a = action[i, b]
+            slope = ONE - a * a
+            d_sample = slope * (d_action[i, b] + d_log_prob[b] * TWO * a / (slope + _SQUASH_EPSILON))
+            bounded = clamp(log_std[i, b], LOG_STD_MIN, LOG_STD_MAX)
+            d_bounded = d_sample * noise[i, b] * exp(bounded) - d_log_prob[b]
+            d_mean[i, b] = d_sample
+            d_log_std[i, b] = d_bounded if bounded == log_std[i, b] else ZERO
+
+
+@kernel
+def smooth_action(out: Vector, action: Vector, noise: Vector, limit: Vector) -> None:
+    """TD3's target policy smoothing."""
+    for i in range(len(out)):
+        out[i] = clamp(action[i] + clamp(noise[i], -limit[0], limit[0]), -ONE, ONE)

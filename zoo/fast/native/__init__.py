@@ -1,0 +1,1 @@
+"""Compiling the kernels once, loading them, and running lists of them on one or two threads."""

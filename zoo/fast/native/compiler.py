@@ -1,0 +1,92 @@
+"""Compiles every kernel into one object file, written to stdout: `python -m zoo.fast.native.compiler CPU FEATURES`.
+
+This runs in a process of its own, so that training never pays for numba's start-up time and memory.
+Each kernel `k` gets an entry point `zoo_k`, which reads the kernel's arguments from an array of 8-byte slots.
+"""
+
+import importlib
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+import llvmlite.binding as llvm
+import numba
+from numba.extending import register_jitable
+
+from zoo.fast import kernels
+from zoo.fast.kernels.base import HELPERS, KERNELS
+from zoo.fast.native.library import Processor
+from zoo.fast.native.simd import Registers, matrix_kernels
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def _numba_type(annotation: Any) -> Any:
+    if annotation in (int, float):
+        return numba.int64 if annotation is int else numba.float64
+    _, dtype, dimensions = get_args(annotation)
+    return numba.types.Array(getattr(numba, dtype), dimensions, "C")
+
+
+def _entry_point(name: str, function: llvm.ValueRef, returns: bool) -> str:
+    """LLVM IR that unpacks the slots and calls `function`. numba's functions first take where to put a result."""
+    kinds = [str(argument.type) for argument in function.arguments][2 if returns else 0 :]
+    loads = "".join(
+        f"%at{i} = getelementptr i64, ptr %slots, i64 {i}\n%slot{i} = load {kind}, ptr %at{i}\n"
+        for i, kind in enumerate(kinds)
+    )
+    unused = ["ptr %unused"] * 2 if returns else []
+    arguments = ", ".join(unused + [f"{kind} %slot{i}" for i, kind in enumerate(kinds)])
+    callee = f'{"i32" if returns else "void"} @"{function.name}"({arguments})'
+    return f"declare {callee.replace('%unused', '')}\n" + (
+        f"define void @zoo_{name}(ptr %slots) {{\n%unused = alloca ptr\n{loads}call {callee}\nret void\n}}\n"
+    )
+
+
+def _translate(kernel: Callable[..., None], liberties: set[str]) -> tuple[llvm.ModuleRef, str]:
+    """A kernel's unoptimised module, and its name there."""
+    signature = tuple(_numba_type(parameter.annotation) for parameter in inspect.signature(kernel).parameters.values())
+    compiled = numba.njit(signature, fastmath=liberties, **_OPTIONS)(kernel)
+    name = compiled.overloads[signature].fndesc.mangled_name
+    lines = compiled.inspect_llvm(signature).splitlines()
+    for i, line in enumerate(lines):
+        if line.startswith("define") and name in line:  # promise that the arrays don't overlap
+            lines[i] = line.replace(", ptr %arg.", ", ptr noalias %arg.")
+    return llvm.parse_assembly("\n".join(lines)), name
+
+
+def compile_kernels(processor: Processor) -> bytes:
+    for found in pkgutil.iter_modules(kernels.__path__):
+        importlib.import_module(f"{kernels.__name__}.{found.name}")
+    for helper in HELPERS:
+        register_jitable(forceinline=True, fastmath={"contract"}, **_OPTIONS)(helper)
+
+    machine = processor.target_machine()
+    module = llvm.parse_assembly(Path(__file__).with_name("runtime.ll").read_text())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    matrices = matrix_kernels(Registers.of(processor.features))
+    matrices.triple, matrices.data_layout = module.triple, module.data_layout
+    module.link_in(llvm.parse_assembly(str(matrices)))
+    entries = [_entry_point(f.name, module.get_function(f.name), False) for f in matrices.functions if f.blocks]
+    for kernel, liberties in KERNELS.items():
+        translated, name = _translate(kernel, liberties)
+        module.link_in(translated)
+        entries.append(_entry_point(kernel.__name__, module.get_function(name), True))
+    module.link_in(llvm.parse_assembly("".join(entries)))
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and not symbol.name.startswith("zoo_"):
+            symbol.linkage = "internal"
+    module.verify()
+
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_vectorization, tuning.loop_unrolling, tuning.loop_interleaving = True, False, False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_object(module)
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(compile_kernels(Processor(*sys.argv[1:])))

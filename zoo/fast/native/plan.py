@@ -1,0 +1,157 @@
+"""Plans: kernel calls on fixed arrays, recorded once in Python and then run with a single native call."""
+
+import ctypes
+import functools
+import inspect
+import os
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, get_args
+
+import numpy as np
+
+from zoo.fast.native.library import address_of
+
+Arguments = ParamSpec("Arguments")
+
+_ALIGNMENT = 64
+_PATIENCE = 10_000  # times that the helper looks for work before it sleeps: a few milliseconds
+
+
+def aligned(*shape: int) -> np.ndarray:
+    """Float32 zeros that begin a cache line."""
+    size = int(np.prod(shape))
+    memory = np.zeros(size + _ALIGNMENT // 4, np.float32)
+    start = -memory.ctypes.data % _ALIGNMENT // 4
+    return memory[start : start + size].reshape(shape)
+
+
+@functools.cache
+def _annotations(kernel: Callable[..., None]) -> list[Any]:
+    return [parameter.annotation for parameter in inspect.signature(kernel).parameters.values()]
+
+
+def _slots(value: Any, annotation: Any) -> Sequence[int]:
+    """An argument as numba's calling convention lays it out."""
+    if annotation is int:
+        return (int(value),)
+    if annotation is float:
+        return struct.unpack("q", struct.pack("d", value))
+    _, dtype, dimensions = get_args(annotation)
+    if value.dtype != dtype or value.ndim != dimensions or not value.flags.c_contiguous:
+        raise TypeError(f"Expected a contiguous {dimensions}-d array of {dtype}, got {value.dtype} {value.shape}.")
+    return (0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides)
+
+
+class Lane:
+    """Calls that run in order on one thread."""
+
+    def __init__(self) -> None:
+        self.code: list[int] = []
+        self.arguments: list[Any] = []  # kept alive, since the code holds only their addresses
+
+    def call(self, kernel: Callable[Arguments, None], *args: Arguments.args, **_: Arguments.kwargs) -> None:
+        pairs = zip(args, _annotations(kernel), strict=True)
+        self._append(kernel.__name__, [slot for value, annotation in pairs for slot in _slots(value, annotation)], args)
+
+    def call_simd(self, name: str, *args: np.ndarray | int) -> None:
+        """Call one of the kernels of `simd.py`, which take bare addresses and integers."""
+        self._append(name, [arg.ctypes.data if isinstance(arg, np.ndarray) else int(arg) for arg in args], args)
+
+    def _append(self, name: str, slots: list[int], arguments: Any) -> None:
+        self.code += [address_of(name), len(slots), *slots]
+        self.arguments.append(arguments)
+
+
+Stage = Sequence[Lane]
+"""One lane, or two that may run at the same time."""
+
+
+def single(kernel: Callable[Arguments, None], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stage:
+    """A stage of one call."""
+    lane = Lane()
+    lane.call(kernel, *args, **kwargs)
+    return [lane]
+
+
+@functools.cache
+def _yield_address() -> int | None:
+    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def _native(name: str) -> Any:
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address_of(name))
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Helper:
+    """A second thread, which takes the second lane of a stage if it gets there first.
+
+    The lanes do the same arithmetic whoever runs them, so results depend neither on this thread nor on its timing.
+    """
+
+    def __init__(self) -> None:
+        self._mailbox = aligned(_ALIGNMENT // 4)
+        self._wanted = threading.Event()
+        self._closed = False
+        self._benched_until = 0.0
+        self._thread = threading.Thread(target=self._serve, args=(_native("help"),), name="zoo-fast", daemon=True)
+        self.address = self._mailbox.ctypes.data
+        self._thread.start()
+
+    def _serve(self, help_out: Any) -> None:
+        while self._wanted.wait() and not self._closed:
+            help_out(self.address, _PATIENCE, _yield_address())
+            self._wanted.clear()
+            if self._closed:
+                return
+
+    def summon(self, now: float) -> bool:
+        if now < self._benched_until:
+            return False
+        if not self._wanted.is_set():
+            self._wanted.set()
+        return True
+
+    def bench(self, now: float, lost: float) -> None:
+        """On a busy machine the helper loses its core in mid-lane. Work alone for long enough to make up for that."""
+        self._benched_until = now + min(10 * lost, 1.0)
+
+    def close(self) -> None:
+        self._closed = True
+        self._wanted.set()
+        self._thread.join()
+
+
+class Plan:
+    """Stages that run one after another when the plan is called."""
+
+    def __init__(self, *stages: Stage, helper: Helper | None = None) -> None:
+        self._arguments = [lane.arguments for stage in stages for lane in stage]
+        self._code = [[np.array([*lane.code, 0], np.int64) for lane in stage] for stage in stages]
+        addresses = [[*(code.ctypes.data for code in stage), 0][:2] for stage in self._code]
+        self._stages = np.array([*addresses, [0, 0]], np.int64)
+        self._unwatched = np.zeros(1, np.int64)  # a mailbox that no helper reads
+        self._run = functools.partial(_native("run_plan"), self._stages.ctypes.data)
+        self._alone = (self._unwatched.ctypes.data, _yield_address())
+        self._helper = helper if any(len(stage) == 2 for stage in stages) else None
+        self._best = float("inf")
+
+    def __call__(self) -> None:
+        helper = self._helper
+        if helper is None or not helper.summon(start := time.perf_counter()):
+            self._run(*self._alone)
+            return
+        self._run(helper.address, _yield_address())
+        end = time.perf_counter()
+        self._best = min(self._best, end - start)
+        lost = end - start - 2.5 * self._best  # working alone takes at most twice as long as the best run
+        if lost > 5e-4:
+            helper.bench(end, lost)

@@ -1,0 +1,103 @@
+; Runs plans. A lane is a list of calls, each stored as [kernel, number of arguments, arguments...], and ends with 0.
+; A stage is two lanes that may run at the same time; the second may be null.
+; The mailbox holds 0 when empty, a lane on offer to the helper thread, or 1 while the helper runs that lane.
+
+define internal void @run_lane(ptr %lane) {
+start:
+  br label %next
+next:
+  %call = phi ptr [%lane, %start], [%following, %run]
+  %kernel = load ptr, ptr %call
+  %finished = icmp eq ptr %kernel, null
+  br i1 %finished, label %end, label %run
+run:
+  %count_at = getelementptr i64, ptr %call, i64 1
+  %count = load i64, ptr %count_at
+  %arguments = getelementptr i64, ptr %call, i64 2
+  call void %kernel(ptr %arguments)
+  %following = getelementptr i64, ptr %arguments, i64 %count
+  br label %next
+end:
+  ret void
+}
+
+; Offers the second lane, runs the first, and takes the offer back if the helper has not begun.
+; So it waits only for work in progress, and gives up the core if that takes long.
+define internal void @run_stage(ptr %first, ptr %second, ptr %mailbox, ptr %yield) {
+start:
+  %offer = ptrtoint ptr %second to i64
+  store atomic i64 %offer, ptr %mailbox release, align 8
+  call void @run_lane(ptr %first)
+  %attempt = cmpxchg ptr %mailbox, i64 %offer, i64 0 acq_rel acquire
+  %taken_back = extractvalue {i64, i1} %attempt, 1
+  br i1 %taken_back, label %alone, label %wait
+alone:
+  call void @run_lane(ptr %second)
+  ret void
+wait:
+  %spins = phi i64 [0, %start], [%more_spins, %busy], [%more_spins, %rest]
+  %state = load atomic i64, ptr %mailbox acquire, align 8
+  %finished = icmp eq i64 %state, 0
+  br i1 %finished, label %end, label %busy
+busy:
+  %more_spins = add i64 %spins, 1
+  %long = icmp ugt i64 %spins, 100000
+  br i1 %long, label %rest, label %wait
+rest:
+  call void %yield()
+  br label %wait
+end:
+  ret void
+}
+
+; The stages end with a null first lane.
+define void @zoo_run_plan(ptr %stages, ptr %mailbox, ptr %yield) {
+start:
+  br label %next
+next:
+  %stage = phi ptr [%stages, %start], [%following, %single], [%following, %double]
+  %following = getelementptr i64, ptr %stage, i64 2
+  %first = load ptr, ptr %stage
+  %finished = icmp eq ptr %first, null
+  br i1 %finished, label %end, label %choose
+choose:
+  %second_at = getelementptr i64, ptr %stage, i64 1
+  %second = load ptr, ptr %second_at
+  %lonely = icmp eq ptr %second, null
+  br i1 %lonely, label %single, label %double
+single:
+  call void @run_lane(ptr %first)
+  br label %next
+double:
+  call void @run_stage(ptr %first, ptr %second, ptr %mailbox, ptr %yield)
+  br label %next
+end:
+  ret void
+}
+
+; The helper thread: runs the lanes on offer, and returns once it has found none `patience` times in a row.
+define void @zoo_help(ptr %mailbox, i64 %patience, ptr %yield) {
+start:
+  br label %look
+look:
+  %misses = phi i64 [0, %start], [0, %run], [%more_misses, %rest]
+  %offer = load atomic i64, ptr %mailbox monotonic, align 8
+  %offered = icmp ugt i64 %offer, 1
+  br i1 %offered, label %claim, label %rest
+claim:
+  %attempt = cmpxchg ptr %mailbox, i64 %offer, i64 1 acq_rel acquire
+  %claimed = extractvalue {i64, i1} %attempt, 1
+  br i1 %claimed, label %run, label %rest
+run:
+  %lane = inttoptr i64 %offer to ptr
+  call void @run_lane(ptr %lane)
+  store atomic i64 0, ptr %mailbox release, align 8
+  br label %look
+rest:
+  call void %yield()
+  %more_misses = add i64 %misses, 1
+  %patient = icmp ult i64 %more_misses, %patience
+  br i1 %patient, label %look, label %end
+end:
+  ret void
+}
