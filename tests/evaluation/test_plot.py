@@ -107,6 +107,12 @@ def test_a_monitor_reads_the_same_however_it_was_saved(tmp_path, save, capsys):
     assert not capsys.readouterr().err
 
 
+def test_an_unreadable_return_is_noted_and_its_steps_still_count(tmp_path, capsys):
+    episodes = read_run(write_run(tmp_path, [1, "#VALUE!", 3], length='"1,000"')).training
+    assert episodes.steps.tolist() == [1000, 2000, 3000]
+    assert "from episode 2" in capsys.readouterr().err
+
+
 def test_evaluations_stand_in_for_an_empty_monitor(tmp_path):
     write_run(tmp_path, [])
     np.savez(tmp_path / "evaluations.npz", timesteps=[100, 200], results=[[[1], [3]], [[5], [7]]])

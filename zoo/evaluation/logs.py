@@ -16,6 +16,7 @@ from zoo.notes import note
 
 File = Path | zipfile.Path
 MAX_BYTES = 256 * 1024**2  # some ten million episodes
+_GROUPED = re.compile(r"\d{1,3}([.,]\d{3})+")
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _DAMAGE = (
     OSError,
@@ -57,10 +58,11 @@ def read_monitor(file: File) -> Monitor | None:
         note(f"{file} is left out: {error}")
         return None
     places = [columns.index(name) if name in columns else None for name in ("l", "t", "r", "is_success")]
-    table = np.array([[_number(row, place) for place in places] for row in cells]).reshape(-1, 4)
+    texts = ([row[place] if place is not None and place < len(row) else "" for place in places] for row in cells)
+    table = np.array([[_length(length), *map(_number, rest)] for length, *rest in texts]).reshape(-1, 4)
     whole = (table[:, 0] > 0) & np.isfinite(table[:, :2]).all(axis=1)
-    if unread := np.count_nonzero(~whole[:-1]):  # a running job may be half way through its last row
-        note(f"{file}: {unread} rows without a length and a time are left out")
+    if unread := np.flatnonzero(~(whole & np.isfinite(table[:, 2]))[:-1]).tolist():  # the last may be half written
+        note(f"{file}: {len(unread)} rows are left out, from episode {unread[0] + 1}: r, l or t is not a number")
     length, time, reward, success = table[whole].T
     # A monitor that appends to an older file starts its clock again.
     elapsed = np.diff(time, prepend=0.0)
@@ -109,19 +111,24 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]]:
     """The header's line number, its delimiter and its column names."""
     for number, line in enumerate(lines[:20]):
         for delimiter in ",;\t|":
-            columns = [name.strip().strip("\"'").lower() for name in line.split(delimiter)]
+            columns = [name.strip(" \t\"'").lower().replace(" ", "_") for name in line.split(delimiter)]
             if {"r", "l", "t"} <= set(columns):
                 return number, delimiter, columns
     raise ValueError("it has no header with the columns r, l and t")
 
 
-def _number(row: list[str], place: int | None) -> float:
-    if place is None or place >= len(row):
+def _length(cell: str) -> float:
+    """A length is whole, so the mark in `1,000` or `1.000` groups thousands."""
+    return _number(re.sub(r"[.,]", "", cell) if _GROUPED.fullmatch(cell) else cell)
+
+
+def _number(cell: str) -> float:
+    if not cell:
         return math.nan
     try:
-        return float(row[place])
+        return float(cell)
     except ValueError:
-        text = re.sub(r"[\s'\"]", "", row[place]).lower().replace("\u2212", "-")
+        text = re.sub(r"[\s'\"]", "", cell).lower().replace("\u2212", "-")
     if "," in text and "." in text:  # the first of the two groups thousands
         text = text.replace("," if text.index(",") < text.index(".") else ".", "")
     try:
