@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from zoo.errors import ZooError
 from zoo.notes import note, printable
-from zoo.sources.layout import E, is_snapshot
+from zoo.sources.layout import is_snapshot
+from zoo.sources.listing import E
 
 _LISTED = 20
 

@@ -30,8 +30,8 @@ class OutageError(FailureError):
     """The Hub can't be used at the moment."""
 
 
-class MovedOnError(FailureError):
-    """The repo got another commit while ours was being prepared."""
+class NoRevisionError(ZooError):
+    """The repo lacks the branch, tag or commit."""
 
 
 def call(action: Callable[[], T], repo_id: str, *, writing: bool = False, retry: bool = True) -> T:
@@ -41,14 +41,14 @@ def call(action: Callable[[], T], repo_id: str, *, writing: bool = False, retry:
         try:
             with _supervised():
                 return action()
-        except ZooError:
-            raise
         except Exception as error:
-            explained = _explain(error, repo_id, writing)
+            if isinstance(error, ZooError) and not isinstance(error, OutageError):
+                raise
+            explained = error if isinstance(error, OutageError) else _explain(error, repo_id, writing)
             wait = next(waits, None) if isinstance(explained, OutageError) else None
             if wait is None or (wait := max(wait, _asked_wait(error))) > LONGEST_WAIT:
-                raise explained from error
-        say(f"The Hub is not answering for {repo_id}. Trying again in {wait} s.")
+                raise explained from (error.__cause__ if explained is error else error)
+        say(f"A request to the Hub for {repo_id} failed. Trying again in {wait} s.")
         time.sleep(wait)
 
 
@@ -85,7 +85,7 @@ def _explain_answer(error: errors.HfHubHTTPError, repo_id: str, writing: bool) -
     if isinstance(error, errors.GatedRepoError):
         return ZooError(f"{repo_id} is gated. Ask for access on its Hub page. {LOG_IN} to use that account.")
     if isinstance(error, errors.RevisionNotFoundError):
-        return ZooError(f"{repo_id} has no such revision. Check the branch, tag or commit hash.")
+        return NoRevisionError(f"{repo_id} has no such revision. Check the branch, tag or commit hash.")
     if isinstance(error, errors.RepositoryNotFoundError) and not (writing and status == 401):
         return NoRepoError(
             f"The Hub has no repo {repo_id}, or it is private. Check the name. {LOG_IN} for a private one."
@@ -98,9 +98,7 @@ def _explain_answer(error: errors.HfHubHTTPError, repo_id: str, writing: bool) -
             "Use a write token, and a repo under your own name or your organisation's."
         )
     if status == 412:
-        return MovedOnError(
-            f"{repo_id} got another commit meanwhile, so nothing was changed. Look at it and try again."
-        )
+        return OutageError(f"{repo_id} got another commit meanwhile, so nothing was changed. Look at it and try again.")
     if status == 429:
         when = f"in {seconds} s" if (seconds := _asked_wait(error)) else "in a few minutes"
         return OutageError(f"The Hub is limiting the rate of requests for {repo_id} (429). Try again {when}.")

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from zoo.checkpoint.read import Companions
-from zoo.files import decode_text
 from zoo.notes import note
 from zoo.sources import peek
 from zoo.sources.hints import env_in_card, env_in_name
@@ -48,9 +47,4 @@ def _env_hint(checkpoint: Path, found: Beside[Path], names: Iterable[str], quiet
 
 
 def _mentions(path: Path, *words: str) -> bool:
-    try:
-        with path.open("rb") as file:
-            text = decode_text(file.read(1 << 16))
-    except OSError:
-        return False
-    return all(word in text for word in words)
+    return all(word in peek.opening(path) for word in words)

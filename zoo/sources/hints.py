@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.files import decode_text
 from zoo.recipes.algorithms import ALGORITHMS
-
-CARD_LIMIT = 1 << 16
+from zoo.sources import peek
 
 _ENV_ID = re.compile(r"([\w.]+:)?([\w-]+/)?\w[\w.-]*", re.ASCII)
 _VERSIONED = re.compile(r"([\w-]+/)?[\w.-]+-v\d+", re.ASCII)
@@ -28,22 +26,22 @@ def env_in_name(name: str) -> str | None:
     return None
 
 
-def card_metadata(card: Path) -> dict[str, Any]:
-    """The YAML at the head of a model card; empty when there is none, or none that can be read."""
+def split_card(text: str) -> tuple[dict[str, Any], str]:
+    """A model card's YAML head, empty when there is none that can be read, and the text below it."""
     from zoo.recipes.yaml_files import parse_yaml
 
+    if not (head := re.match(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", text, re.DOTALL)):
+        return {}, text
     try:
-        with card.open("rb") as file:
-            head = re.match(r"\s*---[ \t]*\n(.*?)\n---", decode_text(file.read(CARD_LIMIT)), re.DOTALL)
-        metadata = parse_yaml(head[1], str(card)) if head else None
-    except (OSError, ZooError):
-        return {}
-    return metadata if isinstance(metadata, dict) else {}
+        metadata = parse_yaml(head[1], "README.md")
+    except ZooError:
+        metadata = None
+    return metadata if isinstance(metadata, dict) else {}, text[head.end() :]
 
 
 def env_in_card(card: Path) -> str | None:
     """The env that an agent's card reports its score on, or else the one among its tags."""
-    metadata = card_metadata(card)
+    metadata, _ = split_card(peek.opening(card))
     for model in _mappings(metadata.get("model-index")):
         for result in _mappings(model.get("results")):
             if any(task.get("type") == "reinforcement-learning" for task in _mappings(result.get("task"))):

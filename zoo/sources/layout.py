@@ -4,31 +4,18 @@ Everything here goes by names alone, so the same rules serve a folder on disk an
 """
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Generic
+
+from zoo.sources.listing import E, Entry, child, files, folders, is_folder
 
 RESUME_FOLDER = "resume"
 REPO_POINT = f"{RESUME_FOLDER}/point.zip"
 METRICS_ZIP = "train_eval_metrics.zip"
 SEARCH_DEPTH = 6
 
+_ZIP = re.compile(r"(\.zip)+$", re.IGNORECASE)
 _PERIODIC = re.compile(r"(?P<prefix>.*)_(?P<steps>\d+)_steps")
-_NOT_SEARCHED = {"__macosx", "__pycache__", "site-packages", "node_modules"}
-
-
-class Entry(Protocol):
-    """The part of `pathlib.Path` that the rules need."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def parent(self) -> Self: ...
-    def iterdir(self) -> Iterator[Self]: ...
-    def is_dir(self) -> bool: ...
-
-
-E = TypeVar("E", bound=Entry)
 
 
 @dataclass(frozen=True)
@@ -45,31 +32,9 @@ class Beside(Generic[E]):
     alone: bool  # no unrelated agent shares the folder
 
 
-def entries(folder: E) -> list[E]:
-    """A folder's visible entries by name; none when it can't be listed."""
-    try:
-        found = [e for e in folder.iterdir() if e.name[:1] != "." and e.name.lower() not in _NOT_SEARCHED]
-    except OSError:
-        return []
-    return sorted(found, key=lambda entry: entry.name)
-
-
-def is_folder(entry: Entry) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:
-        return False
-
-
-def child(folder: E | None, *names: str) -> E | None:
-    """The first of `names` that `folder` holds, in any letter case."""
-    by_name = {entry.name.lower(): entry for entry in entries(folder)} if folder else {}
-    return next((by_name[name.lower()] for name in names if name.lower() in by_name), None)
-
-
 def stem(entry: Entry) -> str:
     """The name without its `.zip`, or the `.zip.zip` that a second save gives."""
-    return re.sub(r"(\.zip)+$", "", entry.name, flags=re.IGNORECASE)
+    return _ZIP.sub("", entry.name)
 
 
 def periodic_steps(entry: Entry) -> int | None:
@@ -89,8 +54,7 @@ def is_snapshot(entry: Entry) -> bool:
 
 def zips(folder: E) -> list[E]:
     """The zips in a folder that may be agents."""
-    found = (entry for entry in entries(folder) if entry.name.lower().endswith(".zip"))
-    return [entry for entry in found if entry.name.lower() != METRICS_ZIP and not is_folder(entry)]
+    return [entry for entry in files(folder, ".zip") if entry.name.lower() != METRICS_ZIP]
 
 
 def is_unzipped(folder: E) -> bool:
@@ -102,7 +66,7 @@ def is_unzipped(folder: E) -> bool:
 
 def settings_folder(folder: E) -> E | None:
     """RL Zoo's `<env>/` in a run folder, which holds config.yml, args.yml and the statistics."""
-    found = [e for e in entries(folder) if is_folder(e) and child(e, "config.yml", "args.yml") and not zips(e)]
+    found = [entry for entry in folders(folder) if child(entry, "config.yml", "args.yml") and not zips(entry)]
     found = [entry for entry in found if child(entry, "args.yml") or folder.name.startswith(entry.name)]
     return found[0] if len(found) == 1 else None
 
@@ -141,7 +105,7 @@ def subfolders(folder: E) -> list[E]:
     """The folders that may hold other agents: neither resume points nor the unzipped copy of a zip."""
     skipped = {stem(entry) for entry in zips(folder)}
     points = child(folder, RESUME_FOLDER) if resume_points(folder) or repo_point(folder) else None
-    found = (entry for entry in entries(folder) if is_folder(entry) and entry != points)
+    found = (entry for entry in folders(folder) if entry != points)
     return [entry for entry in found if not (entry.name in skipped and is_unzipped(entry))]
 
 
@@ -197,7 +161,7 @@ def _named_for(checkpoint: E, *kinds: str) -> E | None:
     wanted = [text for kind in kinds for text in (f"{name}{kind}", f"{kind}{name}")]
     if match := _PERIODIC.fullmatch(name):
         wanted += [f"{prefix}{kind}{match['steps']}steps" for kind in kinds for prefix in (match["prefix"], "")]
-    pickles = {_bare(e.name[:-4]): e for e in entries(checkpoint.parent) if e.name.lower().endswith(".pkl")}
+    pickles = {_bare(entry.name[:-4]): entry for entry in files(checkpoint.parent, ".pkl")}
     return next((pickles[_bare(text)] for text in wanted if _bare(text) in pickles), None)
 
 

@@ -10,6 +10,7 @@ from zoo.notes import note
 from zoo.sources import layout, peek
 from zoo.sources.choice import choose
 from zoo.sources.companions import companions_of
+from zoo.sources.listing import child, entries, is_folder
 from zoo.sources.origin import read_origin
 from zoo.sources.source import Source
 
@@ -19,14 +20,14 @@ def find_path(text: str) -> Path | None:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if path.name in ("", ".."):
         return path if os.path.isdir(path) else None  # noqa: PTH112 (never raises)
-    if os.path.lexists(path) and not layout.is_folder(path):
+    if os.path.lexists(path) and not is_folder(path):
         return path
     # macOS stores accents decomposed, so a copied name may differ from the typed one in that alone.
-    siblings = {_composed(entry.name): entry for entry in layout.entries(path.parent)}
+    siblings = {_composed(entry.name): entry for entry in entries(path.parent)}
     name = _composed(path.name)
     exact = path if os.path.lexists(path) else siblings.get(name)
     zipped = next((siblings[name + end] for end in (".zip", ".ZIP", ".zip.zip") if name + end in siblings), None)
-    if exact is None or zipped is None or not layout.is_folder(exact):
+    if exact is None or zipped is None or not is_folder(exact):
         return exact or zipped
     if not (layout.candidates(exact, depth=1) or layout.resume_points(exact)):
         return zipped
@@ -61,9 +62,9 @@ def resolve_path(name: str, path: Path, *, load_best: bool, for_training: bool) 
         return Source(name, point, run_dir=run_dir, resume_point=point)
     found = layout.candidates(folder)
     if pulled := layout.repo_point(folder):
-        agent = _with_companions(name, _choose(found, name)) if found else None
+        agent = _with_companions(name, _choose(folder, found, name)) if found else None
         return _with_origin(with_repo_point(name, agent, pulled, for_training=for_training), folder)
-    return replace(_with_companions(name, _choose(found, name)), run_dir=run_dir, resume_point=point)
+    return replace(_with_companions(name, _choose(folder, found, name)), run_dir=run_dir, resume_point=point)
 
 
 def with_repo_point(name: str, agent: Source | None, point: Path, *, for_training: bool) -> Source:
@@ -95,8 +96,13 @@ def find_sources(folder: Path, depth: int = layout.SEARCH_DEPTH) -> list[Path]:
     if own and len(layout.finals(folder)) <= 1 and layout.settings_folder(folder):
         return [folder]
     own = [path for path in own if not peek.is_other_zip(path)] or own or _bare_metadata(folder)
-    below = [path for entry in layout.subfolders(folder) if depth for path in find_sources(entry, depth - 1)]
+    inner = [entry for entry in layout.subfolders(folder) if depth and not _loops(entry)]
+    below = [path for entry in inner for path in find_sources(entry, depth - 1)]
     return own + below
+
+
+def _loops(folder: Path) -> bool:
+    return folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
 
 
 def _stage(source: Source) -> tuple[object, ...]:
@@ -107,7 +113,7 @@ def _stage(source: Source) -> tuple[object, ...]:
 
 def _bare_metadata(folder: Path) -> list[Path]:
     endings = (".data", ".config.json")
-    return [path for path in layout.entries(folder) if path.name.endswith(endings) and path.is_file()]
+    return [path for path in entries(folder) if path.name.endswith(endings) and path.is_file()]
 
 
 def _innermost(folder: Path) -> Path:
@@ -119,10 +125,14 @@ def _innermost(folder: Path) -> Path:
     return folder
 
 
-def _choose(found: list[Path], name: str) -> Path:
-    if len(found) > 1:
-        found = [path for path in found if not peek.is_other_zip(path)] or found
-    return choose(found, name, str, best=False)
+def _choose(folder: Path, found: list[Path], name: str) -> Path:
+    agents = [path for path in found if not peek.is_other_zip(path)]
+    if found and not agents:  # zips of logs or code stood in the way
+        agents = layout.latest_snapshots(folder) or [path for path in find_sources(folder) if peek.holds(path, "data")]
+    chosen = choose(agents or found, name, str, best=False)
+    if chosen.parent != folder:
+        note(f"{name} is taken to mean {chosen}.")
+    return chosen
 
 
 def _newest_intact(points: list[Path], *, with_state: bool) -> Path | None:
@@ -136,17 +146,21 @@ def _newest_intact(points: list[Path], *, with_state: bool) -> Path | None:
 def _with_companions(name: str, path: Path) -> Source:
     # The rules read folder names, which `.` and `m.zip` lack. Links stay unresolved: the Hub cache is made of them.
     anchor = Path(os.path.abspath(path))  # noqa: PTH100
-    if anchor.name == "data" and layout.is_unzipped(anchor.parent) and layout.child(anchor.parent, "policy.pth"):
+    if anchor.name == "data" and layout.is_unzipped(anchor.parent) and child(anchor.parent, "policy.pth"):
         anchor = anchor.parent
     elif anchor.name == "config.json" and len(agents := layout.finals(anchor.parent)) == 1:
         anchor = agents[0]
-    companions = companions_of(anchor, layout.beside(anchor), [anchor.parent.name])
+    origin = read_origin(anchor.parent)
+    names = [origin.repo_id.partition("/")[2] if origin else anchor.parent.name]
+    companions = companions_of(anchor, layout.beside(anchor), names)
     return _with_origin(Source(name, path, companions), anchor.parent)
 
 
 def _with_origin(source: Source, folder: Path) -> Source:
-    origin = read_origin(folder, source.path)
-    return replace(source, repo_id=origin.repo_id, commit=origin.commit) if origin else source
+    origin = read_origin(folder)
+    if origin is None or peek.fingerprint(source.path) not in origin.zips:
+        return source
+    return replace(source, repo_id=origin.repo_id, commit=origin.commit)
 
 
 def _composed(name: str) -> str:

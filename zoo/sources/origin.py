@@ -2,11 +2,12 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from zoo.files import write_text
 from zoo.sources import peek
-from zoo.sources.address import is_repo_id
+from zoo.sources.address import is_repo_id, is_safe_path
 
 ORIGIN_FILE = ".zoo-origin.json"
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -16,20 +17,19 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 class Origin:
     repo_id: str
     commit: str
+    files: dict[str, str]  # the SHA-256 of each file as pulled, so that a later pull can tell which were edited
+    zips: list[str]  # their fingerprints: an agent saved over a pulled one is not the repo's
 
 
-def origin_text(origin: Origin, checkpoints: list[Path]) -> str:
-    record = {"repo": origin.repo_id, "commit": origin.commit, "zips": [peek.fingerprint(p) for p in checkpoints]}
-    return json.dumps(record, indent=2) + "\n"
+def write_origin(folder: Path, origin: Origin) -> None:
+    write_text(folder / ORIGIN_FILE, json.dumps(asdict(origin), indent=2) + "\n")
 
 
-def read_origin(folder: Path, checkpoint: Path) -> Origin | None:
-    """Where a checkpoint in a pulled folder came from, unless it has been changed since."""
+def read_origin(folder: Path) -> Origin | None:
+    """A folder's record; None when it has none that makes sense."""
     try:
-        with (folder / ORIGIN_FILE).open("rb") as file:
-            record = json.loads(file.read(1 << 16))
-        if is_repo_id(record["repo"]) and COMMIT.fullmatch(record["commit"]):
-            return Origin(record["repo"], record["commit"]) if peek.fingerprint(checkpoint) in record["zips"] else None
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        pass
-    return None
+        origin = Origin(**json.loads(peek.opening(folder / ORIGIN_FILE)))
+        sound = is_repo_id(origin.repo_id) and COMMIT.fullmatch(origin.commit) and all(map(is_safe_path, origin.files))
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return None
+    return origin if sound and isinstance(origin.files, dict) and isinstance(origin.zips, list) else None

@@ -1,12 +1,23 @@
-"""Quick looks at a zip, to choose between files. Saying what is wrong with one is left to the reader."""
+"""Quick looks inside files, to choose between them. Saying what is wrong with one is left to the reader."""
 
 import hashlib
 import zipfile
 from pathlib import Path
 
+from zoo.files import decode_text
 from zoo.sources.layout import RESUME_FOLDER
 
 _CHUNK = 1 << 20
+_TEXT_LIMIT = 1 << 16
+
+
+def opening(path: Path) -> str:
+    """The start of a text file; empty when it can't be read."""
+    try:
+        with path.open("rb") as file:
+            return decode_text(file.read(_TEXT_LIMIT))
+    except OSError:
+        return ""
 
 
 def members(path: Path) -> list[zipfile.ZipInfo]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
 from zoo.sources import layout
@@ -9,6 +10,7 @@ from zoo.sources.address import Address
 from zoo.sources.choice import choose
 from zoo.sources.companions import companions_of
 from zoo.sources.layout import Beside
+from zoo.sources.listing import child, entries
 from zoo.sources.local import with_repo_point
 from zoo.sources.snapshot import RepoPath, Snapshot, open_snapshot
 from zoo.sources.source import Source
@@ -19,36 +21,39 @@ _MEMBERS = ("data", "parameters", "parameter_list", "_stable_baselines3_version"
 @dataclass(frozen=True)
 class Fetched:
     source: Source
-    folder: Path  # the checkpoint's folder in the cache
-    files: list[Path]  # everything that was needed
+    commit: str
+    files: dict[str, Path]  # all that was needed, by its name seen from the checkpoint's folder
 
 
-def fetch(name: str, address: Address, *, load_best: bool = False, for_training: bool = False) -> Fetched:
-    """Download the checkpoint at an address, with its companions, all from one commit."""
+def fetch(
+    name: str, address: Address, *, load_best: bool = False, with_state: bool = False, for_training: bool = False
+) -> Fetched:
+    """Download the checkpoint at an address and its companions, all from one commit.
+
+    The replay buffer and the resume point come too `with_state`.
+    """
     snapshot = open_snapshot(address.repo_id, address.revision)
     checkpoint, point = _select(snapshot, address, load_best)
-    found = layout.beside(checkpoint) if checkpoint else None
-    if found:
-        card = found.card or layout.child(snapshot.root, "README.md")
-        found = replace(found, card=card, replay_buffer=found.replay_buffer if for_training else None)
-    if checkpoint and not for_training:
-        point = None
-    wanted = [point, *(_members(checkpoint) if checkpoint else ()), *(_files(found).values() if found else ())]
-    paths = list(dict.fromkeys(entry.path for entry in wanted if entry))
-    root = snapshot.download(paths)
+    point = point if with_state or not checkpoint else None
+    wanted = {layout.REPO_POINT: point} if point else {}
+    if checkpoint:
+        found = layout.beside(checkpoint)
+        card = found.card or child(snapshot.root, "README.md")
+        found = replace(found, card=card, replay_buffer=found.replay_buffer if with_state else None)
+        for entry in (*_members(checkpoint), *_files(found).values()):
+            wanted[entry.path.removeprefix(f"{checkpoint.parent.path}/")] = entry
+    root = snapshot.download([entry.path for entry in wanted.values()])
     snapshot.remember()
 
-    source = None
-    if checkpoint and found:
-        on_disk: Beside = replace(found, **{key: root / entry.path for key, entry in _files(found).items()})  # type: ignore[arg-type]
+    if checkpoint:
+        paths: dict[str, Any] = {key: root / entry.path for key, entry in _files(found).items()}
+        names = [checkpoint.parent.name, snapshot.root.name]
         path = root / checkpoint.path
-        source = Source(name, path, companions_of(path, on_disk, [checkpoint.parent.name, snapshot.root.name]))
+        source = Source(name, path, companions_of(path, replace(found, **paths), names))  # type: ignore[arg-type]
     if point:
-        source = with_repo_point(name, source, root / point.path, for_training=for_training)
-    assert source is not None
-    folder = root / checkpoint.parent.path if checkpoint else root
+        source = with_repo_point(name, source if checkpoint else None, root / point.path, for_training=for_training)
     source = replace(source, repo_id=snapshot.repo_id, commit=snapshot.commit)
-    return Fetched(source, folder, [root / path for path in paths])
+    return Fetched(source, snapshot.commit, {name: root / entry.path for name, entry in wanted.items()})
 
 
 def _select(snapshot: Snapshot, address: Address, load_best: bool) -> tuple[RepoPath | None, RepoPath | None]:
@@ -86,9 +91,9 @@ def _members(checkpoint: RepoPath) -> list[RepoPath]:
     if not checkpoint.is_dir():
         return [checkpoint]
     members = []
-    for entry in layout.entries(checkpoint):
+    for entry in entries(checkpoint):
         if entry.name.startswith("zoo"):
-            members += layout.entries(entry) if entry.is_dir() else [entry]
+            members += entries(entry) if entry.is_dir() else [entry]
         elif entry.name in _MEMBERS or entry.name.endswith((".pth", ".npy", ".npz")):
             members.append(entry)
     return [entry for entry in members if not entry.is_dir()]

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from zoo.errors import ZooError, did_you_mean
-from zoo.sources import layout
 from zoo.sources.address import is_explicit, is_repo_id, parse_address
+from zoo.sources.listing import entries
 from zoo.sources.local import find_path, find_sources, resolve_path
 from zoo.sources.source import Source
 
@@ -34,7 +34,8 @@ def resolve(source: str | os.PathLike[str], *, load_best: bool = False, for_trai
     from zoo.sources.remote import fetch
 
     try:
-        return fetch(text, parse_address(text), load_best=load_best, for_training=for_training).source
+        address = parse_address(text)
+        return fetch(text, address, load_best=load_best, with_state=for_training, for_training=for_training).source
     except (NoRepoError, OutageError) as error:
         if is_explicit(text):
             raise
@@ -50,5 +51,5 @@ def _may_be_repo(text: str) -> bool:
 
 def _no_such_path(text: str) -> str:
     folder = Path(text).parent
-    near = did_you_mean(Path(text).name, [entry.name for entry in layout.entries(folder)])
+    near = did_you_mean(Path(text).name, [entry.name for entry in entries(folder)])
     return f"There is no file or folder {text}.{near}"

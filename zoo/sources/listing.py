@@ -1,0 +1,81 @@
+"""Looking into folders, on disk or in a repo, without an error for one that can't be read."""
+
+import functools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
+
+_HIDDEN = {"__macosx", "__pycache__", "site-packages", "node_modules"}
+_SETTLED_SECONDS = 3  # more than any file system's clock needs to tick
+
+
+class Entry(Protocol):
+    """The part of `pathlib.Path` that a file in a repo has too."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def parent(self) -> Self: ...
+    def iterdir(self) -> Iterator[Self]: ...
+    def is_dir(self) -> bool: ...
+
+
+E = TypeVar("E", bound=Entry)
+
+
+@dataclass(frozen=True)
+class _Listing:
+    files: list[Any]
+    folders: list[Any]
+    by_name: dict[str, Any]  # in lower case
+
+
+def entries(folder: E) -> list[E]:
+    return [*files(folder), *folders(folder)]
+
+
+def files(folder: E, ending: str = "") -> list[E]:
+    return [entry for entry in _listing(folder).files if entry.name.lower().endswith(ending)]
+
+
+def folders(folder: E) -> list[E]:
+    return list(_listing(folder).folders)
+
+
+def child(folder: E | None, *names: str) -> E | None:
+    """The first of `names` that `folder` holds, in any letter case."""
+    by_name = _listing(folder).by_name if folder else {}
+    return next((by_name[name.lower()] for name in names if name.lower() in by_name), None)
+
+
+def is_folder(entry: Entry) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False
+
+
+def _listing(folder: Entry) -> _Listing:
+    """A table of a thousand zips asks about their folder for each, so one that has not changed is read once."""
+    try:
+        if isinstance(folder, Path) and time.time() - (status := folder.stat()).st_mtime > _SETTLED_SECONDS:
+            return _remembered(folder, status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        return _read(folder)
+    except OSError:
+        return _Listing([], [], {})
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered(folder: Path, *version: int) -> _Listing:
+    return _read(folder)
+
+
+def _read(folder: Entry) -> _Listing:
+    listing = _Listing([], [], {})
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if not entry.name.startswith(".") and entry.name.lower() not in _HIDDEN:
+            (listing.folders if is_folder(entry) else listing.files).append(entry)
+            listing.by_name[entry.name.lower()] = entry
+    return listing
