@@ -1,0 +1,76 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3 import SAC, HerReplayBuffer
+
+from zoo.envs.envpool import make_envpool
+from zoo.errors import ZooError
+from zoo.fast.engine import use_engine
+
+pytest.importorskip("envpool")
+
+
+def test_every_transition_is_one_that_gymnasium_makes_from_the_same_state():
+    env = make_envpool("CartPole-v1", 5, 0, {"max_episode_steps": 15}, threads=2)
+    twin = gym.make("CartPole-v1").unwrapped
+    assert (env.observation_space, env.action_space) == (twin.observation_space, twin.action_space)
+    observations, lengths, endings = env.reset(), np.zeros(5), set()
+    for actions in np.random.default_rng(0).integers(2, size=(150, 5)):
+        following, rewards, dones, infos = env.step(actions)
+        lengths += 1
+        for i, info in enumerate(infos):
+            twin.reset()
+            twin.state = observations[i].astype(float)
+            expected, reward, terminated, _, _ = twin.step(actions[i])
+            np.testing.assert_allclose(info["terminal_observation"] if dones[i] else following[i], expected, atol=1e-5)
+            assert (rewards[i], dones[i]) == (reward, terminated or lengths[i] == 15)
+            assert ("episode" in info) == dones[i]
+            assert info["TimeLimit.truncated"] == (lengths[i] == 15)
+            if dones[i]:
+                assert info["episode"]["r"] == info["episode"]["l"] == lengths[i]
+                assert np.abs(following[i]).max() <= 0.05  # the next episode has begun
+                endings.add(info["TimeLimit.truncated"])
+                lengths[i] = 0
+        observations = following
+    assert endings == {True, False}
+
+
+def test_the_seed_decides_the_episodes_and_the_threads_do_not():
+    def play(env):
+        return np.array([env.reset(), *(env.step(np.full(4, step % 4))[0] for step in range(150))])
+
+    first = make_envpool("LunarLander-v3", 4, 1, {}, threads=1)
+    episodes = play(first)
+    assert np.array_equal(episodes, play(make_envpool("LunarLander-v3", 4, 1, {}, threads=2)))
+    assert not np.array_equal(episodes, play(make_envpool("LunarLander-v3", 4, 2**32 - 1, {})))
+    first.seed(1)
+    assert np.array_equal(episodes, play(first))
+
+
+def test_her_gets_its_rewards_from_the_gymnasium_env():
+    env = make_envpool("FetchReach-v4", 2, 0, {})
+    settings = {"buffer_size": 200, "learning_starts": 100, "batch_size": 16, "policy_kwargs": {"net_arch": [8]}}
+    model = SAC("MultiInputPolicy", env, replay_buffer_class=HerReplayBuffer, seed=0, **settings)
+    with use_engine(model, "fast"):
+        model.learn(110)
+    buffer = model.replay_buffer
+    goals = (buffer.next_observations[key][:55] for key in ("achieved_goal", "desired_goal"))
+    assert np.array_equal(env.env_method("compute_reward", *goals, {}, indices=[0])[0], buffer.rewards[:55])
+    assert buffer.timeouts[49].all()
+    assert len(model.ep_success_buffer) == 2
+
+
+@pytest.mark.parametrize(
+    ("env_id", "kwargs", "message"),
+    [
+        ("LunarLandr-v3", {}, "Did you mean LunarLander-v3"),
+        ("LunarLander-v3", {"enable_wind": True}, "no option enable_wind"),
+        ("CartPole-v1", {"num_envs": 3}, "no option num_envs"),
+        ("HalfCheetah-v4", {"ctrl_cost_weight": "much"}, "Check --env-kwargs"),
+        ("CheetahRun-v1", {}, "scored on Gymnasium's"),
+        ("Blackjack-v1", {}, "other spaces"),
+    ],
+)
+def test_what_envpool_cannot_do_is_explained(env_id, kwargs, message):
+    with pytest.raises(ZooError, match=message):
+        make_envpool(env_id, 2, 0, kwargs)

@@ -1,0 +1,160 @@
+"""EnvPool's threaded simulators behind SB3's VecEnv interface."""
+
+import os
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+
+from zoo.envs.ids import register
+from zoo.errors import ZooError, did_you_mean
+
+_OTHERWISE = "Leave out --vec-env envpool to use Gymnasium's env."
+_POOL_SETTINGS = {
+    *("num_envs", "batch_size", "num_threads", "max_num_players", "thread_affinity_offset"),
+    *("base_path", "seed", "env_seed", "gym_reset_return_info"),
+}
+
+
+def make_envpool(env_id: str, n_envs: int, seed: int, env_kwargs: dict[str, Any], threads: int | None = None) -> VecEnv:
+    try:
+        import envpool
+    except ImportError as error:
+        raise ZooError(f"EnvPool can't be imported ({error}). Install it with: pip install '.[envpool]'") from None
+    if env_id not in envpool.list_all_envs():
+        raise ZooError(f"EnvPool has no {env_id}.{did_you_mean(env_id, envpool.list_all_envs())} {_OTHERWISE}")
+    options = set(envpool.make_spec(env_id).config._fields) - _POOL_SETTINGS
+    if unknown := sorted(set(env_kwargs) - options):
+        raise ZooError(
+            f"EnvPool's {env_id} has no option {unknown[0]}.{did_you_mean(unknown[0], options)} {_OTHERWISE}"
+        )
+
+    register(env_id)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*is out of date")
+            twin = gym.make(env_id, disable_env_checker=True, **env_kwargs)
+    except (ImportError, TypeError, ValueError, AssertionError, gym.error.Error) as error:
+        cause = str(error).partition(" was raised from")[0]
+        raise ZooError(f"Agents are scored on Gymnasium's {env_id}, which can't be made: {cause}") from None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    settings = {"num_envs": n_envs, "num_threads": min(n_envs, threads if threads and threads > 0 else cores)}
+    if twin.spec and twin.spec.max_episode_steps:
+        settings["max_episode_steps"] = twin.spec.max_episode_steps
+    return EnvPoolVecEnv(env_id, twin, settings | env_kwargs, seed)
+
+
+def _parts(space: spaces.Space) -> dict[str, Any]:
+    """The parts of an observation, under the names that EnvPool gives their arrays."""
+    return {f"obs:{key}": part for key, part in space.items()} if isinstance(space, spaces.Dict) else {"obs": space}
+
+
+class EnvPoolVecEnv(VecEnv):
+    """It has the spaces of `twin`, the same env in Gymnasium, which also answers for attributes and methods.
+
+    EnvPool resets a finished env in place of its next step, and SB3 within the same step, so it is reset here at once.
+    Arrays pass through the pool's `_send` and `_recv`, since its `step` takes longer than a cheap simulator does.
+    """
+
+    def __init__(self, env_id: str, twin: gym.Env, settings: dict[str, Any], seed: int) -> None:
+        self._env_id, self._twin, self._settings = env_id, twin, settings
+        super().__init__(settings["num_envs"], twin.observation_space, twin.action_space)
+        self._ids = np.arange(self.num_envs, dtype=np.int32)
+        self._returns = np.zeros(self.num_envs)
+        self._started = time.time()
+        self._parts = _parts(twin.observation_space)
+        self._make_pool(seed)
+
+    def _make_pool(self, seed: int) -> None:
+        import envpool
+
+        try:
+            self._pool = envpool.make_gymnasium(self._env_id, seed=seed % (2**31 - self.num_envs), **self._settings)
+        except (TypeError, ValueError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ZooError(f"EnvPool can't make {self._env_id}: {cause} Check --env-kwargs.") from None
+        self._fresh_seed: int | None = seed
+        self._keys, self._action_type = self._pool._state_keys, self._pool._spec._action_spec[-1][0]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*precision lowered")
+            shapes = {key: part.shape for key, part in _parts(self._pool.observation_space).items()}
+            same_actions = self._pool.action_space.shape == self.action_space.shape
+        wanted = {key: part.shape for key, part in self._parts.items()}
+        if not same_actions or shapes != wanted or not set(wanted) <= set(self._keys):
+            raise ZooError(f"EnvPool's {self._env_id} has other spaces than Gymnasium's. {_OTHERWISE}")
+
+    def _receive(self) -> dict[str, np.ndarray]:
+        """A synchronous pool answers in the order in which it was asked."""
+        return dict(zip(self._keys, self._pool._recv(), strict=True))
+
+    def _observations(self, state: dict[str, np.ndarray], which: Any = slice(None)) -> Any:
+        copies = {key[len("obs:") :]: state[key][which].astype(part.dtype) for key, part in self._parts.items()}
+        return copies.get("", copies)
+
+    def reset(self) -> Any:
+        if self._seeds[0] not in (None, self._fresh_seed):
+            self._make_pool(self._seeds[0])  # a pool is seeded only when it is made
+        self._reset_seeds()
+        self._fresh_seed = None
+        self._returns[:] = 0
+        self._pool._reset(self._ids)
+        return self._observations(self._receive())
+
+    def step_async(self, actions: np.ndarray) -> None:
+        actions = np.array(actions, self._action_type, order="C").reshape(self.num_envs, *self.action_space.shape or ())
+        self._pool._send([self._ids, self._ids, actions])
+
+    def step_wait(self) -> Any:
+        state = self._receive()
+        rewards, dones = state["reward"].astype(np.float32), state["done"].copy()
+        self._returns += rewards
+        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
+        if "info:is_success" in state:
+            for info, success in zip(infos, state["info:is_success"].tolist(), strict=True):
+                info["is_success"] = success
+        finished = dones.nonzero()[0]
+        if len(finished):
+            self._pool._reset(self._ids[finished])
+            for index in finished:
+                infos[index] |= self._episode_end(state, index)
+            self._returns[finished] = 0
+            fresh = self._receive()
+            for key in self._parts:
+                state[key][finished] = fresh[key]
+        return self._observations(state), rewards, dones, infos
+
+    def _episode_end(self, state: dict[str, np.ndarray], index: int) -> dict[str, Any]:
+        reward, length = round(float(self._returns[index]), 6), int(state["elapsed_step"][index])
+        return {
+            "episode": {"r": reward, "l": length, "t": round(time.time() - self._started, 6)},
+            "terminal_observation": self._observations(state, index),
+            "TimeLimit.truncated": bool(state["trunc"][index]),
+        }
+
+    def close(self) -> None:
+        self._twin.close()
+        self._pool = None  # its threads end with it
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return [self._twin.get_wrapper_attr(attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        raise ZooError(f"EnvPool's envs can't be given a new {attr_name}. {_OTHERWISE}")
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        if method_name not in ("compute_reward", "compute_terminated", "compute_truncated"):  # these keep no state
+            raise ZooError(f"EnvPool's envs have no method {method_name}. {_OTHERWISE}")
+        return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
+
+    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
+
+    def get_images(self) -> Sequence[None]:
+        return [None] * self.num_envs
