@@ -27,7 +27,7 @@ class Tile:
     """Some samples of a batch. It records the calls that work on them, and lends those calls memory."""
 
     def __init__(self, batch: "Batch", lane: Lane, side: int, samples: slice, accumulate: bool) -> None:
-        self.call, self.call_simd = lane.call, lane.call_simd
+        self.call, self.call_native = lane.call, lane.call_native
         self.side = side  # which lane's gradients it writes
         self.accumulate = accumulate  # whether an earlier tile has written them
         self.width = batch.width

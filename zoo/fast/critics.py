@@ -26,7 +26,7 @@ def sorting_network(n: int) -> np.ndarray:
 
 
 class Critics:
-    """Clipped double-Q: for each sample the critic with the lowest mean counts. Outputs are stacked critic by critic."""
+    """Clipped double-Q: for each sample the critic with the lowest mean counts. Outputs are stacked by critic."""
 
     def __init__(self, model: Any, tau: np.ndarray, loss_weight: float = 1.0) -> None:
         self.adam = Adam(model.critic.optimizer, model.critic.parameters())

@@ -1,11 +1,11 @@
-"""DQN's update. SB3's own `_on_step` still anneals epsilon and moves the target network."""
+"""DQN's update."""
 
 import numpy as np
 
 from zoo.agents.probes import record_gradients
 from zoo.fast.batches import Tile
 from zoo.fast.kernels.critics import bellman, huber_loss, maximum
-from zoo.fast.native.plan import Plan
+from zoo.fast.native.plan import Lane, Plan
 from zoo.fast.networks import backward, forward, infer, network
 from zoo.fast.off_policy import OffPolicy
 from zoo.fast.parameters import Adam, Target
@@ -20,15 +20,25 @@ class FastDQN(OffPolicy):
         self._online = network(self.acting, model.q_net.q_net)
         self._trailing = network(target.parameters, model.q_net_target.q_net)
         self.optimizers, self.targets = [self._adam], [target]
+        self._move_target = Plan(*target.follow([[Lane()]]))
+
+    def after_step(self) -> None:
+        model = self.model
+        model._n_calls += 1
+        if model._n_calls % max(model.target_update_interval // model.n_envs, 1) == 0:
+            self.attach()
+            self._move_target()
+        model.exploration_rate = model.exploration_schedule(model._current_progress_remaining)
+        model.logger.record("rollout/exploration_rate", model.exploration_rate)
 
     def record_acting(self, tile: Tile) -> None:
         tile.store(self.outputs, infer(tile, self._online, tile.load(self.observations)))
 
-    def predict(self) -> np.ndarray:
+    def explore(self) -> np.ndarray:
         model = self.model
         if np.random.rand() < model.exploration_rate:
             return np.array([model.action_space.sample() for _ in range(model.n_envs)])
-        return self.run_policy().argmax(axis=1)
+        return super().explore().argmax(axis=1)
 
     def _record_gradient(self, tile: Tile) -> None:
         transitions, target = self.transitions, tile.new(1)
@@ -51,7 +61,6 @@ class FastDQN(OffPolicy):
         totals, gradients = np.zeros(4), []
         for _ in range(gradient_steps):
             self.transitions.sample()
-            self._adam.advance()
             self._update()
             totals += self.batch.means()
             gradients.append(self._adam.gradient_size())

@@ -42,7 +42,7 @@ def _multiply(
 ) -> None:
     a_row, a_column = (stride // a.itemsize for stride in a.strides)
     (m, n), depth = out.shape, len(b)
-    tile.call_simd("multiply", out, n, a, a_row, a_column, b, b.shape[1], bias, accumulate, m, n, depth)
+    tile.call_native("multiply", out, n, a, a_row, a_column, b, b.shape[1], bias, accumulate, m, n, depth)
 
 
 def forward(tile: Tile, layers: Network, x: np.ndarray, out: np.ndarray | None = None) -> list[np.ndarray]:
@@ -74,9 +74,9 @@ def _learn(tile: Tile, layer: Layer, x: np.ndarray, d_y: np.ndarray) -> None:
     d_weight, d_bias = layer.gradients[tile.side]
     with tile.scope():
         transposed = tile.new(tile.width, whole_vectors(len(x)))
-        tile.call_simd("transpose", transposed, transposed.shape[1], x, tile.width, len(x), tile.width)
+        tile.call_native("transpose", transposed, transposed.shape[1], x, tile.width, len(x), tile.width)
         _multiply(tile, d_weight, d_y, transposed, accumulate=tile.accumulate)
-    tile.call_simd("sum_rows", d_bias, d_y, tile.accumulate, len(d_y), tile.width)
+    tile.call_native("sum_rows", d_bias, d_y, tile.accumulate, len(d_y), tile.width)
 
 
 def backward(

@@ -7,109 +7,112 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from zoo.fast.features import Features, apply
-from zoo.fast.kernels.rollouts import COUNT, EPSILON, LIMIT, MEAN, VARIANCE, normalize, update_moments
+from zoo.fast.features import Features
+from zoo.fast.kernels.rollouts import CENTRED, COUNT, EPSILON, LIMIT, MEAN, SCALED, VARIANCE, normalize, update_moments
 from zoo.fast.native.plan import Lane, Plan
 
-_UNCHANGED = np.array([1, 0, 1, 0, np.inf])[:, None]  # moments that normalise nothing
+
+def empty_moments(width: int) -> np.ndarray:
+    """Moments that normalise nothing."""
+    return np.zeros((7, width))
 
 
-def _read(moments: np.ndarray, running: RunningMeanStd, epsilon: float, limit: float) -> None:
-    moments[COUNT], moments[EPSILON], moments[LIMIT] = running.count, epsilon, limit
-    moments[MEAN], moments[VARIANCE] = running.mean.ravel(), running.var.ravel()
+class Statistics:
+    """The kernels' copy of a VecNormalize's statistics and settings."""
 
+    def __init__(self, env: VecNormalize) -> None:
+        self.env, self.features = env, Features(env.observation_space)
+        self.observations, self.returns = empty_moments(self.features.size), empty_moments(1)
+        self._published = self.observations.copy()  # the env's means and variances are views of this
+        self._as_written: list[Any] = []
 
-def _write(running: RunningMeanStd, moments: np.ndarray) -> None:
-    shape = running.mean.shape
-    running.count = float(moments[COUNT, 0])
-    running.mean, running.var = moments[MEAN].reshape(shape).copy()[()], moments[VARIANCE].reshape(shape).copy()[()]
-
-
-class Normalizer:
-    """Turns `raw_observations` and `raw_rewards` into `observations` and `rewards` by the env's statistics."""
-
-    def __init__(self, env: VecNormalize | None, features: Features, n_observations: int, n_rewards: int) -> None:
-        self.env, self.features = env, features
-        self.observations = np.zeros((n_observations, features.size), np.float32)
-        self.rewards = np.zeros((n_rewards, 1), np.float32)
-        self.raw_observations = self.observations.astype(np.float64) if env else self.observations
-        self.raw_rewards = self.rewards.astype(np.float64) if env else self.rewards
-        self.observation_moments, self.return_moments = np.zeros((5, features.size)), np.zeros((5, 1))
-        self._reward_moments = np.zeros((5, 1))
-        lane = Lane()
-        if env:
-            lane.call(normalize, self.observations, self.raw_observations, self.observation_moments)
-            lane.call(normalize, self.rewards, self.raw_rewards, self._reward_moments)
-        self._normalize = Plan([lane])
-
-    def running(self) -> dict[str | None, RunningMeanStd]:
+    def running(self) -> dict[Any, RunningMeanStd]:
         """The statistics of each part of an observation that is normalised."""
-        env: Any = self.env
+        env = self.env
         if not env.norm_obs:
             return {}
         return env.obs_rms if isinstance(env.obs_rms, dict) else {None: env.obs_rms}
 
-    def read_statistics(self) -> None:
-        assert self.env is not None
-        self.observation_moments[:] = _UNCHANGED
+    def _attributes(self) -> list[Any]:
+        env = self.env
+        found = [env.norm_reward, env.epsilon, env.clip_obs, env.clip_reward]
+        for running in (*self.running().values(), env.ret_rms):
+            found += running.mean, running.var, running.count
+        return found
+
+    def read(self) -> None:
+        if list(map(id, self._attributes())) == list(map(id, self._as_written)):
+            self.observations[:] = self._published
+            return
+        env = self.env
+        self.observations[:] = 0
+        parts = [(self.observations[:, self.features.columns[key]], part) for key, part in self.running().items()]
+        for moments, running in (*parts, (self.returns, env.ret_rms)):
+            moments[COUNT], moments[MEAN], moments[VARIANCE] = running.count, running.mean.ravel(), running.var.ravel()
+            moments[EPSILON], moments[LIMIT], moments[CENTRED], moments[SCALED] = env.epsilon, env.clip_obs, True, True
+        self.returns[LIMIT], self.returns[CENTRED], self.returns[SCALED] = env.clip_reward, False, env.norm_reward
+
+    def write(self) -> None:
+        """Give the env new arrays, as its own update does, so that any that a callback has kept stay as they were."""
+        moments = self._published = self.observations.copy()
         for key, running in self.running().items():
-            _read(self.observation_moments[:, self.features.columns[key]], running, self.env.epsilon, self.env.clip_obs)
-        _read(self.return_moments, self.env.ret_rms, self.env.epsilon, self.env.clip_reward)
-
-    def normalize(self) -> None:
-        """By the statistics last read."""
-        assert self.env is not None
-        self._reward_moments[:] = self.return_moments if self.env.norm_reward else _UNCHANGED
-        self._reward_moments[MEAN] = 0  # rewards are scaled, not centred
-        self._normalize()
+            columns, shape = self.features.columns[key], running.mean.shape
+            running.mean, running.var = moments[MEAN, columns].reshape(shape), moments[VARIANCE, columns].reshape(shape)
+            running.count = moments.item(COUNT, columns.start)
+        running, moments = self.env.ret_rms, self.returns
+        running.mean, running.var, running.count = moments[MEAN, 0], moments[VARIANCE, 0], moments.item(COUNT, 0)
+        self._as_written = self._attributes()
 
 
-class _NormalizedStep(Normalizer):
+class _NormalizedStep:
     """`VecNormalize.step`."""
 
-    env: VecNormalize
-
-    def __init__(self, env: VecNormalize) -> None:
-        super().__init__(env, Features(env.observation_space), env.num_envs, env.num_envs)
-        self._returns = np.zeros((env.num_envs, 1))
-        lane = Lane()
-        lane.call(update_moments, self.observation_moments, self.raw_observations)
-        lane.call(update_moments, self.return_moments, self._returns)
-        self._update = Plan([lane])
+    def __init__(self, statistics: Statistics) -> None:
+        self._statistics, n_envs = statistics, statistics.env.num_envs
+        self._raw = np.zeros((n_envs, statistics.features.size))
+        self._raw_rewards, self._returns = np.zeros((2, n_envs))
+        self._observations, self._rewards = self._raw.astype(np.float32), np.zeros(n_envs, np.float32)
+        update, apply = Lane(), Lane()
+        update.call(update_moments, statistics.observations, self._raw)
+        update.call(update_moments, statistics.returns, self._returns[:, None])
+        apply.call(normalize, self._observations, self._raw, statistics.observations)
+        apply.call(normalize, self._rewards[:, None], self._raw_rewards[:, None], statistics.returns)
+        self._update_and_apply, self._apply = Plan([update], [apply]), Plan([apply])
 
     def __call__(self, actions: np.ndarray) -> Any:
-        env = self.env
+        statistics, env = self._statistics, self._statistics.env
         env.venv.step_async(actions)
         raw: Any
         raw, rewards, dones, infos = env.venv.step_wait()
         env.old_obs, env.old_reward = raw, rewards
-        self.features.write(self.raw_observations, raw)
-        self.raw_rewards[:, 0] = rewards
-        self.read_statistics()
-        running = self.running()
+        statistics.features.write(self._raw, raw)
+        self._raw_rewards[:] = rewards
+        statistics.read()
         if env.training:
-            self._returns[:, 0] = env.returns = env.returns * env.gamma + rewards
-            self._update()
-            for key, statistics in running.items():
-                _write(statistics, self.observation_moments[:, self.features.columns[key]])
-            _write(env.ret_rms, self.return_moments)
-        self.normalize()
-        observations = self._as_observations(raw, running)
+            self._returns[:] = env.returns = env.returns * env.gamma + self._raw_rewards
+            self._update_and_apply()
+            statistics.write()
+        else:
+            self._apply()
         for index in dones.nonzero()[0]:
             if "terminal_observation" in infos[index]:
                 infos[index]["terminal_observation"] = env.normalize_obs(infos[index]["terminal_observation"])
             env.returns[index] = 0
-        return observations, self.rewards[:, 0].copy(), dones, infos
+        return self._like(raw), self._rewards.copy(), dones, infos
 
-    def _as_observations(self, raw: Any, running: dict[str | None, RunningMeanStd]) -> Any:
-        if None in running:
-            return self.observations.reshape(raw.shape).copy()
-        observations = apply(np.copy, raw)
-        for key in running:
-            observations[key] = self.observations[:, self.features.columns[key]].reshape(raw[key].shape).copy()
-        return observations
+    def _like(self, raw: Any) -> Any:
+        """The normalised observations, in the form of the raw ones."""
+        running, columns = self._statistics.running(), self._statistics.features.columns
+        if not isinstance(raw, dict):
+            return (self._observations.reshape(raw.shape) if running else raw).copy()
+        return type(raw)(
+            (key, (self._observations[:, columns[key]].reshape(part.shape) if key in running else part).copy())
+            for key, part in raw.items()
+        )
 
 
-def stepper(env: VecEnv) -> Callable[[np.ndarray], Any]:
+def stepper(env: VecEnv, statistics: Statistics | None = None) -> Callable[[np.ndarray], Any]:
     """The quickest function that does what `env.step` does."""
-    return _NormalizedStep(env) if type(env) is VecNormalize else env.step
+    if type(env) is not VecNormalize:
+        return env.step
+    return _NormalizedStep(statistics if statistics and statistics.env is env else Statistics(env))

@@ -9,14 +9,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import Features, apply
 from zoo.fast.native.plan import Helper, Plan, aligned
-from zoo.fast.normalization import stepper
+from zoo.fast.normalization import Statistics, stepper
 from zoo.fast.parameters import Adam, Parameters, Target
-from zoo.fast.replay import Transitions
+from zoo.fast.replay import Transitions, transitions_for
 
 
 class OffPolicy(ABC):
@@ -33,6 +33,7 @@ class OffPolicy(ABC):
         self.observations = np.zeros((model.n_envs, self.features.size), np.float32)
         self.outputs = np.zeros((model.n_envs, spaces.flatdim(model.action_space)), np.float32)
         self._env: VecEnv | None = None
+        self._statistics: Statistics | None = None
         self.adopt()
         self._act = Plan(Batch(model.n_envs).stage(self.record_acting))
 
@@ -51,43 +52,54 @@ class OffPolicy(ABC):
     @abstractmethod
     def train(self, gradient_steps: int, batch_size: int) -> None: ...
 
-    def run_policy(self) -> np.ndarray:
+    def explore(self) -> np.ndarray:
+        """An action for each env, as the buffer stores it, before any action noise."""
         self.acting.attach()
         self.features.write(self.observations, self.model._last_obs)
         self._act()
         return self.outputs
 
-    def predict(self) -> np.ndarray:
-        """An exploring action for each env."""
-        return self.model.policy.unscale_action(self.run_policy().reshape(-1, *self.model.action_space.shape))
+    def after_step(self) -> None:
+        self.model._on_step()
 
-    def begin_training(self, batch_size: int) -> None:
-        model = self.model
+    def attach(self) -> None:
         for optimizer in self.optimizers:
             optimizer.attach()
         for target in self.targets:
             target.parameters.attach()
-        old = getattr(self, "transitions", None)
-        if not old or (old.size, old.buffer, old.env) != (batch_size, model.replay_buffer, model._vec_normalize_env):
-            self.transitions = Transitions(model, self.features, batch_size)
+        self.tau[0] = self.model.tau
+
+    def _current_statistics(self) -> Statistics | None:
+        env = self.model._vec_normalize_env
+        if type(env) is not VecNormalize:
+            return None
+        if self._statistics is None or self._statistics.env is not env:
+            self._statistics = Statistics(env)
+        return self._statistics
+
+    def begin_training(self, batch_size: int) -> None:
+        self.attach()
+        if not (hasattr(self, "batch") and self.transitions.size == batch_size and self.transitions.prepare()):
+            self.transitions = transitions_for(self.model, self.features, batch_size, self._current_statistics())
+            self.transitions.prepare()
             lanes = lanes_for(batch_size, sum(optimizer.parameters.size for optimizer in self.optimizers))
             self.batch = Batch(batch_size, lanes, n_tallies=4)
             self.plan_updates()
-        self.transitions.prepare()
-        self.tau[0] = model.tau
-        model._update_learning_rate([optimizer.optimizer for optimizer in self.optimizers])
+        self.model._update_learning_rate([optimizer.optimizer for optimizer in self.optimizers])
+        for optimizer in self.optimizers:
+            optimizer.configure()
 
     def _sample_action(self, learning_starts: int, noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray]:
         """Actions for the envs, and as the buffer stores them."""
-        model = self.model
+        model, space = self.model, self.model.action_space
         if model.num_timesteps < learning_starts:
             return model._sample_action(learning_starts, noise, model.n_envs)
-        actions = self.predict()
-        if not isinstance(model.action_space, spaces.Box):
+        actions = self.explore()
+        if not isinstance(space, spaces.Box):
             return actions, actions
-        scaled = model.policy.scale_action(actions)
+        scaled = actions.reshape(-1, *space.shape).astype(np.promote_types(space.dtype, np.float32))
         if noise is not None:
-            scaled = np.clip(scaled + noise(), -1, 1)
+            scaled = np.minimum(np.maximum(scaled + noise(), -1), 1)
         return model.policy.unscale_action(scaled), scaled
 
     def _store(
@@ -120,7 +132,7 @@ class OffPolicy(ABC):
         assert train_freq.frequency > 0, "Should at least collect one step or episode."
         assert env.num_envs == 1 or train_freq.unit.value == "step", "Episodic training needs a single env."
         if env is not self._env:
-            self._env, self._step_env = env, stepper(env)
+            self._env, self._step_env = env, stepper(env, self._current_statistics())
         callback.on_rollout_start()
         while should_collect_more_steps(train_freq, steps, episodes):
             actions, buffer_actions = self._sample_action(learning_starts, action_noise)
@@ -155,7 +167,7 @@ class OffPolicy(ABC):
             model._update_info_buffer(infos, dones)
             self._store(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
-            model._on_step()
+            self.after_step()
             for index in dones.nonzero()[0].tolist():
                 episodes += 1
                 model._episode_num += 1

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from zoo.fast.batches import whole_vectors
-from zoo.fast.kernels.optimizers import adam, clip_norm, measure, polyak
-from zoo.fast.native.plan import Lane, Stage, aligned
+from zoo.fast.kernels.optimizers import adam, clip_norm, count_step, measure, polyak
+from zoo.fast.native.plan import Lane, Stage, aligned, single
 
 
 class Parameters:
@@ -56,11 +56,12 @@ class Target:
     def __init__(self, tensors: Iterable[torch.Tensor], source: Parameters, tau: np.ndarray) -> None:
         self.parameters, self._source, self._tau = Parameters(tensors), source, tau
 
-    def follow(self, stage: Stage) -> Stage:
-        """Add a Polyak step to a stage, after any step of the source's optimizer that it holds."""
+    def follow(self, stages: list[Stage]) -> list[Stage]:
+        """Add a Polyak step to the last of some stages, which may be those of the source's optimizer."""
         for side, half in enumerate(self._source.halves()):
-            stage[side % len(stage)].call(polyak, self.parameters.values[half], self._source.values[half], self._tau)
-        return stage
+            lane = stages[-1][side % len(stages[-1])]
+            lane.call(polyak, self.parameters.values[half], self._source.values[half], self._tau)
+        return stages
 
 
 class Adam:
@@ -71,7 +72,7 @@ class Adam:
         self.parameters = Parameters(tensors)
         self._means, self._squares = aligned(self.parameters.size), aligned(self.parameters.size)
         self._steps = np.zeros(len(self.parameters.tensors), np.float32)
-        self._settings = aligned(7)
+        self._settings, self._corrections = np.zeros(6), aligned(2)
         self.max_norm = aligned(1)
         self._sizes = np.zeros((2, 8))  # a cache line for each half
         self._state: Any = None
@@ -96,8 +97,8 @@ class Adam:
             tensor.grad = torch.from_numpy(parameters.gradients_of(tensor)[0])
 
     def stages(self, lanes: int, clip: bool = False) -> list[Stage]:
-        """A step with the gradients of `lanes` lanes. Call `advance` before each run."""
-        parameters = self.parameters
+        """A step with the gradients of `lanes` lanes."""
+        parameters, settings = self.parameters, (self._settings, self._corrections)
         first = [Lane() for _ in range(lanes)]
         second = [Lane() for _ in range(lanes)] if clip else first  # clipping needs the norm of both halves
         for side, half in enumerate(parameters.halves()):
@@ -106,17 +107,20 @@ class Adam:
             lane = second[side % lanes]
             if clip:
                 lane.call(clip_norm, gradient, self._sizes, self.max_norm)
-            lane.call(adam, parameters.values[half], gradient, self._means[half], self._squares[half], self._settings)
-        return [first, second] if clip else [first]
+            lane.call(adam, parameters.values[half], gradient, self._means[half], self._squares[half], *settings)
+        count = single(count_step, self._corrections, self._steps, self._settings)
+        return [count, first, second] if clip else [count, first]
 
-    def advance(self) -> None:
-        """Count a step, and pass the optimizer's present settings to the kernel."""
+    def configure(self) -> None:
+        """Pass the optimizer's present settings to the kernels."""
         group = self.optimizer.param_groups[0]
-        self._steps += 1
-        step, rate, (beta1, beta2), decay = float(self._steps[0]), group["lr"], group["betas"], group["weight_decay"]
-        decays = (0, 1 - rate * decay) if group["decoupled_weight_decay"] else (decay, 1)
-        correction = 1 / math.sqrt(1 - beta2**step)
-        self._settings[:] = rate / (1 - beta1**step), correction, 1 - beta1, 1 - beta2, group["eps"], *decays
+        self._settings[:] = (
+            group["lr"],
+            *group["betas"],
+            group["eps"],
+            group["weight_decay"],
+            group["decoupled_weight_decay"],
+        )
 
     def gradient_size(self) -> tuple[float, float]:
         """The norm and the largest entry of the last step's gradient, before clipping."""

@@ -160,12 +160,12 @@ class FastPPO:
             means.append(minibatch.batch.means())
             if model.target_kl is not None and means[-1][losses.KL] > 1.5 * model.target_kl:
                 return False
-            adam.advance()
             minibatch.step()
             gradients.append(adam.gradient_size())
             if adaptive_kl:
                 model.adapted_rate = adapt_rate(model.adapted_rate, means[-1][losses.MOVED], adaptive_kl)
                 model._update_learning_rate(adam.optimizer)
+                adam.configure()
         return True
 
     def train(self) -> None:
@@ -173,6 +173,7 @@ class FastPPO:
         model.policy.set_training_mode(True)
         self._adam.attach()
         model._update_learning_rate(self._adam.optimizer)
+        self._adam.configure()
         clip = model.clip_range(model._current_progress_remaining)
         value_clip = np.inf if model.clip_range_vf is None else model.clip_range_vf(model._current_progress_remaining)
         smooth = getattr(model, "smooth_clamp", False)

@@ -1,74 +1,62 @@
 """Minibatches from SB3's own replay buffers, HER's included. The same seed draws the same transitions as SB3 does."""
 
 import copy
+import ctypes
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
-from stable_baselines3.her import GoalSelectionStrategy
 
 from zoo.fast.features import Features, apply
-from zoo.fast.normalization import Normalizer
+from zoo.fast.kernels import replay as kernels
+from zoo.fast.kernels.rollouts import normalize
+from zoo.fast.native.plan import Lane, Plan
+from zoo.fast.normalization import Statistics, empty_moments
+
+_TAKE = {"float32": kernels.take_float32, "float64": kernels.take_float64, "int64": kernels.take_int64}
 
 
-def _take(tables: Any, cells: np.ndarray) -> Any:
-    """Transitions of a table, or of a dict of tables. A cell is row * n_envs + env."""
-    return apply(lambda table: table.reshape(-1, *table.shape[2:]).take(cells, axis=0), tables)
+def _parts(tables: Any) -> dict[Any, np.ndarray]:
+    return tables if isinstance(tables, dict) else {None: tables}
+
+
+def _take(lane: Lane, out: np.ndarray, table: np.ndarray, cells: np.ndarray, column: int = 0) -> None:
+    lane.call(_TAKE[table.dtype.name], out, column, table.reshape(table.shape[0] * table.shape[1], -1), cells)
+
+
+def _draw(lane: Lane, bounds: np.ndarray) -> np.ndarray:
+    """Record `np.random.randint(bounds)`."""
+    draws, generator = np.zeros_like(bounds), np.random.get_bit_generator().ctypes
+    next_uint32 = ctypes.cast(generator.next_uint32, ctypes.c_void_p).value or 0
+    lane.call_native("draw_below", draws, bounds, len(bounds), generator.state_address, next_uint32)
+    return draws
+
+
+def _sources(model: Any) -> list[Any]:
+    """What a minibatch's plans hold the addresses of."""
+    buffer = model.replay_buffer
+    arrays = [part for value in vars(buffer).values() for part in _parts(value).values() if type(part) is np.ndarray]
+    return [buffer, model._vec_normalize_env, np.random.get_bit_generator(), *arrays]
 
 
 class Transitions:
-    """A minibatch's tables, which `sample` refills. `discounts` is zero where an episode ended for good."""
+    """A minibatch's tables, filled by the buffer's own `sample`. `discounts` is zero where an episode ended for good."""
 
     def __init__(self, model: Any, features: Features, size: int) -> None:
-        self._model, self._features, self.size = model, features, size
-        self.buffer, self.env = model.replay_buffer, model.get_vec_normalize_env()
-        known = type(self.buffer) in (ReplayBuffer, DictReplayBuffer, HerReplayBuffer)
-        self._direct = known and not self.buffer.optimize_memory_usage and type(self.env) in (VecNormalize, type(None))
-        self._normalizer = Normalizer(self.env if self._direct else None, features, 2 * size, size)
-        self.observations, self.next_observations = np.split(self._normalizer.observations, 2)
-        self.rewards = self._normalizer.rewards[:, 0]
-        self.actions = np.zeros((size, self.buffer.action_dim), np.float32)
-        self.discounts = np.zeros(size, np.float32)
-        self._hindsight = Hindsight(model) if type(self.buffer) is HerReplayBuffer else None
+        self._model, self._buffer, self._features, self.size = model, model.replay_buffer, features, size
+        self.observations, self.next_observations = self._both = np.zeros((2, size, features.size), np.float32)
+        self.actions = np.zeros((size, self._buffer.action_dim), np.float32)
+        self.rewards, self.discounts = np.zeros((2, size), np.float32)
 
-    def prepare(self) -> None:
-        """Catch up with the env and the buffer, before any number of calls to `sample`."""
-        if self._normalizer.env:
-            self._normalizer.read_statistics()
-        if self._hindsight:
-            self._hindsight.find_finished_episodes()
+    def prepare(self) -> bool:
+        """Catch up with the model before some calls to `sample`. Return False if it needs new `Transitions`."""
+        return self._model.replay_buffer is self._buffer
 
     def sample(self) -> None:
-        if self._direct:
-            self._sample_directly()
-        else:
-            self._sample_through_buffer()
-
-    def _sample_directly(self) -> None:
-        buffer, normalizer = self.buffer, self._normalizer
-        if self._hindsight:
-            cells = self._hindsight.draw(self.size)
-        else:
-            cells = np.random.randint(0, buffer.size(), self.size)
-            if buffer.n_envs > 1:
-                cells = cells * buffer.n_envs + np.random.randint(0, buffer.n_envs, self.size)
-        observations, next_observations = _take(buffer.observations, cells), _take(buffer.next_observations, cells)
-        rewards = buffer.rewards.take(cells)
-        if self._hindsight:
-            self._hindsight.relabel(cells, observations, next_observations, rewards)
-        self._features.write(normalizer.raw_observations[: self.size], observations)
-        self._features.write(normalizer.raw_observations[self.size :], next_observations)
-        normalizer.raw_rewards[:, 0] = rewards
-        if normalizer.env:
-            normalizer.normalize()
-        self.actions[:] = _take(buffer.actions, cells)
-        self.discounts[:] = (1 - buffer.dones.take(cells) * (1 - buffer.timeouts.take(cells))) * self._model.gamma
-
-    def _sample_through_buffer(self) -> None:
-        """For n-step and custom buffers."""
-        batch = self.buffer.sample(self.size, env=self.env)
+        batch = self._buffer.sample(self.size, env=self._model._vec_normalize_env)
         self._features.write(self.observations, apply(lambda tensor: tensor.numpy(), batch.observations))
         self._features.write(self.next_observations, apply(lambda tensor: tensor.numpy(), batch.next_observations))
         self.actions[:], self.rewards[:] = batch.actions.numpy(), batch.rewards.numpy()[:, 0]
@@ -76,55 +64,118 @@ class Transitions:
         self.discounts[:] = ((1 - batch.dones) * discounts).numpy()[:, 0]
 
 
-class Hindsight:
+class _Uniform(Transitions):
+    """Compiled sampling from a stock buffer."""
+
+    def __init__(self, model: Any, features: Features, size: int, statistics: Statistics | None) -> None:
+        super().__init__(model, features, size)
+        self._statistics, self._sources = statistics, _sources(model)
+        self._bounds = np.zeros(size, np.int64)
+        self._cells = np.zeros(size, np.int64)
+        self._gamma = np.zeros(1, np.float32)
+        self._raw = np.zeros(self._both.shape)
+        self._raw_actions, self._raw_rewards = np.zeros(self.actions.shape), np.zeros((size, 1))
+        self._plan(self._normalizing())
+
+    def _plan(self, normalizing: Lane) -> None:
+        lane, n_envs = Lane(), self._buffer.n_envs
+        rows, envs = _draw(lane, self._bounds), _draw(lane, np.full(self.size, n_envs, np.int64))
+        lane.call(kernels.find_cells, self._cells, rows, envs, n_envs)
+        self._record_reading(lane)
+        self._read = Plan([lane], [normalizing])
+
+    def _record_reading(self, lane: Lane) -> None:
+        buffer, cells = self._buffer, self._cells
+        for raw, tables in zip(self._raw, (buffer.observations, buffer.next_observations), strict=True):
+            for key, columns in self._features.columns.items():
+                _take(lane, raw, _parts(tables)[key], cells, columns.start)
+        _take(lane, self._raw_actions, buffer.actions, cells)
+        _take(lane, self._raw_rewards, buffer.rewards, cells)
+        ends = (buffer.dones.reshape(-1), buffer.timeouts.reshape(-1))
+        lane.call(kernels.take_discounts, self.discounts, *ends, cells, self._gamma)
+
+    def _normalizing(self) -> Lane:
+        lane, width, statistics = Lane(), self._features.size, self._statistics
+        moments = statistics.observations if statistics else empty_moments(width)
+        lane.call(normalize, self._both.reshape(-1, width), self._raw.reshape(-1, width), moments)
+        lane.call(normalize, self.actions, self._raw_actions, empty_moments(self.actions.shape[1]))
+        lane.call(
+            normalize, self.rewards[:, None], self._raw_rewards, statistics.returns if statistics else empty_moments(1)
+        )
+        return lane
+
+    def _count_candidates(self) -> int:
+        return self._buffer.size()
+
+    def prepare(self) -> bool:
+        if list(map(id, _sources(self._model))) != list(map(id, self._sources)):
+            return False
+        if self._statistics:
+            self._statistics.read()
+        self._gamma[0] = self._model.gamma
+        self._bounds.fill(self._count_candidates())
+        return True
+
+    def sample(self) -> None:
+        if not self._bounds[0]:
+            super().sample()  # raises SB3's own error, with its advice
+        with np.random.get_bit_generator().lock:
+            self._read()
+
+
+class _Hindsight(_Uniform):
     """HER's sampling: transitions of finished episodes, most with a goal that their episode achieved."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._buffer = model, model.replay_buffer
-        self._finished = np.zeros((0, self._buffer.n_envs), bool)
-        self._cells = np.zeros(0, np.int64)
+    def _plan(self, normalizing: Lane) -> None:
+        buffer, lane, columns = self._buffer, Lane(), self._features.columns
+        self._finished = np.zeros((0, buffer.n_envs), bool)
+        self._candidates, self._n_candidates = np.zeros(buffer.ep_length.size, np.int64), 0
         self._seen = (0, 0, b"")
 
-    def find_finished_episodes(self) -> None:
+        n = int(buffer.her_ratio * self.size)
+        tail = self._relabelled = slice(self.size - n, None)
+        lane.call(kernels.pick_cells, self._cells, self._candidates, _draw(lane, self._bounds), n)
+        self._record_reading(lane)
+        (first, count, goals), cells = np.zeros((3, n), np.int64), self._cells[tail]
+        strategy = buffer.goal_selection_strategy.value
+        lane.call(kernels.find_goal_rows, first, count, cells, buffer.ep_start, buffer.ep_length, strategy)
+        lane.call(kernels.find_goal_cells, goals, first, _draw(lane, count), cells, buffer.buffer_size, buffer.n_envs)
+        achieved = buffer.next_observations["achieved_goal"]
+        for raw in self._raw:
+            _take(lane, raw[tail], achieved, goals, columns["desired_goal"].start)
+        self._read, self._normalize = Plan([lane]), Plan([normalizing])
+        self._goals = [self._raw[1, tail, columns[key]] for key in ("achieved_goal", "desired_goal")]
+
+    def _count_candidates(self) -> int:
         """SB3 searches the whole buffer for every minibatch. Search only if an episode has ended or been overwritten."""
         buffer, (steps, position, starts) = self._buffer, self._seen
         self._seen = (self._model.num_timesteps, buffer.pos, buffer._current_ep_start.tobytes())
         just_added_to = (buffer.pos - position) * buffer.n_envs == self._model.num_timesteps - steps
-        if just_added_to and starts == self._seen[2] and not self._finished[position : buffer.pos].any():
-            return
-        self._finished = buffer.ep_length[: buffer.size()] > 0
-        self._cells = np.flatnonzero(self._finished)
+        if not just_added_to or starts != self._seen[2] or self._finished[position : buffer.pos].any():
+            self._finished = buffer.ep_length[: buffer.size()] > 0
+            cells = np.flatnonzero(self._finished)
+            self._candidates[: len(cells)], self._n_candidates = cells, len(cells)
+        return self._n_candidates
 
-    def _n_relabelled(self, size: int) -> int:
-        return int(self._buffer.her_ratio * size)
+    def sample(self) -> None:
+        super().sample()
+        buffer, cells = self._buffer, self._cells[self._relabelled]
+        if n := len(cells):
+            stored = buffer.next_observations["achieved_goal"]
+            goals = [goal.astype(stored.dtype, order="C").reshape(n, *stored.shape[2:]) for goal in self._goals]
+            infos = copy.deepcopy(buffer.infos.take(cells)) if buffer.copy_info_dict else [{} for _ in range(n)]
+            rewards = buffer.env.env_method("compute_reward", *goals, infos, indices=[0])[0]
+            self._raw_rewards[self._relabelled] = rewards.reshape(n, 1)
+        self._normalize()
 
-    def draw(self, size: int) -> np.ndarray:
-        """Cells, with those to be relabelled last."""
-        if not len(self._cells):
-            self._buffer.sample(size)  # raises SB3's advice to raise learning_starts
-        cells, n = self._cells[np.random.randint(0, len(self._cells), size)], self._n_relabelled(size)
-        return np.concatenate((cells[n:], cells[:n]))
 
-    def _goal_cells(self, cells: np.ndarray) -> np.ndarray:
-        buffer = self._buffer
-        rows, envs = np.divmod(cells, buffer.n_envs)
-        starts, lengths = buffer.ep_start.take(cells), buffer.ep_length.take(cells)
-        if buffer.goal_selection_strategy == GoalSelectionStrategy.FINAL:
-            offsets = lengths - 1
-        elif buffer.goal_selection_strategy == GoalSelectionStrategy.FUTURE:
-            offsets = np.random.randint((rows - starts) % buffer.buffer_size, lengths)
-        else:
-            offsets = np.random.randint(0, lengths)
-        return (starts + offsets) % buffer.buffer_size * buffer.n_envs + envs
-
-    def relabel(self, cells: np.ndarray, observations: Any, next_observations: Any, rewards: np.ndarray) -> None:
-        buffer = self._buffer
-        tail = slice(len(cells) - self._n_relabelled(len(cells)), None)
-        cells = cells[tail]
-        if not len(cells):
-            return
-        goals = _take(buffer.next_observations["achieved_goal"], self._goal_cells(cells))
-        observations["desired_goal"][tail] = next_observations["desired_goal"][tail] = goals
-        infos = copy.deepcopy(buffer.infos.take(cells)) if buffer.copy_info_dict else [{} for _ in range(len(cells))]
-        achieved = next_observations["achieved_goal"][tail]
-        rewards[tail] = buffer.env.env_method("compute_reward", achieved, goals, infos, indices=[0])[0].reshape(-1)
+def transitions_for(model: Any, features: Features, size: int, statistics: Statistics | None) -> Transitions:
+    """Compiled sampling where the buffer is a stock one of plain vectors."""
+    buffer, space = model.replay_buffer, model.observation_space
+    kind = {ReplayBuffer: _Uniform, DictReplayBuffer: _Uniform, HerReplayBuffer: _Hindsight}.get(type(buffer))
+    if kind and not buffer.optimize_memory_usage and type(model._vec_normalize_env) in (VecNormalize, type(None)):
+        tables = [*_parts(buffer.observations).values(), *_parts(buffer.next_observations).values(), buffer.actions]
+        boxes = all(isinstance(part, spaces.Box) for part in _parts(getattr(space, "spaces", space)).values())
+        if boxes and all(table.dtype.name in _TAKE and table.flags.c_contiguous for table in tables):
+            return kind(model, features, size, statistics)
+    return Transitions(model, features, size)

@@ -51,9 +51,9 @@ class FastSAC(OffPolicy):
         self._sample(tile, tile.load(self.observations), self._acting_noise, actions)
         tile.store(self.outputs, actions)
 
-    def predict(self) -> np.ndarray:
+    def explore(self) -> np.ndarray:
         self._acting_noise.normal_()
-        return super().predict()
+        return super().explore()
 
     def _record_critics(self, tile: Tile) -> None:
         x, observations, actions = self._critics.inputs(tile, self.transitions.next_observations)
@@ -80,15 +80,14 @@ class FastSAC(OffPolicy):
         for_critics, for_actor = batch.stage(self._record_critics), batch.stage(self._record_actor)
         finish = (for_actor, *self._actor.stages(batch.lanes), batch.total_stage())
         self._update = Plan(for_critics, *critics.adam.stages(batch.lanes), *finish, helper=self.helper)
-        following = critics.target.follow(*critics.adam.stages(batch.lanes))
-        self._update_with_target = Plan(for_critics, following, *finish, helper=self.helper)
+        following = critics.target.follow(critics.adam.stages(batch.lanes))
+        self._update_with_target = Plan(for_critics, *following, *finish, helper=self.helper)
 
     def _learn_temperature(self, temperature: Adam, log_prob: float) -> float:
         """Step the entropy coefficient, and return its loss."""
         log_alpha, excess = temperature.parameters.values, log_prob + float(self.model.target_entropy)
         loss = -float(log_alpha[0]) * excess
         temperature.parameters.gradients[0][0] = -excess
-        temperature.advance()
         self._step_temperature()
         return loss
 
@@ -105,8 +104,6 @@ class FastSAC(OffPolicy):
             self._noise.normal_()
             self._next_noise.normal_()
             self._alpha[0] = np.exp(temperature.parameters.values[0]) if temperature else model.ent_coef_tensor.item()
-            self._actor.advance()
-            self._critics.adam.advance()
             (self._update if step % model.target_update_interval else self._update_with_target)()
             means = self.batch.means()
             totals += means

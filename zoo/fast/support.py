@@ -91,7 +91,7 @@ def _obstacles(model: Any) -> Iterator[str]:
     known = _known_class(model)
     if known is None:
         yield f"it has no {type(model).__name__} update"
-    for name in _BYPASSED:
+    for name in (*_BYPASSED, "_on_step") if known is DQN else _BYPASSED:
         if name in vars(model) or getattr(type(model), name, None) is not getattr(known, name, None):
             yield f"{type(model).__name__} has its own {name}()"
     if model.device.type != "cpu":

@@ -49,9 +49,9 @@ class FastTD3(OffPolicy):
         )
         self._update_all = Plan(
             for_critics,
-            critics.target.follow(*critics.adam.stages(batch.lanes)),
+            *critics.target.follow(critics.adam.stages(batch.lanes)),
             batch.stage(self._record_actor),
-            self._actor_target.follow(*self._actor.stages(batch.lanes)),
+            *self._actor_target.follow(self._actor.stages(batch.lanes)),
             batch.total_stage(),
             helper=self.helper,
         )
@@ -65,11 +65,9 @@ class FastTD3(OffPolicy):
             model._n_updates += 1
             self.transitions.sample()
             self._noise.normal_(0, model.target_policy_noise)
-            self._critics.adam.advance()
             if model._n_updates % model.policy_delay:
                 self._update_critics()
             else:
-                self._actor.advance()
                 self._update_all()
                 actor_steps += 1
             totals += self.batch.means()

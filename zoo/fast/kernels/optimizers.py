@@ -4,6 +4,9 @@ import numpy as np
 
 from zoo.fast.kernels.base import ONE, ZERO, Matrix64, Vector, Vector64, f32, kernel, summing_kernel
 
+RATE, BETA1, BETA2, EPSILON, DECAY, DECOUPLED = range(6)
+"""The entries of Adam's `settings`."""
+
 # The moments of a unit that gets no gradient decay into denormal numbers, which are a hundred times slower.
 _TINY_MEAN, _TINY_SQUARE = f32(1e-25), f32(1e-34)
 
@@ -32,9 +35,27 @@ def clip_norm(gradient: Vector, sizes: Matrix64, limit: Vector) -> None:
 
 
 @kernel
-def adam(weights: Vector, gradient: Vector, means: Vector, squares: Vector, settings: Vector) -> None:
-    step_size, correction, rate1, rate2 = settings[0], settings[1], settings[2], settings[3]
-    epsilon, penalty, shrink = settings[4], settings[5], settings[6]
+def count_step(corrections: Vector, steps: Vector, settings: Vector64) -> None:
+    """Find the bias corrections of Adam's next step. Torch keeps a count for each tensor."""
+    for i in range(len(steps)):
+        steps[i] += ONE
+    for which in range(2):
+        power, square, exponent = 1.0, settings[BETA1 + which], int(steps[0])
+        while exponent > 0 and power > 1e-20:
+            power *= square if exponent & 1 else 1.0
+            square = square * square if square > 1e-20 else 0.0
+            exponent >>= 1
+        corrections[which] = 1 / (1 - power)
+
+
+@kernel
+def adam(
+    weights: Vector, gradient: Vector, means: Vector, squares: Vector, settings: Vector64, corrections: Vector
+) -> None:
+    step_size, correction = f32(settings[RATE] * corrections[0]), np.sqrt(corrections[1])
+    rate1, rate2, epsilon = f32(1 - settings[BETA1]), f32(1 - settings[BETA2]), f32(settings[EPSILON])
+    penalty = ZERO if settings[DECOUPLED] else f32(settings[DECAY])
+    shrink = f32(1 - settings[RATE] * settings[DECAY] * settings[DECOUPLED])
     for i in range(len(weights)):
         g = gradient[i] + penalty * weights[i]
         mean = means[i] + rate1 * (g - means[i])

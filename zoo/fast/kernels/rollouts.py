@@ -4,7 +4,7 @@ import numpy as np
 
 from zoo.fast.kernels.base import ONE, Matrix, Matrix64, Vector, clamp, f32, kernel
 
-COUNT, MEAN, VARIANCE, EPSILON, LIMIT = range(5)
+COUNT, MEAN, VARIANCE, EPSILON, LIMIT, CENTRED, SCALED = range(7)
 """The rows of a `moments` matrix, which has a column for each feature."""
 
 
@@ -29,8 +29,9 @@ def update_moments(moments: Matrix64, batch: Matrix64) -> None:
 @kernel
 def normalize(out: Matrix, batch: Matrix64, moments: Matrix64) -> None:
     for i in range(batch.shape[1]):
-        mean, limit = moments[MEAN, i], moments[LIMIT, i]
-        scale = 1 / np.sqrt(moments[VARIANCE, i] + moments[EPSILON, i])
+        mean = moments[MEAN, i] if moments[CENTRED, i] else 0.0
+        scale = 1 / np.sqrt(moments[VARIANCE, i] + moments[EPSILON, i]) if moments[SCALED, i] else 1.0
+        limit = moments[LIMIT, i] if moments[SCALED, i] else np.inf
         for b in range(batch.shape[0]):
             out[b, i] = clamp((batch[b, i] - mean) * scale, -limit, limit)
 

@@ -57,8 +57,8 @@ class Lane:
         pairs = zip(args, _annotations(kernel), strict=True)
         self._append(kernel.__name__, [slot for value, annotation in pairs for slot in _slots(value, annotation)], args)
 
-    def call_simd(self, name: str, *args: np.ndarray | int) -> None:
-        """Call one of the kernels of `simd.py`, which take bare addresses and integers."""
+    def call_native(self, name: str, *args: np.ndarray | int) -> None:
+        """Call a kernel of `simd.py` or `runtime.ll`. These take bare addresses and integers."""
         self._append(name, [arg.ctypes.data if isinstance(arg, np.ndarray) else int(arg) for arg in args], args)
 
     def _append(self, name: str, slots: list[int], arguments: Any) -> None:

@@ -101,3 +101,44 @@ rest:
 end:
   ret void
 }
+
+; Arguments: OUT, BOUNDS, n, and the state and `next_uint32` function of a numpy bit generator.
+; Draws each OUT[i] below BOUNDS[i] as `numpy.random.randint` does: masked rejection, and no draw for a bound of 1.
+define void @zoo_draw_below(ptr %arguments) {
+start:
+  %fields = load {ptr, ptr, i64, ptr, ptr}, ptr %arguments
+  %out = extractvalue {ptr, ptr, i64, ptr, ptr} %fields, 0
+  %bounds = extractvalue {ptr, ptr, i64, ptr, ptr} %fields, 1
+  %n = extractvalue {ptr, ptr, i64, ptr, ptr} %fields, 2
+  %state = extractvalue {ptr, ptr, i64, ptr, ptr} %fields, 3
+  %next_uint32 = extractvalue {ptr, ptr, i64, ptr, ptr} %fields, 4
+  br label %next
+next:
+  %i = phi i64 [0, %start], [%following, %keep]
+  %more = icmp slt i64 %i, %n
+  br i1 %more, label %prepare, label %end
+prepare:
+  %bound_at = getelementptr i64, ptr %bounds, i64 %i
+  %bound = load i64, ptr %bound_at
+  %highest = sub i64 %bound, 1
+  %zeros = call i64 @llvm.ctlz.i64(i64 %highest, i1 false)
+  %mask = lshr i64 -1, %zeros
+  %choice = icmp sgt i64 %highest, 0
+  br i1 %choice, label %draw, label %keep
+draw:
+  %bits = call i32 %next_uint32(ptr %state)
+  %wide = zext i32 %bits to i64
+  %candidate = and i64 %wide, %mask
+  %fits = icmp ule i64 %candidate, %highest
+  br i1 %fits, label %keep, label %draw
+keep:
+  %drawn = phi i64 [0, %prepare], [%candidate, %draw]
+  %out_at = getelementptr i64, ptr %out, i64 %i
+  store i64 %drawn, ptr %out_at
+  %following = add i64 %i, 1
+  br label %next
+end:
+  ret void
+}
+
+declare i64 @llvm.ctlz.i64(i64, i1)
