@@ -12,12 +12,16 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from benchmarks.workloads import Workload
 
 
-def make_envs(workload: Workload, n_envs: int, seed: int) -> VecEnv:
+def make_env(workload: Workload) -> gymnasium.Env:
     if workload.env.startswith("Fetch"):
         import gymnasium_robotics
 
         gymnasium.register_envs(gymnasium_robotics)
-    return make_vec_env(lambda: gymnasium.make(workload.env), n_envs, seed)
+    return gymnasium.make(workload.env)
+
+
+def make_envs(workload: Workload, n_envs: int, seed: int) -> VecEnv:
+    return make_vec_env(lambda: make_env(workload), n_envs, seed)
 
 
 def make_model(

@@ -1,13 +1,25 @@
 """From the same seed the two engines draw the same noise and minibatches, so whole short runs can be compared."""
 
+import numpy as np
 import pytest
+from stable_baselines3 import SAC, HerReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from tests.fast.toys import assert_close, learn, random_model
+from tests.fast.toys import ALGORITHMS, CLASSES, assert_close, learn, random_model
+from zoo.fast.features import Features
+from zoo.fast.replay import transitions_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 
-ALGORITHMS = ["ppo", "ppo+", "sac", "sac/her", "tqc", "tqc/her", "dsac", "td3", "td3/her", "ddpg", "dqn", "dqn/her"]
 TOLERANCE = 3e-4
+
+
+def assert_same_run(fast, stock, tolerance=TOLERANCE):
+    assert fast.witness.events == stock.witness.events
+    assert_close(fast.witness.steps, stock.witness.steps, tolerance, "shown to callbacks")
+    assert_close(fast.witness.logs, stock.witness.logs, tolerance, "logged")
+    assert_close(fast.state, stock.state, tolerance, "state")
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -17,7 +29,74 @@ def test_a_run_matches_sb3(algo, seed):
     fast = learn(random_model(algo, seed), "fast", threads=2)
 
     assert stock.model._n_updates >= 3
-    assert fast.witness.events == stock.witness.events
-    assert_close(fast.witness.steps, stock.witness.steps, TOLERANCE, "shown to callbacks")
-    assert_close(fast.witness.logs, stock.witness.logs, TOLERANCE, "logged")
-    assert_close(fast.state, stock.state, TOLERANCE, "state")
+    assert_same_run(fast, stock)
+    leftovers = {"idx", "done", "kwargs", "terminal_obs", "terminal_value"}  # of SB3's inner loops, from earlier steps
+    assert fast.witness.kinds == {key: kind for key, kind in stock.witness.kinds.items() if key not in leftovers}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_gradients_match_sb3(algo, seed):
+    """At a learning rate of zero no rounding builds up. Adam's first moment is a running mean of the gradients."""
+
+    def gradients(engine):
+        state = learn(random_model(algo, 100 + seed, learning_rate=0.0), engine).state
+        return {
+            name: np.concatenate([moments["exp_avg"].ravel() for _, moments in sorted(state[name].items())])
+            for name in state
+            if name.endswith("optimizer")
+        }
+
+    fast, stock = gradients("fast"), gradients("sb3")
+    assert stock
+    for name, expected in stock.items():
+        assert np.linalg.norm(fast[name] - expected) < 2e-5 * np.linalg.norm(expected), name
+
+
+@pytest.mark.parametrize(
+    ("algo", "env_id", "steps", "arguments"),
+    [
+        ("ppo", "LunarLander-v3", 384, {"n_steps": 64}),
+        ("ppo+", "Pendulum-v1", 1024, {"n_steps": 256, "batch_size": 256, "n_epochs": 2, "shared_trunk": True}),
+        ("sac", "Pendulum-v1", 110, {}),
+        ("tqc", "Pendulum-v1", 108, {}),
+        ("td3", "Pendulum-v1", 108, {}),
+        (
+            "dqn",
+            "CartPole-v1",
+            160,
+            {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_termination": False}},
+        ),
+    ],
+)
+def test_default_networks_match_sb3_on_real_envs(algo, env_id, steps, arguments):
+    def run(engine):
+        env = make_vec_env(env_id, 2)
+        env = VecFrameStack(VecNormalize(env), 2) if algo == "ppo+" else env
+        return learn(CLASSES[algo]("MlpPolicy", env, seed=0, device="cpu", **arguments), engine, 2, steps)
+
+    assert_same_run(run("fast"), run("sb3"), tolerance=2e-3)
+
+
+@pytest.mark.parametrize("strategy", ["future", "final", "episode"])
+def test_her_samples_follow_sb3s_distribution(strategy):
+    """Each pair of a transition and a goal comes up as often, from unrelated random numbers, in a wrapped buffer."""
+    env = random_model("sac/her", 0).get_env().unwrapped
+    her = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"goal_selection_strategy": strategy}}
+    model = SAC("MultiInputPolicy", env, buffer_size=20 * env.num_envs, learning_starts=10**6, seed=0, **her)
+    model.learn(47 * env.num_envs)
+    features, size = Features(model.observation_space), 30_000
+    transitions = transitions_for(model, features, size, None)
+    transitions.prepare()
+    transitions.sample()
+    ours = np.column_stack([transitions.observations, transitions.next_observations, transitions.rewards])
+    batch = model.replay_buffer.sample(size)
+    parts = [part[key] for part in (batch.observations, batch.next_observations) for key in features.columns]
+    theirs = np.column_stack([*parts, batch.rewards]).astype(np.float32)
+
+    kinds, kind = np.unique(np.concatenate([ours, theirs]), axis=0, return_inverse=True)
+    mine, others = (np.bincount(half, minlength=len(kinds)) for half in np.split(kind, 2))
+    assert len(kinds) > 20
+    assert not np.array_equal(mine, others)
+    chi_squared = ((mine - others) ** 2 / (mine + others)).sum()
+    assert chi_squared < len(kinds) + 4 * np.sqrt(2 * len(kinds))

@@ -22,6 +22,7 @@ from zoo.agents.dsac import DSAC
 from zoo.fast.engine import use_engine
 
 CLASSES = {"ppo": PPO, "ppo+": ppo.PPO, "sac": SAC, "tqc": TQC, "dsac": DSAC, "td3": TD3, "ddpg": DDPG, "dqn": DQN}
+ALGORITHMS = [*CLASSES, "sac/her", "tqc/her", "td3/her", "dqn/her"]
 
 
 class Toy(gymnasium.Env):
@@ -195,7 +196,7 @@ class Witness(BaseCallback, KVWriter):
     def _on_step(self):
         self.events.append(("step", self.num_timesteps))
         self.steps.append({key: _plain(self.locals[key]) for key in self.SHOWN + self.COUNTED if key in self.locals})
-        self.kinds = {key: type(value) for key, value in self.locals.items()}
+        self.kinds = {key: key == "env" or type(value) for key, value in self.locals.items()}
         return True
 
     def write(self, key_values, key_excluded, step=0):
@@ -220,7 +221,7 @@ def state_of(model):
             state[f"moments {key}"] = _plain(vars(moments))
     if buffer := getattr(model, "replay_buffer", None):
         names = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "pos")
-        state["buffer"] = {name: _plain(getattr(buffer, name)) for name in names}
+        state["buffer"] = {name: _plain(getattr(buffer, name)) for name in names if hasattr(buffer, name)}
     return state
 
 

@@ -107,8 +107,9 @@ class _Probe:
             variables = _update_variables(self._model)
             if (error := _td_error(variables)) is not None:
                 self._figures["td_error"].append(error.item())
-            if "log_prob" in variables:
-                self._figures["entropy"].append(-variables["log_prob"].mean().item())
+            # CrossQ has only scored the next actions by now.
+            if (log_prob := variables.get("next_log_prob" if "all_obs" in variables else "log_prob")) is not None:
+                self._figures["entropy"].append(-log_prob.mean().item())
 
     def train(self, *args: Any, **kwargs: Any) -> None:
         self._sizes.clear()

@@ -76,7 +76,9 @@ class EnvPoolVecEnv(VecEnv):
         import envpool
 
         try:
-            self._pool = envpool.make_gymnasium(self._env_id, seed=seed % (2**31 - self.num_envs), **self._settings)
+            self._pool: Any = envpool.make_gymnasium(
+                self._env_id, seed=seed % (2**31 - self.num_envs), **self._settings
+            )
         except (TypeError, ValueError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
             raise ZooError(f"EnvPool can't make {self._env_id}: {cause} Check --env-kwargs.") from None
@@ -122,7 +124,7 @@ class EnvPoolVecEnv(VecEnv):
         finished = dones.nonzero()[0]
         if len(finished):
             self._pool._reset(self._ids[finished])
-            for index in finished:
+            for index in finished.tolist():
                 infos[index] |= self._episode_end(state, index)
             self._returns[finished] = 0
             fresh = self._receive()

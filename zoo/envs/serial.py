@@ -20,7 +20,7 @@ class SerialVecEnv(DummyVecEnv):
     """Gives what DummyVecEnv gives, but deep-copies only what could change later."""
 
     def step_wait(self) -> VecEnvStepReturn:
-        rewards, dones, infos, flat = self.buf_rews, self.buf_dones, [], self.buf_obs.get(None)
+        rewards, dones, infos, flat = self.buf_rews, self.buf_dones, [], self.buf_obs.get(None)  # type: ignore[call-overload]
         for index, (env, action) in enumerate(zip(self.envs, self.actions, strict=False)):
             observation, rewards[index], terminated, truncated, info = env.step(action)
             dones[index] = done = terminated or truncated

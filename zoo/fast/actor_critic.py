@@ -117,14 +117,18 @@ class Acting:
         tile.store(self._actions, action)
         tile.store(self._log_probs, distribution.score(tile, output, action)[0])
 
+    def _observe(self, observations: Any) -> None:
+        self._policy.parameters.attach()
+        self._policy.features.write(self._observations, observations)
+
     def act(self, observations: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return actions, values and log-probabilities."""
-        self._policy.features.write(self._observations, observations)
+        self._observe(observations)
         self._policy.distribution.draw(self._noise)
         self._act()
         return self._actions.copy(), self._values.copy(), self._log_probs.copy()
 
     def values(self, observations: Any) -> np.ndarray:
-        self._policy.features.write(self._observations, observations)
+        self._observe(observations)
         self._evaluate()
         return self._values.copy()

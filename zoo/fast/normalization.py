@@ -35,7 +35,7 @@ class Statistics:
 
     def _attributes(self) -> list[Any]:
         env = self.env
-        found = [env.norm_reward, env.epsilon, env.clip_obs, env.clip_reward]
+        found: list[Any] = [env.norm_reward, env.epsilon, env.clip_obs, env.clip_reward]
         for running in (*self.running().values(), env.ret_rms):
             found += running.mean, running.var, running.count
         return found

@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 
-from zoo.agents.ppo import adapt_rate
+from zoo.agents.ppo import PPO, adapt_rate
 from zoo.agents.probes import record_gradients, rollout_td_error
 from zoo.fast.actor_critic import Acting, ActorCritic
 from zoo.fast.batches import Batch, Tile, lanes_for
@@ -62,6 +62,9 @@ class FastPPO:
         self._settings = np.zeros(6, np.float32)
         self._standardize = np.zeros(2, np.float32)
 
+    def _option(self, name: str, stock: Any) -> Any:
+        return getattr(self.model, name) if isinstance(self.model, PPO) else stock
+
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
@@ -69,8 +72,7 @@ class FastPPO:
         model.policy.set_training_mode(False)
         buffer.reset()
         callback.on_rollout_start()
-        self._adam.parameters.attach()
-        step_env, reward_scale = stepper(env), getattr(model, "reward_scale", 1)
+        step_env, reward_scale = stepper(env), self._option("reward_scale", 1)
         visible = {"self": model, "env": env, "callback": callback, "rollout_buffer": buffer}
         visible["n_rollout_steps"] = n_rollout_steps
         for n_steps in range(n_rollout_steps):
@@ -126,11 +128,13 @@ class FastPPO:
         log_prob, entropy = distribution.score(tile, actor[-1], action)
 
         d_scores, d_value = tile.new(2), tile.new(1)
+        d_log_prob, d_entropy = d_scores
         taken = (tile.load(samples.log_probs), tile.load(samples.advantages), self._standardize)
-        tile.call(losses.surrogate_loss, *d_scores, tile.tallies, log_prob, entropy, *taken, tile.share, self._settings)
+        scores = (d_log_prob, d_entropy, tile.tallies, log_prob, entropy)
+        tile.call(losses.surrogate_loss, *scores, *taken, tile.share, self._settings)
         valued = (critic[-1][0], tile.load(samples.values), tile.load(samples.returns))
         tile.call(losses.value_loss, d_value[0], tile.tallies, *valued, tile.share, self._settings)
-        if getattr(self.model, "adaptive_kl", None):
+        if self._option("adaptive_kl", None):
             tile.call(losses.tally_movement, tile.tallies, samples.latest, tile.rows, log_prob, tile.share)
 
         d_output = distribution.backward(tile, actor[-1], action, entropy, d_scores)
@@ -150,7 +154,7 @@ class FastPPO:
     def _run_epoch(self, means: list[np.ndarray], gradients: list[tuple[float, float]]) -> bool:
         """Append each minibatch's figures. Return False if `target_kl` ends the update."""
         model, adam = self.model, self._adam
-        adaptive_kl = getattr(model, "adaptive_kl", None)
+        adaptive_kl = self._option("adaptive_kl", None)
         order = np.random.permutation(len(self._samples.returns))
         for start in range(0, len(order), model.batch_size):
             rows = order[start : start + model.batch_size]
@@ -176,7 +180,7 @@ class FastPPO:
         self._adam.configure()
         clip = model.clip_range(model._current_progress_remaining)
         value_clip = np.inf if model.clip_range_vf is None else model.clip_range_vf(model._current_progress_remaining)
-        smooth = getattr(model, "smooth_clamp", False)
+        smooth = self._option("smooth_clamp", False)
         self._settings[:] = clip, value_clip, model.ent_coef, model.vf_coef, smooth, model.normalize_advantage
         self._adam.max_norm[0] = model.max_grad_norm
         if len(self._samples.returns) != buffer.returns.size:
@@ -184,7 +188,7 @@ class FastPPO:
 
         means: list[np.ndarray] = []
         gradients: list[tuple[float, float]] = []
-        with getattr(model, "normalized_values", nullcontext)():
+        with self._option("normalized_values", nullcontext)():
             self._samples.read(buffer)
             for epoch in range(model.n_epochs):
                 model._n_updates += 1

@@ -19,6 +19,11 @@ from zoo.fast.normalization import Statistics, empty_moments
 _TAKE = {"float32": kernels.take_float32, "float64": kernels.take_float64, "int64": kernels.take_int64}
 
 
+def _generator() -> np.random.BitGenerator:
+    """The one behind numpy's global functions."""
+    return np.random.get_bit_generator()  # type: ignore[attr-defined]
+
+
 def _parts(tables: Any) -> dict[Any, np.ndarray]:
     return tables if isinstance(tables, dict) else {None: tables}
 
@@ -29,7 +34,7 @@ def _take(lane: Lane, out: np.ndarray, table: np.ndarray, cells: np.ndarray, col
 
 def _draw(lane: Lane, bounds: np.ndarray) -> np.ndarray:
     """Record `np.random.randint(bounds)`."""
-    draws, generator = np.zeros_like(bounds), np.random.get_bit_generator().ctypes
+    draws, generator = np.zeros_like(bounds), _generator().ctypes
     next_uint32 = ctypes.cast(generator.next_uint32, ctypes.c_void_p).value or 0
     lane.call_native("draw_below", draws, bounds, len(bounds), generator.state_address, next_uint32)
     return draws
@@ -39,11 +44,11 @@ def _sources(model: Any) -> list[Any]:
     """What a minibatch's plans hold the addresses of."""
     buffer = model.replay_buffer
     arrays = [part for value in vars(buffer).values() for part in _parts(value).values() if type(part) is np.ndarray]
-    return [buffer, model._vec_normalize_env, np.random.get_bit_generator(), *arrays]
+    return [buffer, model._vec_normalize_env, _generator(), *arrays]
 
 
 class Transitions:
-    """A minibatch's tables, filled by the buffer's own `sample`. `discounts` is zero where an episode ended for good."""
+    """A minibatch's tables, filled by the buffer's own `sample`. `discounts` is zero at a terminal state."""
 
     def __init__(self, model: Any, features: Features, size: int) -> None:
         self._model, self._buffer, self._features, self.size = model, model.replay_buffer, features, size
@@ -119,7 +124,7 @@ class _Uniform(Transitions):
     def sample(self) -> None:
         if not self._bounds[0]:
             super().sample()  # raises SB3's own error, with its advice
-        with np.random.get_bit_generator().lock:
+        with _generator().lock:
             self._read()
 
 
@@ -147,7 +152,7 @@ class _Hindsight(_Uniform):
         self._goals = [self._raw[1, tail, columns[key]] for key in ("achieved_goal", "desired_goal")]
 
     def _count_candidates(self) -> int:
-        """SB3 searches the whole buffer for every minibatch. Search only if an episode has ended or been overwritten."""
+        """SB3 searches the whole buffer for every minibatch. Do so only if an episode ended or was overwritten."""
         buffer, (steps, position, starts) = self._buffer, self._seen
         self._seen = (self._model.num_timesteps, buffer.pos, buffer._current_ep_start.tobytes())
         just_added_to = (buffer.pos - position) * buffer.n_envs == self._model.num_timesteps - steps
@@ -172,7 +177,12 @@ class _Hindsight(_Uniform):
 def transitions_for(model: Any, features: Features, size: int, statistics: Statistics | None) -> Transitions:
     """Compiled sampling where the buffer is a stock one of plain vectors."""
     buffer, space = model.replay_buffer, model.observation_space
-    kind = {ReplayBuffer: _Uniform, DictReplayBuffer: _Uniform, HerReplayBuffer: _Hindsight}.get(type(buffer))
+    kinds: dict[type, type[_Uniform]] = {
+        ReplayBuffer: _Uniform,
+        DictReplayBuffer: _Uniform,
+        HerReplayBuffer: _Hindsight,
+    }
+    kind = kinds.get(type(buffer))
     if kind and not buffer.optimize_memory_usage and type(model._vec_normalize_env) in (VecNormalize, type(None)):
         tables = [*_parts(buffer.observations).values(), *_parts(buffer.next_observations).values(), buffer.actions]
         boxes = all(isinstance(part, spaces.Box) for part in _parts(getattr(space, "spaces", space)).values())

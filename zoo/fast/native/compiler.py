@@ -21,7 +21,7 @@ from zoo.fast.kernels.base import HELPERS, KERNELS
 from zoo.fast.native.library import Processor
 from zoo.fast.native.simd import Registers, matrix_kernels
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def _numba_type(annotation: Any) -> Any:

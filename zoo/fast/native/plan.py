@@ -79,7 +79,10 @@ def single(kernel: Callable[Arguments, None], *args: Arguments.args, **kwargs: A
 
 @functools.cache
 def _yield_address() -> int | None:
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value
 
 

@@ -1,0 +1,62 @@
+"""The contender's side of a race: it runs when it is given a turn, and reports how long that took."""
+
+import json
+import os
+import resource
+import sys
+import time
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+
+
+class Turns:
+    """A line on stdin gives the step to run to. The report goes to the file descriptor in BENCHMARK_FD."""
+
+    def __init__(self) -> None:
+        self._reports = os.fdopen(int(os.environ["BENCHMARK_FD"]), "w")
+        self._wait(0)
+
+    def _wait(self, steps: int) -> None:
+        line = sys.stdin.readline()
+        if not line:
+            os._exit(0)
+        self._first, self._goal, self._began = steps, int(line), time.perf_counter()
+
+    def reached(self, steps: int) -> None:
+        if steps >= self._goal:
+            rate = (steps - self._first) / (time.perf_counter() - self._began)
+            megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+                2**20 if sys.platform == "darwin" else 2**10
+            )
+            print(json.dumps({"rate": rate, "megabytes": megabytes}), file=self._reports, flush=True)
+            self._wait(steps)
+
+
+class Clock(BaseCallback):
+    """Takes turns between an update and the next rollout, so that each turn has its full share of both."""
+
+    def _on_training_start(self) -> None:
+        self._turns = Turns()
+
+    def _on_rollout_start(self) -> None:
+        self._turns.reached(self.model.num_timesteps)
+
+    def _on_step(self) -> bool:
+        return True
+
+
+class UntilSolved(BaseCallback):
+    """Stops at 95% success in the last 20 training episodes, or a mean return of 200 in the last 100."""
+
+    def _on_step(self) -> bool:
+        if not self.locals["dones"].any():
+            return True
+        successes, episodes = list(self.model.ep_success_buffer or ()), self.model.ep_info_buffer or ()
+        if successes:
+            solved = sum(successes[-20:]) >= 19
+        else:
+            solved = len(episodes) >= 100 and np.mean([episode["r"] for episode in episodes]) >= 200
+        if solved:
+            os.write(int(os.environ["BENCHMARK_FD"]), f'{{"steps": {self.num_timesteps}}}\n'.encode())
+        return not solved

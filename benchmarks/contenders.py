@@ -1,0 +1,106 @@
+"""Starting each contender in a process of its own, and giving it turns."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from benchmarks.workloads import WORKLOADS
+
+ROOT = Path(__file__).parent.parent
+PEERS = ROOT / ".venv-peers"
+_PEERS_PYTHON = str(PEERS / "bin" / "python")
+_ONE_XLA_THREAD = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+
+
+def install_peers() -> None:
+    """Give SBX and rl_games an environment of their own, with our versions of everything that they share with us."""
+    shared = ("torch", "numpy", "stable-baselines3", "gymnasium", "gymnasium-robotics", "mujoco", "envpool")
+    pins = [f"{name}=={version(name).partition('+')[0]}" for name in shared]
+    wanted = [*pins, "gymnasium[box2d,mujoco]", "sbx-rl==0.28.0", "jax==0.10.2", "rl-games==1.6.5"]
+    receipt = PEERS / "requirements.txt"
+    if not receipt.exists() or receipt.read_text().split() != wanted:
+        print(f"Installing the peers in {PEERS}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
+        subprocess.run([_PEERS_PYTHON, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        receipt.write_text("\n".join(wanted))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One way to run a contender. Of the entries that share a name, the fastest counts."""
+
+    name: str
+    setting: str
+    command: list[str]
+    variables: dict[str, str] = field(default_factory=dict)
+    recipe: dict[str, Any] | None = None
+
+
+def zoo(name: str, work: str, callback: str, *flags: str) -> Entry:
+    """The real command, less the evaluations that the peers don't run either."""
+    workload, hook = WORKLOADS[work], f"benchmarks.clock.{callback}"
+    command = [sys.executable, "-m", "zoo", "train", "--algo", workload.algo, "--env", workload.env, "--seed", "0"]
+    command += ["--device", "cpu", "--eval-freq", "-1", "--hyperparams", f"callback:{hook}", "--trust", hook, *flags]
+    if workload.preset:
+        return Entry(name, " ".join(flags), [*command, "--preset", workload.preset])
+    return Entry(
+        name, " ".join(flags), [*command, "--conf-file", "recipe.yml"], recipe={workload.env: workload.recipe()}
+    )
+
+
+def peer(name: str, work: str, callback: str, threads: int, variant: str = "") -> Entry:
+    python = _PEERS_PYTHON if name in ("sbx", "rl_games") else sys.executable
+    command = [python, "-m", "benchmarks.peers", name + variant, work, str(threads), callback]
+    variables = {"XLA_FLAGS": _ONE_XLA_THREAD} if name == "sbx" and threads == 1 else {}
+    return Entry(name, f"{threads} thread{'s' * (threads > 1)}{variant.replace('_', ', ')}", command, variables)
+
+
+class Process:
+    """A running entry, in a temporary folder."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self._folder = tempfile.TemporaryDirectory(prefix="zoo-benchmark-")
+        folder = Path(self._folder.name)
+        if entry.recipe:
+            (folder / "recipe.yml").write_text(json.dumps(entry.recipe))
+        self._log = folder / "output.txt"
+        reading, writing = os.pipe()
+        variables = {key: value for key, value in os.environ.items() if not key.endswith("_NUM_THREADS")}
+        variables |= entry.variables | {"BENCHMARK_FD": str(writing), "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                entry.command,
+                cwd=folder,
+                env=variables,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[writing],
+            )
+        os.close(writing)
+        self._reports = os.fdopen(reading)
+
+    def run_to(self, steps: int) -> None:
+        assert self._process.stdin is not None
+        os.write(self._process.stdin.fileno(), f"{steps}\n".encode())
+
+    def report(self) -> dict[str, float]:
+        """The next report, or none from a process that has ended well."""
+        if line := self._reports.readline():
+            return json.loads(line)
+        if self._process.wait():
+            sys.exit(f"{self.entry.name} ({self.entry.setting}) failed:\n{self._log.read_text()[-3000:]}")
+        return {}
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self._reports.close()
+        self._folder.cleanup()

@@ -1,0 +1,115 @@
+"""The kernels that have no counterpart in SB3, and the cache of compiled code."""
+
+import ctypes
+import itertools
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+from zoo.errors import FailureError
+from zoo.fast.critics import sorting_network
+from zoo.fast.kernels import critics, distributions, layers
+from zoo.fast.native import library
+from zoo.fast.native.library import Processor, machine_code
+from zoo.fast.native.plan import Lane, Plan, single
+from zoo.fast.native.simd import Registers, matrix_kernels
+
+
+@pytest.mark.parametrize("features", ["+avx512f", "+avx,+avx2", "+sse2", "+neon"])
+def test_the_matrix_kernels_of_every_processor(features):
+    """LLVM lowers vectors of any width to what this machine has."""
+    module = llvm.parse_assembly(str(matrix_kernels(Registers.of(features))))
+    engine = llvm.create_mcjit_compiler(module, Processor.host().target_machine())
+    engine.finalize_object()
+
+    def call(name, *arguments):
+        slots = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(slots))(engine.get_function_address(name))(*slots)
+
+    random = np.random.default_rng(0)
+    for m, n, depth in itertools.product([1, 5, 19], [1, 17, 64, 119], [1, 33]):
+        padded = -(-n // 16) * 16
+        a, b, bias, memory = (random.normal(size=s).astype("f") for s in [(depth, m), (depth, padded), m, m * n + 16])
+        c, beyond = memory[: m * n].reshape(m, n), memory[m * n :].copy()
+        product = a.T @ b[:, :n]
+        call("multiply", c, n, a, 1, m, b, padded, bias, False, m, n, depth)
+        np.testing.assert_allclose(c, product + bias[:, None], atol=1e-4)
+        call("multiply", c, n, a.T.copy(), depth, 1, b, padded, 0, True, m, n, depth)
+        np.testing.assert_allclose(c, 2 * product + bias[:, None], atol=1e-4)
+        assert np.array_equal(memory[m * n :], beyond)
+
+        transposed, sums = np.zeros((padded, 48), "f"), np.ones(depth, "f")
+        call("transpose", transposed, 48, b, padded, depth, padded)
+        assert np.array_equal(transposed[:, :depth], b.T)
+        call("sum_rows", sums, b, True, depth, padded)
+        np.testing.assert_allclose(sums, 1 + b.sum(axis=1), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("activation", "exact"),
+    [(layers.TANH, np.tanh), (layers.ELU, lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))))],
+)
+def test_activations_are_good_to_a_few_ulps(activation, exact):
+    sizes = np.geomspace(1e-12, 1e4, 100_000)
+    x = np.concatenate([sizes, -sizes, [0, np.inf, -np.inf, np.nan]]).astype("f")
+    y = x.copy()
+    Plan(single(layers.activate, y, activation))()
+    np.testing.assert_allclose(y, exact(x.astype(float)), rtol=4e-7)
+
+
+def test_log_softmax_survives_extreme_logits():
+    logits = (np.random.default_rng(0).normal(size=(5, 4000)) * np.geomspace(1e-3, 1e6, 4000)).astype("f")
+    expected = logits - np.logaddexp.reduce(logits.astype(float))
+    Plan(single(distributions.log_softmax, logits, np.zeros(4000, "f")))()
+    np.testing.assert_allclose(logits, expected, rtol=3e-7, atol=3e-7)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 8, 25, 50, 125])
+def test_the_sorting_network_sorts(n):
+    values = np.random.default_rng(n).normal(size=(n, 500)).astype("f")
+    expected = np.sort(values, axis=0)
+    Plan(single(critics.sort_columns, values, sorting_network(n)))()
+    assert np.array_equal(values, expected)
+
+
+@pytest.mark.parametrize("wrong", [np.zeros(4), np.zeros(8, "f")[::2], np.zeros((2, 2), "f")])
+def test_an_array_that_a_kernel_would_misread_is_refused(wrong):
+    with pytest.raises(TypeError, match="contiguous 1-d array of float32"):
+        Lane().call(layers.activate, wrong, layers.RELU)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    done = []
+    monkeypatch.setattr(library, "compile_for", lambda processor: done.append(processor) or processor.name.encode())
+    return done
+
+
+def test_the_cache_goes_to_the_first_folder_that_can_be_written(tmp_path, compilations, capsys):
+    (tmp_path / "file").touch()
+    folders = [tmp_path / "file" / "unwritable", tmp_path / "cache"]
+    assert machine_code(Processor("one", ""), folders) == b"one"
+    assert "Compiling" in capsys.readouterr().err
+    assert machine_code(Processor("one", ""), folders) == b"one"
+    assert (len(compilations), capsys.readouterr().err) == (1, "")
+
+    assert machine_code(Processor("other", ""), folders) == b"other"
+    assert machine_code(Processor("one", ""), folders[:1]) == b"one"
+    assert "XDG_CACHE_HOME" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
+def test_a_damaged_cache_is_rebuilt(tmp_path, compilations, damage):
+    machine_code(Processor("one", ""), [tmp_path])
+    [path] = tmp_path.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert [machine_code(Processor("one", ""), [tmp_path]) for _ in range(2)] == [b"one", b"one"]
+    assert len(compilations) == 2
+
+
+def test_a_broken_numba_is_explained(tmp_path, monkeypatch):
+    (tmp_path / "numba.py").write_text("raise ImportError('Numba needs another NumPy')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(FailureError, match=r"another NumPy.*--engine sb3"):
+        machine_code(Processor.host(), [tmp_path])
