@@ -1,0 +1,163 @@
+"""From a checkpoint to a real SB3 model, built by its own constructor from values that we have read."""
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from zoo.agents.build import model_arguments
+from zoo.agents.classes import algorithm_class
+from zoo.agents.loadable import inert_arguments, loadable_algorithm
+from zoo.agents.revive import MissingSchedule, revive, revive_noise
+from zoo.agents.weights import load_weights, no_larger_than
+from zoo.checkpoint.hyperparameters import NOISES, argument_keys, base_noise
+from zoo.checkpoint.inert import Instance, Unknown, is_number, is_plain
+from zoo.checkpoint.limits import MB, cause_of
+from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.upgrades import SPACES
+from zoo.envs.fit import shape_of
+from zoo.envs.spaces import build_space
+from zoo.errors import ZooError
+from zoo.notes import note
+from zoo.recipes.names import trusted_as
+from zoo.recipes.parse import RUN_KEYS
+from zoo.recipes.values import Recipe
+
+_SMALL_BUFFER = 256 * MB
+_REBUILT = (  # attributes that are set here, by SB3's own set-up, or at the next reset
+    *SPACES,
+    *("policy_class", "n_envs", "verbose", "tensorboard_log", "action_noise", "ep_info_buffer", "ep_success_buffer"),
+    *("_last_obs", "_last_original_obs", "_last_episode_starts", "_last_lstm_states", "_stats_window_size"),
+    *("weights", "processes", "pop_size", "n_params", "log_ent_coef", "ent_coef_optimizer", "ent_coef_tensor"),
+    *("actor", "remove_time_limit_termination", "_episode_storage"),
+)
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    *,
+    env: VecEnv | None = None,
+    device: str = "auto",
+    trust: Collection[str] = (),
+    overrides: Recipe | None = None,
+    for_training: bool = False,
+) -> BaseAlgorithm:
+    """Build the model and load its weights strictly. No random generator is seeded or advanced."""
+    overrides = overrides or {}
+    own = {key: value for key, value in overrides.items() if key not in RUN_KEYS}
+    arguments = inert_arguments(checkpoint, own, trust, need_schedules=for_training)
+    missing = [key for key, value in arguments.items() if isinstance(value, Unknown)]
+    for change in checkpoint.changes:
+        note(change)
+    with _building(checkpoint), torch.random.fork_rng(devices=[]):
+        model_class = algorithm_class(loadable_algorithm(checkpoint), arguments)
+        real = revive(arguments | dict.fromkeys(missing, 1.0), trust)
+        model = model_class(env=None, device=device, _init_setup_model=False, **real)
+        _set_spaces(model, checkpoint, env)
+        _restore_attributes(model, checkpoint)
+        model.action_noise = _action_noise(model, checkpoint, overrides, trust)
+        with no_larger_than(checkpoint):
+            _set_up(model, checkpoint, for_training)
+        load_weights(model, checkpoint, own)
+        if model.use_sde:
+            model.policy.reset_noise()
+    for key in missing:
+        for attribute in {"learning_rate": [key, "lr_schedule"], "delta_std": ["delta_std_schedule"]}.get(key, [key]):
+            setattr(model, attribute, MissingSchedule(key))
+        note(f"{key} is unknown ({arguments[key].reason}); the agent predicts without it")
+    return model
+
+
+@contextmanager
+def _building(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
+            yield
+    except ZooError:
+        raise
+    except Exception as error:  # SB3 checks its arguments with assertions, and a trusted class can raise anything
+        raise ZooError(
+            f"Can't build the {checkpoint.algorithm} model in {checkpoint.path}: {cause_of(error)}. Check any "
+            "--hyperparams, --device or --trust given; otherwise the file is damaged or from a modified SB3."
+        ) from None
+
+
+def _set_spaces(model: Any, checkpoint: Checkpoint, env: VecEnv | None) -> None:
+    """The model keeps its own spaces, so that its actions stay the same."""
+    for key in SPACES:
+        setattr(model, key, build_space(checkpoint.data[key]))
+    model.n_envs = checkpoint.data.get("n_envs", 1)
+    if env is None:
+        return
+    model.env = env = model._wrap_env(env, verbose=0)
+    model.n_envs, model._vec_normalize_env = env.num_envs, unwrap_vec_normalize(env)
+    for key in SPACES:
+        stored, given, what = getattr(model, key), getattr(env, key), key.replace("_", " ")
+        if shape_of(stored) != shape_of(given):
+            raise ZooError(
+                f"The agent's {what} is {shape_of(stored)}, and the env's is {shape_of(given)}. "
+                "Check --env, and that the env has the wrappers it was trained with."
+            )
+        if stored != given:
+            note(f"the env's {what} has other bounds or another type than the agent was trained with")
+
+
+def _restore_attributes(model: Any, checkpoint: Checkpoint) -> None:
+    """Counters and other plain attributes, a user's own among them."""
+    skipped = {*_REBUILT, *argument_keys(str(checkpoint.algorithm)), *model._excluded_save_params()}
+    for key, value in checkpoint.data.items():
+        if key in skipped or "batch_norm_stats" in key:
+            continue
+        if not is_plain(value) or hasattr(type(model), key):
+            note(f"dropped the extra attribute {key[:80]}, which is not plain data")
+        elif is_number(getattr(model, key, None)) and not is_number(value):
+            if value is not None:
+                raise ValueError(f"its {key} is not a number")
+        else:
+            setattr(model, key, revive(value, ()))
+    for key in ("ep_info_buffer", "ep_success_buffer"):
+        if isinstance(checkpoint.data.get("ep_info_buffer"), list):
+            stored = checkpoint.data.get(key)
+            setattr(model, key, deque(revive(stored if isinstance(stored, list) else [], ()), model._stats_window_size))
+
+
+def _action_noise(model: Any, checkpoint: Checkpoint, overrides: Recipe, trust: Collection[str]) -> Any:
+    if given := {key: overrides[key] for key in ("noise_type", "noise_std") if key in overrides}:
+        recipe = {"noise_type": checkpoint.hyperparameters.get("noise_type") or "normal", **given}
+        recipe.setdefault("noise_std", checkpoint.hyperparameters.get("noise_std", 0.1))
+        return model_arguments(recipe, trust, action_space=model.action_space)["action_noise"]
+    stored = base_noise(checkpoint.data.get("action_noise"))
+    if isinstance(stored, Instance) and (stored.path in NOISES or trusted_as(stored.path, trust)):
+        return revive_noise(stored, trust)
+    if stored is not None:
+        flag = f"--trust {stored.path} or " if isinstance(stored, Instance) else ""
+        note(f"dropped the action noise {stored}, which only training uses; {flag}noise_type and noise_std give one")
+    return None
+
+
+def _set_up(model: Any, checkpoint: Checkpoint, for_training: bool) -> None:
+    """Run SB3's set-up without its seeding and, for a model that only predicts, without a large buffer."""
+    kept = {"seed": model.seed}
+    model.seed = None
+    off_policy = loadable_algorithm(checkpoint).off_policy
+    row_bytes = 8 * (checkpoint.data["observation_space"].width + checkpoint.data["action_space"].width + 8)
+    if not for_training and off_policy:
+        needs_env = model.env is None and any(
+            cls.__name__ == "HerReplayBuffer" for cls in getattr(model.replay_buffer_class, "__mro__", ())
+        )
+        if needs_env or model.buffer_size * row_bytes > _SMALL_BUFFER:
+            model.replay_buffer, kept["replay_buffer"] = NotImplemented, None  # SB3 makes one only in place of None
+    elif not for_training and math.prod((getattr(model, "n_steps", 0), model.n_envs, row_bytes)) > _SMALL_BUFFER:
+        kept |= {"n_steps": model.n_steps, "n_envs": model.n_envs, "rollout_buffer": None}
+        model.n_steps = model.n_envs = 1
+    if getattr(model, "target_entropy", None) == "auto":  # SB3 would ask the env
+        model.target_entropy = -float(math.prod(model.action_space.shape))
+    model._setup_model()
+    vars(model).update(kept)

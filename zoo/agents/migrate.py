@@ -1,0 +1,119 @@
+"""Rewrite a checkpoint for today's stack."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zoo.agents.loadable import inert_arguments, loadable_algorithm
+from zoo.checkpoint.manifest import Manifest
+from zoo.checkpoint.read import Checkpoint, read_checkpoint
+from zoo.errors import FailureError, ZooError
+from zoo.files import atomic, refuse_overwrite
+from zoo.notes import note, recording
+from zoo.recipes.parse import RUN_KEYS, parse_recipe
+from zoo.recipes.values import Recipe
+from zoo.sources.resolve import resolve
+
+
+def migrate(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    hyperparams: Mapping[str, Any] | None = None,
+    env: str | None = None,
+    trust: Collection[str] = (),
+    force: bool = False,
+    load_best: bool = False,
+) -> dict[str, Any]:
+    """Write `source` as a zip that stock SB3 loads, with its statistics beside it. Return what was done."""
+    trust = (trust,) if isinstance(trust, str) else trust
+    out = Path(out).expanduser()
+    if out.suffix.lower() != ".zip" and not out.is_dir():
+        out = out.with_name(f"{out.name}.zip")
+    with recording() as notes:
+        checkpoint = resolve(source, load_best=load_best).read()
+        overrides = parse_recipe(hyperparams or {}, "--hyperparams")
+        beside = out.with_name(f"{out.stem}.vecnormalize.pkl") if checkpoint.statistics else None
+        for target in filter(None, (out, beside)):
+            _refuse_source(target, checkpoint)
+            refuse_overwrite(target, force)
+        manifest = rewrite(checkpoint, out, env_id=env, overrides=overrides, trust=trust)
+        if beside and checkpoint.statistics:
+            from zoo.envs.spaces import build_space
+            from zoo.envs.statistics import write_vecnormalize
+
+            spaces = (build_space(checkpoint.data[key]) for key in ("observation_space", "action_space"))
+            write_vecnormalize(checkpoint.statistics, next(spaces), next(spaces), beside)
+        return {
+            "source": str(checkpoint.path),
+            "out": str(out),
+            "statistics": beside and str(beside),
+            "algorithm": manifest.algorithm,
+            "env": manifest.env_id,
+            "sb3_version": checkpoint.sb3_version,
+            "changes": list(notes),
+        }
+
+
+def rewrite(
+    checkpoint: Checkpoint,
+    out: Path,
+    *,
+    env_id: str | None = None,
+    overrides: Recipe | None = None,
+    trust: Collection[str] = (),
+) -> Manifest:
+    """Load, save, and read back. `out` appears only once its weights are known to be the source's."""
+    overrides = overrides or {}
+    algorithm = loadable_algorithm(checkpoint)
+    own = {key: value for key, value in overrides.items() if key not in RUN_KEYS}
+    if overrides:
+        from zoo.agents.build import check_recipe
+
+        check_recipe(algorithm, overrides)
+    inert_arguments(checkpoint, own, trust, need_schedules=True)
+    from zoo.agents.load import load_model  # torch takes seconds to import, so refusals come first
+    from zoo.agents.save import save_model
+
+    with recording() as notes, atomic(out) as partial:
+        model = load_model(checkpoint, device="cpu", trust=trust, overrides=overrides)
+        if checkpoint.lacks_statistics:
+            note("it was trained on normalised observations, but its vecnormalize.pkl is missing")
+        for key, value in overrides.items():
+            note(f"{key} is now {value}")
+        old = checkpoint.manifest or Manifest(algorithm.name)
+        merged = {
+            key: {**old.recipe[key], **value} for key, value in own.items() if _both_dicts(old.recipe, key, value)
+        }
+        manifest = replace(
+            old,
+            env_id=env_id or old.env_id,
+            recipe={**old.recipe, **overrides, **merged},
+            notes=tuple(dict.fromkeys([*old.notes, *notes])),
+        )
+        save_model(model, partial, manifest, checkpoint.statistics)
+        _verify(checkpoint, read_checkpoint(partial))
+    return manifest
+
+
+def _both_dicts(recipe: Recipe, key: str, value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(recipe.get(key), dict)
+
+
+def _refuse_source(target: Path, checkpoint: Checkpoint) -> None:
+    for own in filter(None, (checkpoint.path, checkpoint.companions.statistics)):
+        if target.exists() and target.samefile(own):
+            raise ZooError(f"{target} is the source, which migrate leaves alone. Choose another name with -o.")
+
+
+def _verify(source: Checkpoint, written: Checkpoint) -> None:
+    for name, tensor in source.weights.items():
+        copy = written.weights.get(name)
+        if copy is None or not np.array_equal(tensor.array().astype(copy.storage.dtype), copy.array(), equal_nan=True):
+            raise FailureError(f"{name} differs after rewriting {source.path}, so nothing was written.")
+    if written.bytecode:
+        raise FailureError(f"A schedule of {source.path} is still bytecode, so nothing was written.")

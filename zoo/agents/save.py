@@ -1,0 +1,29 @@
+"""Write a model as a whole checkpoint: SB3's own zip, plus its manifest and statistics."""
+
+import pickle
+import zipfile
+from pathlib import Path
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from zoo.checkpoint import manifest as manifests
+from zoo.checkpoint import statistics as stored_statistics
+from zoo.checkpoint.manifest import Manifest
+from zoo.checkpoint.statistics import Statistics
+from zoo.envs.statistics import detached, statistics_of
+from zoo.files import atomic
+
+
+def save_model(model: BaseAlgorithm, path: Path, manifest: Manifest, statistics: Statistics | None = None) -> None:
+    """Write `path` atomically. The statistics default to those of the model's own env."""
+    if statistics is None and (vec_normalize := model.get_vec_normalize_env()) is not None:
+        statistics = statistics_of(vec_normalize)
+    with atomic(path) as partial:
+        with partial.open("wb") as file:
+            # Whoever loads the zip should not write logs into this machine's folders.
+            model.save(file, exclude=["tensorboard_log"])
+        with zipfile.ZipFile(partial, "a") as archive:
+            archive.writestr(manifests.MEMBER, manifests.dump_manifest(manifest))
+            if statistics is not None:
+                wrapper = detached(statistics, model.observation_space, model.action_space)
+                archive.writestr(stored_statistics.MEMBER, pickle.dumps(wrapper))

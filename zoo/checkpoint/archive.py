@@ -1,0 +1,137 @@
+"""A checkpoint's members, whether it is a zip, a repacked zip, an unzipped folder or a bare `data` file."""
+
+import io
+import shutil
+import tempfile
+import weakref
+import zipfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, cast
+
+from zoo.checkpoint.limits import MAX_NESTED_ZIPS, MAX_TEXT_BYTES, MB, LimitError, size_text
+from zoo.checkpoint.wrong_files import other_zip, refuse_binary, refuse_placeholder
+from zoo.checkpoint.zips import Window, check_sizes, content_offset, open_zip
+from zoo.errors import ZooError
+
+_IN_MEMORY = 32 * MB  # members are held in memory up to this total, so that most checkpoints keep no file open
+_CHUNK = 1 << 20
+
+
+class Archive:
+    """Members by SB3's names. Files stay open while this object, or a member that it returned, is in use."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_bare = False
+        self._members: dict[str, Path | zipfile.ZipInfo] = {}
+        self._room = _IN_MEMORY
+        self._files = ExitStack()
+        weakref.finalize(self, self._files.close)
+        if path.is_dir():
+            self._members = {file.name: file for file in sorted(path.iterdir()) if _is_member(file)}
+            if "data" not in self._members:
+                raise other_zip(self._members, path)
+        elif path.exists() and not path.is_file():
+            raise ZooError(f"{path} is not a regular file. Save the checkpoint to one first.")
+        else:
+            self._open(self._files.enter_context(path.open("rb")), depth=1)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: _size(member) for name, member in self._members.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._members
+
+    def stream(self, name: str) -> IO[bytes]:
+        """A member to read once, from start to end."""
+        member = self._members[name]
+        return member.open("rb") if isinstance(member, Path) else self._zip.open(member)
+
+    def read(self, name: str, limit: int = MAX_TEXT_BYTES) -> bytes:
+        if (size := _size(self._members[name])) > limit:
+            raise LimitError(f"{name} has {size_text(size)}, over the limit of {size_text(limit)}")
+        with self.stream(name) as member:
+            return member.read(size + 1)
+
+    def seekable(self, name: str) -> IO[bytes]:
+        """A member to read in any order, once its checksum has been verified."""
+        member = self._members[name]
+        size = _size(member)
+        if size <= self._room:
+            self._room -= size
+            return io.BytesIO(self.read(name, size))
+        file: IO[bytes]
+        start = 0
+        if isinstance(member, Path):
+            file = self._files.enter_context(member.open("rb"))
+        elif member.compress_type == zipfile.ZIP_STORED:
+            with self.stream(name) as stream:
+                while stream.read(_CHUNK):
+                    pass
+            file, start = self._file, content_offset(self._file, member)
+        else:
+            file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            with self.stream(name) as stream:
+                shutil.copyfileobj(stream, file, _CHUNK)
+        return cast(IO[bytes], Window(file, start, size, owner=self))
+
+    def _open(self, file: IO[bytes], depth: int) -> None:
+        head = file.read(4096)
+        if not head.startswith(b"PK"):
+            refuse_placeholder(head, self.path)
+            refuse_binary(head, self.path)
+            if depth > 1:
+                raise ValueError("the zip inside it is not a zip")
+            self.is_bare, self._members = True, {"data": self.path}
+            return
+        try:
+            self._file, self._zip = file, open_zip(file)
+        except zipfile.BadZipFile:
+            raise ZooError(
+                f"{self.path} is a truncated zip: its table of contents is missing or damaged, as after a cut "
+                "download or an interrupted save. Download or save it again."
+            ) from None
+        entries = {member.filename.replace("\\", "/"): member for member in self._zip.infolist()}
+        entries = {name: member for name, member in entries.items() if not _is_litter(name)}
+        chosen = self._choose(entries)
+        folder = chosen.removesuffix("data") if chosen.rpartition("/")[2] == "data" else None
+        if folder is None:
+            members = {chosen: entries[chosen]}
+        else:
+            inside = {name.removeprefix(folder): member for name, member in entries.items() if name.startswith(folder)}
+            members = {name: member for name, member in inside.items() if "/" not in name}
+        check_sizes(members.values(), file.seek(0, io.SEEK_END))
+        self._members = dict(members)
+        if folder is None:
+            if depth == MAX_NESTED_ZIPS:
+                raise LimitError(f"it has zips nested more than {MAX_NESTED_ZIPS} deep")
+            self._open(self.seekable(chosen), depth + 1)
+
+    def _choose(self, entries: dict[str, zipfile.ZipInfo]) -> str:
+        """The `data` member nearest the top, or else the one zip inside."""
+        found = [name for name in entries if name.rpartition("/")[2] == "data"]
+        found = found or [name for name in entries if name.lower().endswith(".zip")]
+        if not found:
+            raise other_zip(entries, self.path)
+        top = min(name.count("/") for name in found)
+        nearest = [name for name in found if name.count("/") == top]
+        if len(nearest) > 1:
+            listed = ", ".join(name.removesuffix("/data")[:80] for name in nearest[:6])
+            raise ZooError(f"{self.path} holds several checkpoints ({listed}). Unzip it and name one, or its folder.")
+        return nearest[0]
+
+
+def _size(member: Path | zipfile.ZipInfo) -> int:
+    return member.stat().st_size if isinstance(member, Path) else member.file_size
+
+
+def _is_member(file: Path) -> bool:
+    return file.is_file() and not _is_litter(file.name)
+
+
+def _is_litter(name: str) -> bool:
+    """Folder entries, and what Finder and Explorer add."""
+    last = name.rpartition("/")[2]
+    return not last or "__MACOSX/" in name or last.startswith("._") or last in (".DS_Store", "Thumbs.db", "desktop.ini")

@@ -1,0 +1,72 @@
+"""The files beside a checkpoint, and the manifest that they add up to when the zip has none."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zoo.checkpoint.inert import is_number
+from zoo.checkpoint.limits import reading
+from zoo.checkpoint.manifest import Manifest
+from zoo.checkpoint.wrong_files import refuse_placeholder
+from zoo.errors import ZooError
+from zoo.recipes.parse import RUN_KEYS, parse_recipe, parse_value
+from zoo.recipes.values import Linear, Recipe
+from zoo.recipes.yaml_files import read_yaml
+
+
+@dataclass(frozen=True)
+class Companions:
+    config: Path | None = None
+    args: Path | None = None
+    env_kwargs: Path | None = None
+    statistics: Path | None = None
+    replay_buffer: Path | None = None
+    env_id: str | None = None  # a hint from the card, or from the folder's or the file's name
+
+
+def read_settings(path: Path | None) -> dict[str, Any]:
+    """One of RL Zoo's YAML files, its values still untyped."""
+    if path is None:
+        return {}
+    with reading(path), path.open("rb") as file:
+        if (head := file.read(4096)).strip():
+            refuse_placeholder(head, path)
+    settings = read_yaml(path) or {}
+    if not isinstance(settings, dict):
+        raise ZooError(f"{path} should hold `key: value` lines. Correct or remove that file.")
+    return {str(key).strip().lower(): value for key, value in settings.items()}
+
+
+def configured_schedule(config: dict[str, Any], key: str) -> float | Linear | None:
+    try:
+        value = parse_value(key, config.get(key))
+    except ZooError:
+        return None
+    return float(value) if is_number(value) else value if isinstance(value, Linear) else None
+
+
+def assemble_manifest(
+    algorithm: str, companions: Companions, config: dict[str, Any], stored: Recipe, seed: Any
+) -> Manifest:
+    """The zip knows best how its model was built, so config.yml only adds what lies outside the model."""
+    args = read_settings(companions.args)
+    outside = {key: value for key, value in config.items() if key in RUN_KEYS and not key.startswith("noise_")}
+    recipe = {**parse_recipe(outside, str(companions.config)), **stored}
+    env_kwargs: dict[str, Any] = {}
+    for origin, given in (
+        (companions.config, recipe.pop("env_kwargs", None)),
+        (companions.args, args.get("env_kwargs")),
+        (companions.env_kwargs, read_settings(companions.env_kwargs)),
+    ):
+        with reading(origin):
+            env_kwargs |= parse_recipe({"env_kwargs": given}, str(origin))["env_kwargs"] or {}
+    packages = args.get("gym_packages") or []
+    seed = args.get("seed") if seed is None else seed
+    return Manifest(
+        algorithm,
+        env_id=args["env"].strip() if isinstance(args.get("env"), str) else companions.env_id,
+        env_kwargs=env_kwargs,
+        gym_packages=tuple(map(str, packages if isinstance(packages, list | tuple) else [packages])),
+        recipe=recipe,
+        seed=seed if type(seed) is int and seed >= 0 else None,
+    )

@@ -1,0 +1,234 @@
+"""The one reader: any SB3 checkpoint as inert values in today's form."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zoo.checkpoint import manifest as manifests
+from zoo.checkpoint import statistics as stored_statistics
+from zoo.checkpoint import upgrades, weight_upgrades
+from zoo.checkpoint.archive import Archive
+from zoo.checkpoint.companions import Companions, assemble_manifest, configured_schedule, read_settings
+from zoo.checkpoint.contents import Contents
+from zoo.checkpoint.data import read_data
+from zoo.checkpoint.her_upgrade import her_class
+from zoo.checkpoint.hyperparameters import hyperparameters
+from zoo.checkpoint.identify import foreign_library, identify
+from zoo.checkpoint.inert import Instance, Unknown, is_number, leaves
+from zoo.checkpoint.limits import MAX_DATA_BYTES, MAX_ELEMENTS, MAX_ENVS, LimitError, reading
+from zoo.checkpoint.manifest import Manifest
+from zoo.checkpoint.spaces import Space
+from zoo.checkpoint.statistics import Statistics
+from zoo.checkpoint.tensors import Tensor, read_pth
+from zoo.checkpoint.wrong_files import refuse_placeholder
+from zoo.errors import ZooError
+from zoo.files import decode_text
+from zoo.recipes.algorithms import ALGORITHMS
+from zoo.recipes.values import Name, Recipe
+
+__all__ = ["Checkpoint", "Companions", "read_checkpoint"]
+
+STEPS = (
+    upgrades.gymnasium_spaces,
+    upgrades.schedules_as_data,
+    upgrades.train_freq_pair,
+    upgrades.frugal_buffer,
+    upgrades.target_update_interval,
+    upgrades.policy_arguments,
+    upgrades.moved_classes,
+    weight_upgrades.variables_member,
+    weight_upgrades.compiled_prefixes,
+    weight_upgrades.ars_layer_names,
+    weight_upgrades.sde_network,
+    weight_upgrades.shared_layers,
+    weight_upgrades.extractor_aliases,
+    weight_upgrades.extractor_sharing,
+    weight_upgrades.default_layers,
+    weight_upgrades.target_in_optimizer,
+    her_class,
+    upgrades.her_settings,
+    upgrades.episode_buffers,
+)
+_MAX_STATES = 32
+
+
+@dataclass
+class Checkpoint(Contents):
+    path: Path = Path()
+    companions: Companions = field(default_factory=Companions)
+    manifest: Manifest | None = None
+    hyperparameters: Recipe = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)
+    system: dict[str, str] = field(default_factory=dict)  # the versions that wrote it
+    library: str | None = None  # set when another library than SB3 wrote it
+    is_bare: bool = False  # a `data` file alone
+    names: dict[str, list[str]] = field(default_factory=dict)  # what each field's or member's pickle refers to
+    sizes: dict[str, int] = field(default_factory=dict)  # of each field, as stored
+    bytecode: tuple[str, ...] = ()  # the schedules that were stored as bytecode
+
+    @property
+    def num_timesteps(self) -> int | None:
+        return _count(self.data.get("num_timesteps"))
+
+    @property
+    def total_timesteps(self) -> int | None:
+        return _count(self.data.get("_total_timesteps"))
+
+    @property
+    def observation_space(self) -> Space | None:
+        return space if isinstance(space := self.data.get("observation_space"), Space) else None
+
+    @property
+    def action_space(self) -> Space | None:
+        return space if isinstance(space := self.data.get("action_space"), Space) else None
+
+    @property
+    def lacks_statistics(self) -> bool:
+        """Whether it was trained on normalised observations, and their statistics are missing."""
+        normalize = self.manifest and self.manifest.recipe.get("normalize")
+        used = normalize.get("norm_obs", True) if isinstance(normalize, dict) else normalize
+        return bool(used) and self.statistics is None
+
+    def sha256(self) -> str:
+        """Of the file, or of an unzipped checkpoint's members in the order of their names."""
+        digest = hashlib.sha256()
+        with reading(self.path):
+            for file in sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]:
+                if file == self.path or file.name == "data" or file.suffix == ".pth":
+                    with file.open("rb") as stream:
+                        while chunk := stream.read(1 << 20):
+                            digest.update(chunk)
+        return digest.hexdigest()
+
+
+def read_checkpoint(path: Path, companions: Companions = Companions()) -> Checkpoint:  # noqa: B008
+    """Read a zip, an unzipped folder or a bare `data` file. Nothing in it is imported or run."""
+    with reading(path), np.errstate(all="ignore"):
+        checkpoint = _read_members(Archive(Path(path)), companions)
+        if checkpoint.library:
+            checkpoint.hyperparameters = hyperparameters(None, checkpoint.data)
+            list(upgrades.gymnasium_spaces(checkpoint))
+            return checkpoint
+        _check_declared(checkpoint)
+        for step in STEPS:
+            checkpoint.changes += step(checkpoint)
+        _complete(checkpoint)
+    return checkpoint
+
+
+def _read_members(archive: Archive, companions: Companions) -> Checkpoint:
+    path = archive.path
+    with archive.stream("data") as stream:
+        data = read_data(stream, path)
+    found = Checkpoint(data.values, path=path, companions=companions, names=data.names, sizes=data.sizes)
+    found.is_bare = archive.is_bare
+    found.bytecode = tuple(key for key in upgrades.SCHEDULES if upgrades.holds_bytecode(found.data.get(key)))
+    found.system = _system(archive, found.data.pop("system_info", None))
+    found.sb3_version = found.system.get("Stable-Baselines3")
+    classes = [name for key in ("policy", "policy_class", "rollout_buffer_class") for name in data.names.get(key, ())]
+    found.library = foreign_library(found.data, classes, archive.sizes)
+    if found.library:
+        return found
+    members = [name for name in archive.sizes if name.endswith(".pth")]
+    if len(members) > _MAX_STATES:
+        raise LimitError(f"it has more than {_MAX_STATES} .pth members")
+    for member in members:
+        with reading(f"{member} in {path}"):
+            found.states[member.removesuffix(".pth")], found.names[member] = _read_state(archive, member)
+    if manifests.MEMBER in archive:
+        found.manifest = manifests.parse_manifest(archive.read(manifests.MEMBER), str(path))
+    found.algorithm = found.manifest.algorithm if found.manifest else identify(found.data, classes, found.weights)
+    if stored_statistics.MEMBER in archive:
+        raw = archive.read(stored_statistics.MEMBER, MAX_DATA_BYTES)
+        found.statistics = stored_statistics.parse_statistics(raw, f"{stored_statistics.MEMBER} in {path}")
+    elif companions.statistics:
+        found.statistics = stored_statistics.read_statistics(companions.statistics)
+    return found
+
+
+def _read_state(archive: Archive, member: str) -> tuple[dict[Any, Any], list[str]]:
+    file = archive.seekable(member)
+    refuse_placeholder(file.read(4096), f"{member} in {archive.path}")
+    state, names = read_pth(file)
+    if foreign := next((leaf.path for leaf in leaves(state) if isinstance(leaf, Instance | Name)), None):
+        raise ZooError(
+            f"{member} in {archive.path} asks for {foreign}, which is not run. SB3 stores only tensors and numbers "
+            "there, so don't open this file with other tools unless you trust its source."
+        )
+    state = {} if state is None else state
+    if not isinstance(state, dict):
+        raise ValueError("it is not a state dict")
+    if member == "policy.pth" and not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
+        raise ValueError("it holds something other than tensors")
+    return state, names
+
+
+def _system(archive: Archive, in_config: Any) -> dict[str, str]:
+    """The lines of `system_info.txt`, which huggingface_sb3 copies into its config.json."""
+    system = {str(key): str(value) for key, value in in_config.items()} if isinstance(in_config, dict) else {}
+    if "system_info.txt" in archive:
+        lines = decode_text(archive.read("system_info.txt")).splitlines()[:30]
+        pairs = (line.removeprefix("- ").partition(":") for line in lines)
+        system |= {key.strip(): value.strip() for key, colon, value in pairs if colon}
+    if "_stable_baselines3_version" in archive:
+        system["Stable-Baselines3"] = decode_text(archive.read("_stable_baselines3_version")).strip()
+    return {key[:40]: value[:200] for key, value in system.items() if value}
+
+
+def _check_declared(checkpoint: Checkpoint) -> None:
+    data = checkpoint.data
+    arguments = data["policy_kwargs"] = data.get("policy_kwargs") or {}
+    if isinstance(arguments, Unknown):
+        raise ZooError(f"Can't read policy_kwargs in {checkpoint.path}: {arguments.reason}. Check its source.")
+    if not isinstance(arguments, dict):
+        raise ValueError(f"its policy_kwargs is {str(arguments)[:80]}, not a dict")
+    if any(is_number(width) and width > MAX_ELEMENTS for width in leaves(arguments.get("net_arch"))):
+        raise LimitError(f"its net_arch declares a layer wider than the limit of {MAX_ELEMENTS:,}")
+    if "n_envs" in data and (type(data["n_envs"]) is not int or data["n_envs"] < 1):
+        raise ValueError("its n_envs is not a number of envs")
+    if data.get("n_envs", 1) > MAX_ENVS:
+        raise LimitError(f"it declares {data['n_envs']:,} envs, over the limit of {MAX_ENVS:,}")
+
+
+def _complete(checkpoint: Checkpoint) -> None:
+    """Add what the companions know."""
+    data, manifest = checkpoint.data, checkpoint.manifest
+    config = {} if manifest else read_settings(checkpoint.companions.config)
+    for key in upgrades.SCHEDULES:
+        if isinstance(data.get(key), Unknown | Name) and (schedule := configured_schedule(config, key)) is not None:
+            data[key] = schedule
+            checkpoint.changes.append(f"{key} can't be read from the zip, and is taken from config.yml: {schedule}")
+    checkpoint.hyperparameters = hyperparameters(checkpoint.algorithm, data)
+    if manifest or checkpoint.algorithm is None:
+        return
+    stored = checkpoint.hyperparameters
+    manifest = assemble_manifest(checkpoint.algorithm, checkpoint.companions, config, stored, data.get("seed"))
+    if not manifest.recipe.get("normalize") and (normalize := _normalization(checkpoint)):
+        manifest = replace(manifest, recipe={**manifest.recipe, "normalize": normalize})
+    checkpoint.manifest = manifest
+
+
+def _normalization(checkpoint: Checkpoint) -> bool | dict[str, bool]:
+    """What the statistics say of normalisation, or else the last observation, which is kept raw too."""
+    if statistics := checkpoint.statistics:
+        switches = {"norm_obs": statistics.norm_obs, "norm_reward": statistics.norm_reward}
+        return all(switches.values()) or switches
+    if ALGORITHMS[str(checkpoint.algorithm)].off_policy:  # there, the raw one is kept whatever the env
+        return False
+    raw, seen = (list(leaves(checkpoint.data.get(key))) for key in ("_last_original_obs", "_last_obs"))
+    return any(
+        isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and not _same_values(one, other)
+        for one, other in zip(raw, seen, strict=False)
+    )
+
+
+def _same_values(raw: np.ndarray, seen: np.ndarray) -> bool:
+    """A frame stack or a transposition moves the values, but every raw one is still there."""
+    return raw.dtype.kind not in "fiu" or bool(np.isin(raw.astype(np.float32), seen.astype(np.float32)).all())
+
+
+def _count(value: Any) -> int | None:
+    return int(value) if is_number(value) and abs(value) < 2**63 else None
