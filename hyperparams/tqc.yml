@@ -105,3 +105,30 @@ FetchSlide:
   n_timesteps: 3_000_000
 
 FetchPickAndPlace: *FetchPush
+
+PandaReach:
+  n_timesteps: 20_000
+  normalize: true
+  gamma: 0.95
+  learning_rate: 0.001
+  learning_starts: 1000
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
+  policy_kwargs: dict(net_arch=[64, 64], n_critics=1)
+
+# Ours, sized for a CPU: RL Zoo's recipe for these needs a GPU.
+PandaPickAndPlace: &PandaPickAndPlace
+  n_timesteps: 800_000
+  n_envs: 4
+  normalize: dict(norm_obs=True, norm_reward=False, clip_obs=5.0)
+  batch_size: 512
+  gamma: 0.95
+  learning_rate: 0.001
+  tau: 0.05
+  learning_starts: 4000
+  ent_coef: auto_0.05
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
+  policy_kwargs: dict(net_arch=[128, 128, 128])
+
+PandaPush: *PandaPickAndPlace

@@ -1,0 +1,124 @@
+"""From a recipe to a fresh SB3 model."""
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from zoo.agents.classes import accepted_keys, algorithm_class
+from zoo.envs.fit import shape_of
+from zoo.errors import ZooError, did_you_mean
+from zoo.recipes.algorithms import Algorithm
+from zoo.recipes.checks import check_keys, check_values
+from zoo.recipes.parse import RUN_KEYS
+from zoo.recipes.realize import realize
+from zoo.recipes.values import Linear, Name, Recipe
+
+_SET_BY_THE_MODEL = ("self", "venv", "env", "observation_space", "action_space", "lr_schedule", "device")
+
+
+def recipe_keys(algorithm: Algorithm) -> set[str]:
+    """Every key that a recipe for `algorithm` may have."""
+    accepted = accepted_keys(algorithm)
+    takes_noise = algorithm.off_policy and "Box" in algorithm.actions
+    run_keys = [key for key in RUN_KEYS if takes_noise or not key.startswith("noise_")]
+    return {*accepted, *run_keys} - {"action_noise"}
+
+
+def check_recipe(algorithm: Algorithm, recipe: Recipe) -> None:
+    for key in ("seed", "device", "tensorboard_log"):
+        if key in recipe:
+            raise ZooError(f"{key} belongs to a run, not to its recipe. Pass --{key.replace('_', '-')} instead.")
+    check_keys(recipe, recipe_keys(algorithm), algorithm.name)
+    check_values(recipe, {key: parameter.default for key, parameter in accepted_keys(algorithm).items()})
+    if isinstance(recipe.get("normalize"), dict):
+        _check_arguments(recipe["normalize"], VecNormalize, "normalize")
+    check_keys(recipe.get("monitor_kwargs") or {}, ["info_keywords"], "monitor_kwargs")
+    if recipe.get("noise_type") and "noise_std" not in recipe:
+        raise ZooError("noise_type needs its noise_std. Add one, such as noise_std: 0.1.")
+    if algorithm.off_policy and recipe.get("normalize") and (recipe.get("frame_stack") or 0) > 0:
+        raise ZooError("SB3's replay buffers can't hold frames that are both normalised and stacked. Drop one.")
+
+
+def build_model(
+    algorithm: Algorithm, recipe: Recipe, env: VecEnv, *, seed: int, device: str, trust: Collection[str]
+) -> BaseAlgorithm:
+    if type(env.action_space).__name__ not in algorithm.actions:
+        raise ZooError(
+            f"{algorithm.name} needs {' or '.join(algorithm.actions)} actions, and this env has "
+            f"{shape_of(env.action_space)}. Choose another algorithm, such as ppo."
+        )
+    model_class = algorithm_class(algorithm, recipe)
+    policy = _policy_class(model_class, recipe["policy"], trust)
+    arguments = model_arguments(recipe, trust, action_space=env.action_space)
+    _check_arguments(arguments.get("policy_kwargs") or {}, policy, "policy_kwargs")
+    if buffer_class := arguments.get("replay_buffer_class"):
+        _check_arguments(arguments.get("replay_buffer_kwargs") or {}, buffer_class, "replay_buffer_kwargs")
+    try:
+        return model_class(policy, env, seed=seed, device=device, **arguments)
+    except (AssertionError, ValueError, TypeError, AttributeError, NotImplementedError, MemoryError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise ZooError(f"{algorithm.name} can't be built for this env: {cause}. Check the recipe.") from None
+
+
+def model_arguments(
+    recipe: Recipe, trust: Collection[str], *, action_space: spaces.Space | None = None, n_envs: int = 1
+) -> dict[str, Any]:
+    """A recipe's model keys as the arguments that SB3's constructors take."""
+    arguments = {
+        key: LinearSchedule(value.start, value.end, value.end_fraction) if isinstance(value, Linear) else value
+        for key, value in realize({k: v for k, v in recipe.items() if k not in RUN_KEYS}, trust).items()
+    }
+    if "noise_type" in recipe and action_space is not None:
+        arguments["action_noise"] = _action_noise(recipe, action_space)
+    return arguments
+
+
+def default_policy(algorithm: Algorithm, observation_space: spaces.Space) -> str:
+    if algorithm.name == "ars":
+        return "MlpPolicy"
+    if isinstance(observation_space, spaces.Dict):
+        kind = "MultiInput"
+    else:
+        kind = "Cnn" if is_image_space(observation_space) else "Mlp"
+    return f"{kind}{'Lstm' if algorithm.recurrent else ''}Policy"
+
+
+def check_device(device: str) -> None:
+    if device != "auto":
+        try:
+            torch.zeros(1, device=device)
+        except (RuntimeError, AssertionError, NotImplementedError, ImportError):
+            raise ZooError(f"torch can't use the device {device!r} here. Pass --device cpu or auto.") from None
+
+
+def _action_noise(recipe: Recipe, action_space: spaces.Space) -> ActionNoise | None:
+    if recipe["noise_type"] is None:
+        return None
+    mean = np.zeros(action_space.shape or ())
+    kind = NormalActionNoise if recipe["noise_type"] == "normal" else OrnsteinUhlenbeckActionNoise
+    return kind(mean, mean + recipe["noise_std"])
+
+
+def _policy_class(model_class: type[BaseAlgorithm], policy: str | Name, trust: Collection[str]) -> Any:
+    if isinstance(policy, Name):
+        return realize(policy, trust)
+    aliases = model_class.policy_aliases
+    for alias, policy_class in aliases.items():
+        if alias.lower() == policy.lower():
+            return policy_class
+    raise ZooError(f"Unknown policy {policy!r}.{did_you_mean(policy, aliases)} Choose from {', '.join(aliases)}.")
+
+
+def _check_arguments(arguments: Collection[str], target: type, where: str) -> None:
+    parameters = inspect.signature(target).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        check_keys(arguments, parameters.keys() - _SET_BY_THE_MODEL, where)

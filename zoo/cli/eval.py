@@ -1,0 +1,32 @@
+"""Score, record or watch an agent."""
+
+import argparse
+
+from zoo.cli.options import add_device, add_env, add_force, add_json, add_source, add_trust, whole_number
+from zoo.cli.output import print_json, print_text
+from zoo.cli.running import describe_score
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    add_env(parser)
+    parser.add_argument("--episodes", type=whole_number, default=10, metavar="N", help="default: 10")
+    parser.add_argument("--seed", type=whole_number, default=0, help="default: 0")
+    parser.add_argument("--stochastic", action="store_true", help="sample actions instead of taking the likeliest")
+    parser.add_argument("--video", metavar="FILE", help="also record an .mp4 or a .gif; needs no display")
+    parser.add_argument("--render", action="store_true", help="watch in a window")
+    for add in (add_device, add_trust, add_force, add_json):
+        add(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from zoo.evaluation.evaluate import evaluate
+
+    names = "env episodes seed video render env_kwargs gym_packages trust device load_best force"
+    result = evaluate(args.source, deterministic=not args.stochastic, **{n: getattr(args, n) for n in names.split()})
+    if args.json:
+        print_json(result)
+        return
+    print_text(f"{result['env']}: {describe_score(result)}")
+    if args.video:
+        print_text(f"Video: {args.video}")

@@ -1,0 +1,20 @@
+"""Finish a run's planned steps, or train N more.
+
+An unfinished local run goes on exactly, in its own folder. Anything else starts a new run that records its parent.
+"""
+
+import argparse
+
+from zoo.cli.options import add_source
+from zoo.cli.running import add_run_arguments, run_and_report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    add_run_arguments(parser, "steps to train from here (default: those that the run has left)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from zoo.training.continuation import prepare_continuation
+
+    run_and_report(prepare_continuation, args, source=args.source, load_best=args.load_best)

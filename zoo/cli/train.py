@@ -1,0 +1,35 @@
+"""Train an agent from a recipe."""
+
+import argparse
+
+from zoo.cli.running import add_run_arguments, run_and_report
+from zoo.errors import ZooError
+from zoo.recipes.algorithms import ALGORITHMS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--algo", help=", ".join(ALGORITHMS))
+    add_run_arguments(parser, "steps to train (default: the recipe's)")
+    recipe = parser.add_argument_group("where the recipe comes from").add_argument
+    recipe("-conf", "--conf-file", metavar="FILE", help="your own YAML, in RL Zoo's format")
+    recipe("--preset", metavar="NAME", help="a named variant of the env's recipe, such as envpool")
+    recipe("--like", metavar="SOURCE", help="start afresh with another checkpoint's algorithm and hyperparameters")
+    recipe("-i", "--trained-agent", metavar="SOURCE", help="go on from a checkpoint, as `zoo resume` does")
+    recipe("--load-best", action="store_true", help="with -i, take the run's best model instead of its last")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.trained_agent:
+        if args.conf_file or args.preset or args.like:
+            raise ZooError(
+                "-i keeps the checkpoint's recipe. Change it with --hyperparams, not --conf-file, --preset or --like."
+            )
+        from zoo.training.continuation import prepare_continuation
+
+        run_and_report(prepare_continuation, args, source=args.trained_agent, algo=args.algo, load_best=args.load_best)
+    else:
+        from zoo.training.fresh import prepare_fresh
+
+        run_and_report(
+            prepare_fresh, args, algo=args.algo, conf_file=args.conf_file, preset=args.preset, like=args.like
+        )

@@ -1,0 +1,104 @@
+"""What it takes to build an agent's env again, and how much of that a checkpoint may decide."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from zoo.checkpoint.read import Checkpoint
+from zoo.envs.fit import shape_of
+from zoo.envs.ids import import_packages, resolve_env_id
+from zoo.envs.spaces import build_space
+from zoo.errors import ZooError
+from zoo.notes import note
+from zoo.recipes.known_envs import PROVIDERS, matching_envs, provider_of
+from zoo.recipes.parse import ENV_KEYS
+from zoo.recipes.values import Recipe
+
+_IMPORTS_ITS_ARGUMENT = ("gymv21environment", "gymv26environment")
+
+
+@dataclass(frozen=True)
+class EnvSetup:
+    id: str
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    packages: tuple[str, ...] = ()  # only modules that the user named or trusts
+    recipe: Recipe = field(default_factory=dict)  # its wrappers, frame stack and normalisation apply
+    trust: tuple[str, ...] = ()
+
+
+def named_setup(env: str, gym_packages: Sequence[str] = ()) -> EnvSetup:
+    """The env that the user typed, which may be `module:Env`."""
+    module, _, name = env.rpartition(":")
+    packages = tuple(dict.fromkeys([*gym_packages, *filter(None, [module])]))
+    import_packages(packages)
+    return EnvSetup(resolve_env_id(name), packages=packages)
+
+
+def setup_for(
+    checkpoint: Checkpoint,
+    *,
+    env: str | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    gym_packages: Sequence[str] = (),
+    trust: Collection[str] = (),
+) -> EnvSetup:
+    """The env that `checkpoint` was trained on, with the user's changes."""
+    manifest = checkpoint.manifest
+    if manifest is None:
+        raise ZooError(f"Can't tell which algorithm wrote {checkpoint.path}. `zoo inspect` shows what it holds.")
+    module, _, recorded_id = (manifest.env_id or "").rpartition(":")
+    if not (env or recorded_id):
+        raise ZooError(f"{checkpoint.path} doesn't record its env. {ask_for_env(checkpoint)}")
+    if not env and recorded_id.lower().startswith(_IMPORTS_ITS_ARGUMENT):
+        raise ZooError(f"{recorded_id} imports whatever its arguments name. Pass the env itself with --env.")
+
+    allowed = {*gym_packages, *trust, *([module] if manifest.env_id in trust else [])}
+    recorded = [name for name in dict.fromkeys([*manifest.gym_packages, module]) if name]
+    untrusted = [name for name in recorded if name not in allowed and name not in (p.module for p in PROVIDERS)]
+    flags = " ".join(f"--trust {name}" for name in untrusted)
+    if not env and module in untrusted:
+        raise ZooError(f"The source's env id {manifest.env_id} imports {module}. If you trust that, pass {flags}.")
+    try:
+        named = named_setup(env or recorded_id, [*gym_packages, *(name for name in recorded if name in allowed)])
+    except ZooError as error:
+        if untrusted:
+            raise ZooError(
+                f"{error} The source asks for {', '.join(untrusted)}: if you trust it, pass {flags}."
+            ) from None
+        if env or provider_of(recorded_id):
+            raise
+        raise ZooError(f"{error} {ask_for_env(checkpoint)}") from None
+    if untrusted and not env:
+        note(f"{', '.join(untrusted)}, named by the source, was not imported; {flags} would allow it")
+
+    recipe = {key: value for key, value in manifest.recipe.items() if key in ENV_KEYS}
+    kwargs = {**(recipe.pop("env_kwargs", None) or {}), **manifest.env_kwargs}
+    if kwargs.get("render_mode") == "human":
+        note("dropped the recorded env argument render_mode: human")
+        del kwargs["render_mode"]
+    return EnvSetup(named.id, {**kwargs, **(env_kwargs or {})}, named.packages, recipe, tuple(trust))
+
+
+def envs_that_fit(checkpoint: Checkpoint, *, installed: bool = True) -> list[str]:
+    if checkpoint.observation_space is None or checkpoint.action_space is None:
+        return []
+    shapes = [shape_of(build_space(space)) for space in (checkpoint.observation_space, checkpoint.action_space)]
+    return matching_envs(*shapes, installed=installed)
+
+
+def ask_for_env(checkpoint: Checkpoint) -> str:
+    matches = envs_that_fit(checkpoint) or envs_that_fit(checkpoint, installed=False)
+    if not matches:
+        return "Pass --env; no well-known env has its spaces."
+    return f"Its spaces match {', '.join(matches)}. Pass the right one, such as --env {matches[0]}."
+
+
+def require_statistics(checkpoint: Checkpoint, setup: EnvSetup, remedy: str = "") -> None:
+    """Stop when the agent saw normalised observations and their statistics are lost."""
+    settings = setup.recipe.get("normalize")
+    needed = settings.get("norm_obs", True) if isinstance(settings, dict) else settings
+    if needed and checkpoint.statistics is None:
+        raise ZooError(
+            f"{checkpoint.path} was trained on normalised observations, but their statistics are missing. "
+            f"Put the run's vecnormalize.pkl beside it{remedy}."
+        )

@@ -1,0 +1,12 @@
+"""`from zoo.train import train`, and `python -m zoo.train` for `zoo train`."""
+
+import sys
+
+if __name__ == "__main__":
+    from zoo.cli.main import main
+
+    sys.exit(main(["train", *sys.argv[1:]]))
+
+from zoo.api import train
+
+__all__ = ["train"]

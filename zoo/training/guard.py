@@ -1,0 +1,71 @@
+"""Stopping a run at its first NaN or infinity, and saying where that appeared."""
+
+import math
+from collections import deque
+from typing import Any
+
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from zoo.envs.watch import NotFiniteError
+
+_HISTORY = 5
+
+
+class Guard:
+    """Losses are checked after each update, weights before anything is saved, and the envs by `Watch`."""
+
+    def __init__(self, model: BaseAlgorithm) -> None:
+        self.model = model
+        self.recent: deque[tuple[int, Any, Any]] = deque(maxlen=_HISTORY)
+
+    def check_update(self) -> None:
+        values = self.model.logger.name_to_value
+        if "train/grad_norm" in values:
+            self.recent.append((self.model.num_timesteps, values["train/grad_norm"], values.get("train/entropy")))
+        if where := self._bad_loss():
+            raise NotFiniteError(where)
+
+    def check_weights(self) -> None:
+        if where := self._bad_weight():
+            raise NotFiniteError(where)
+
+    def diagnose(self, error: Exception) -> str | None:
+        """The report for a run that `error` ended, if divergence is what caused it."""
+        seen = str(error) if isinstance(error, NotFiniteError) else None
+        # A bad loss makes bad weights, and those make bad actions: name the earliest.
+        where = self._bad_loss() or self._bad_weight() or seen
+        if where is None and isinstance(error, ValueError) and "of distribution" in str(error):
+            where = "the policy's action distribution"  # finite weights can still overflow
+        if where is None:
+            return None
+        step = self.model.num_timesteps
+        if where == seen and (" of env " in where):
+            step += self.model.n_envs  # that step isn't counted yet
+            remedy = "Check the env" if "action" not in where else "Lower learning_rate"
+        else:
+            remedy = "Lower learning_rate, or normalise the observations and rewards"
+        lines = [f"Training diverged at step {step:,}: a NaN or infinity first appeared in {where}. {remedy}."]
+        lines += [
+            f"  update at step {at:,}: gradient norm {norm:.4g}, entropy {'n/a' if entropy is None else f'{entropy:.4g}'}"
+            for at, norm, entropy in self.recent
+        ] or ["  No update had finished, so there is no gradient norm or entropy to show."]
+        return "\n".join(lines)
+
+    def _bad_loss(self) -> str | None:
+        values = self.model.logger.name_to_value
+        bad = [key for key, value in values.items() if _is_watched(key) and not math.isfinite(value)]
+        if not bad:
+            return None
+        losses = [key for key in bad if key.endswith("loss")]
+        return f"the loss ({', '.join(losses)})" if losses else "the gradient"
+
+    def _bad_weight(self) -> str | None:
+        tensors = dict(self.model.policy.state_dict())
+        if (log_ent_coef := getattr(self.model, "log_ent_coef", None)) is not None:
+            tensors["log_ent_coef"] = log_ent_coef
+        return next((f"the weights ({name})" for name, t in tensors.items() if not torch.isfinite(t).all()), None)
+
+
+def _is_watched(key: str) -> bool:
+    return key.endswith(("loss", "grad_norm")) and key.startswith("train/")

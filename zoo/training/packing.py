@@ -1,0 +1,101 @@
+"""A tree of plain values and arrays as members of a zip: one JSON document, and a .npy file for each array."""
+
+import json
+import math
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+PREFIX = "resume/"
+_DOCUMENT = PREFIX + "state.json"
+_CHUNK = 8 * 2**20
+_MAX_RATIO = 1000  # we store members as they are; a repacked zip may have compressed them
+_INLINE = 64  # arrays with fewer elements go into the document
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array that is left in the zip until it is wanted, since a replay buffer may fill the memory."""
+
+    path: Path
+    member: str
+
+    def read(self, out: np.ndarray | None = None) -> np.ndarray:
+        """Read the array, straight into the first rows of `out` if that is given."""
+        with zipfile.ZipFile(self.path) as archive, _open(archive, self.member) as file:
+            np.lib.format.read_magic(file)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            if dtype.kind not in "biuf" or math.prod(shape) * dtype.itemsize > archive.getinfo(self.member).file_size:
+                raise ValueError(f"{self.member} declares an array that it doesn't hold")
+            array = np.empty(shape, dtype) if out is None else out[: shape[0]]
+            if (array.shape, array.dtype) != (shape, dtype):
+                raise ValueError(f"{self.member} holds {dtype}{shape}, not {array.dtype}{array.shape}")
+            raw = array.reshape(-1).view(np.uint8)
+            for start in range(0, len(raw), _CHUNK):
+                chunk = raw[start : start + _CHUNK]
+                chunk[:] = np.frombuffer(file.read(len(chunk)), np.uint8)
+        return array
+
+
+def pack(tree: dict[str, Any], path: Path) -> None:
+    """Append `tree` to the zip at `path`."""
+    with zipfile.ZipFile(path, "a", zipfile.ZIP_STORED) as archive:
+
+        def encode(value: Any) -> Any:
+            if isinstance(value, np.generic):
+                return {"$scalar": value.item(), "dtype": value.dtype.str}
+            if not isinstance(value, np.ndarray):
+                return repr(value)  # in an env's info, which only `compute_reward` reads
+            if value.dtype.hasobject or 0 < value.size < _INLINE:
+                return {"$values": value.tolist(), "dtype": value.dtype.str}
+            member = f"{PREFIX}{len(archive.filelist)}.npy"
+            with archive.open(member, "w", force_zip64=True) as file:
+                _write_array(file, np.ascontiguousarray(value))
+            return {"$array": member}
+
+        archive.writestr(_DOCUMENT, json.dumps(tree, default=encode))
+
+
+def unpack(path: Path) -> dict[str, Any]:
+    """Read the tree back, with each large array as a `Stored`."""
+
+    def decode(mapping: dict[str, Any]) -> Any:
+        if "$array" in mapping:
+            return Stored(path, mapping["$array"])
+        if "$values" in mapping or "$scalar" in mapping:
+            dtype = np.dtype(str(mapping["dtype"]))
+            if dtype.kind not in "biufO":
+                return mapping.get("$values", mapping.get("$scalar"))
+            return np.array(mapping["$values"], dtype) if "$values" in mapping else dtype.type(mapping["$scalar"])
+        return mapping
+
+    with zipfile.ZipFile(path) as archive, _open(archive, _DOCUMENT) as file:
+        return json.load(file, object_hook=decode)
+
+
+def loaded(tree: Any) -> Any:
+    """`tree` with each `Stored` read."""
+    if isinstance(tree, dict):
+        return {key: loaded(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [loaded(value) for value in tree]
+    if isinstance(tree, np.ndarray) and tree.dtype.hasobject:
+        return np.array(loaded(tree.tolist()), dtype=object)
+    return tree.read() if isinstance(tree, Stored) else tree
+
+
+def _write_array(file: IO[bytes], array: np.ndarray) -> None:
+    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+    raw = array.reshape(-1).view(np.uint8)
+    for start in range(0, len(raw), _CHUNK):
+        file.write(raw[start : start + _CHUNK].data)
+
+
+def _open(archive: zipfile.ZipFile, member: str) -> IO[bytes]:
+    info = archive.getinfo(member)
+    if info.file_size > _MAX_RATIO * info.compress_size + 2**20:
+        raise ValueError(f"{member} expands more than {_MAX_RATIO} times")
+    return archive.open(member)
