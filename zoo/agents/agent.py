@@ -56,7 +56,7 @@ def load(
 
         model = load_model(checkpoint, device=device, trust=trust)
         if checkpoint.lacks_statistics:
-            note("it was trained on normalised observations, but its vecnormalize.pkl is missing: expect poor actions")
+            note("it was trained with VecNormalize, but its vecnormalize.pkl is missing: expect poor actions")
     return Agent(model, checkpoint.statistics)
 
 

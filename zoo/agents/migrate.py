@@ -37,7 +37,7 @@ def migrate(
     with recording() as notes:
         checkpoint = resolve(source, load_best=load_best).read()
         overrides = parse_recipe(hyperparams or {}, "--hyperparams")
-        beside = out.with_name(f"{out.stem}.vecnormalize.pkl") if checkpoint.statistics else None
+        beside = out.with_name(f"{out.stem}_vecnormalize.pkl") if checkpoint.statistics else None
         for target in filter(None, (out, beside)):
             _refuse_source(target, checkpoint)
             refuse_overwrite(target, force)
@@ -82,7 +82,7 @@ def rewrite(
     with recording() as notes, atomic(out) as partial:
         model = load_model(checkpoint, device="cpu", trust=trust, overrides=overrides)
         if checkpoint.lacks_statistics:
-            note("it was trained on normalised observations, but its vecnormalize.pkl is missing")
+            note("it was trained with VecNormalize, but its vecnormalize.pkl is missing")
         for key, value in overrides.items():
             note(f"{key} is now {value}")
         old = checkpoint.manifest or Manifest(algorithm.name)

@@ -45,6 +45,8 @@ STEPS = (
     weight_upgrades.sde_network,
     weight_upgrades.shared_layers,
     weight_upgrades.extractor_aliases,
+    weight_upgrades.policy_extractor,
+    weight_upgrades.critic_lstm,
     weight_upgrades.extractor_sharing,
     weight_upgrades.default_layers,
     weight_upgrades.target_in_optimizer,
@@ -87,7 +89,7 @@ class Checkpoint(Contents):
 
     @property
     def lacks_statistics(self) -> bool:
-        """Whether it was trained on normalised observations, and their statistics are missing."""
+        """Whether it was trained with VecNormalize, not for rewards alone as far as is known, and has no statistics."""
         normalize = self.manifest and self.manifest.recipe.get("normalize")
         used = normalize.get("norm_obs", True) if isinstance(normalize, dict) else normalize
         return bool(used) and self.statistics is None
@@ -212,22 +214,14 @@ def _complete(checkpoint: Checkpoint) -> None:
 
 
 def _normalization(checkpoint: Checkpoint) -> bool | dict[str, bool]:
-    """What the statistics say of normalisation, or else the last observation, which is kept raw too."""
+    """What the statistics say of normalisation, or else `_last_original_obs`, which VecNormalize supplies."""
     if statistics := checkpoint.statistics:
         switches = {"norm_obs": statistics.norm_obs, "norm_reward": statistics.norm_reward}
         return all(switches.values()) or switches
-    if ALGORITHMS[str(checkpoint.algorithm)].off_policy:  # there, the raw one is kept whatever the env
+    if ALGORITHMS[str(checkpoint.algorithm)].off_policy:  # there it is set whatever the env
         return False
-    raw, seen = (list(leaves(checkpoint.data.get(key))) for key in ("_last_original_obs", "_last_obs"))
-    return any(
-        isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and not _same_values(one, other)
-        for one, other in zip(raw, seen, strict=False)
-    )
-
-
-def _same_values(raw: np.ndarray, seen: np.ndarray) -> bool:
-    """A frame stack or a transposition moves the values, but every raw one is still there."""
-    return raw.dtype.kind not in "fiu" or bool(np.isin(raw.astype(np.float32), seen.astype(np.float32)).all())
+    seen = [leaf for leaf in leaves(checkpoint.data.get("_last_obs")) if isinstance(leaf, np.ndarray)]
+    return checkpoint.data.get("_last_original_obs") is not None and any(array.dtype.kind == "f" for array in seen)
 
 
 def _count(value: Any) -> int | None:

@@ -43,6 +43,8 @@ def _rows(state: dict[str, Any]) -> Arrays:
     frugal = state.get("next_observations") is None  # each next observation is then the following row's
     rows = (np.arange(int(frugal), size) + position) % size if state["full"] else np.arange(position)
     arrays = {key: state[key][rows] for key in ("actions", "rewards", "dones")}
+    if arrays["actions"].ndim == 2:  # before 1.4, a Dict buffer's actions had no axis for the envs
+        arrays["actions"] = arrays["actions"][:, None]
     arrays["timeouts"] = state["timeouts"][rows] if "timeouts" in state else np.zeros_like(arrays["dones"])
     following = (state["observations"], (rows + 1) % size) if frugal else (state["next_observations"], rows)
     for name, (stored, at) in (("observations", (state["observations"], rows)), ("next_observations", following)):

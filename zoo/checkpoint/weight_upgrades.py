@@ -121,6 +121,25 @@ def extractor_aliases(contents: Contents) -> Changes:
         yield "listed the features extractor as pi_features_extractor and vf_features_extractor too"
 
 
+def policy_extractor(contents: Contents) -> Changes:
+    """0.10: SAC's and TD3's policies stopped listing the actor's extractor as their own too."""
+    weights = contents.weights
+    if twice := [name for name in weights if name.startswith("features_extractor.") and f"actor.{name}" in weights]:
+        contents.states["policy"] = {name: tensor for name, tensor in weights.items() if name not in twice}
+        yield "dropped the policy's second listing of the actor's features extractor"
+
+
+def critic_lstm(contents: Contents) -> Changes:
+    """1.6.1: before it, Cnn and MultiInput recurrent policies could mistake which LSTM the critic was to use."""
+    weights, arguments = contents.weights, contents.policy_kwargs
+    if contents.stock_policy and "lstm_actor.weight_ih_l0" in weights:
+        own = "lstm_critic.weight_ih_l0" in weights
+        built = {"enable_critic_lstm": own, "shared_lstm": not own and "critic.weight" not in weights}
+        if list(built.values()) != [arguments.get("enable_critic_lstm", True), arguments.get("shared_lstm", False)]:
+            arguments |= built
+            yield f"set enable_critic_lstm={own} and shared_lstm={built['shared_lstm']}, as the weights were built"
+
+
 def extractor_sharing(contents: Contents) -> Changes:
     """1.6: off-policy actors and critics stopped sharing their extractor by default."""
     weights, arguments = contents.weights, contents.policy_kwargs
@@ -129,9 +148,6 @@ def extractor_sharing(contents: Contents) -> Changes:
         return
     if contents.stock_policy and all(weights[n] == weights.get(n.replace("actor", "critic", 1)) for n in own):
         arguments["share_features_extractor"] = True
-        if state := contents.states.get("critic.optimizer"):  # before 0.10, TD3's critic trained the extractor too
-            names = _names_from(contents, "critic.q", "critic.")
-            _set_slots(state, list(optimizer_slots(contents, "critic.optimizer", names).values()))
         yield "set share_features_extractor=True, the default before SB3 1.6"
 
 

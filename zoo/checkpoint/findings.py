@@ -1,0 +1,148 @@
+"""What is wrong with a checkpoint, each with its remedy."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from zoo.checkpoint.hyperparameters import NOISES, stored_arguments
+from zoo.checkpoint.inert import Unknown, leaves, names_needed
+from zoo.checkpoint.limits import MB, size_text
+from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.tensors import Tensor
+from zoo.checkpoint.upgrades import SCHEDULES, SPACES
+from zoo.recipes.known_envs import PROVIDERS
+from zoo.recipes.names import is_allowed, trust_flags
+from zoo.recipes.parse import names_in
+from zoo.recipes.values import Name
+
+OVERSIZED = 1 * MB
+_MIGRATE = "`zoo migrate` writes a zip that stock SB3 loads whole."
+_BOOKKEEPING = (  # what SB3's own pickles refer to; the reader understands these without importing them
+    *("cloudpickle.", "numpy.dtype", "numpy.ndarray", "numpy.core.", "numpy._core.", "numpy.random.", "numpy.float"),
+    *("collections.", "gym.spaces.", "gymnasium.spaces.", "gym.utils.seeding.", "gymnasium.utils.seeding."),
+    *("torch._utils._rebuild", "torch.storage._load_from_bytes", "torch.device", "_codecs.encode", "types.CodeType"),
+    *("stable_baselines3.common.type_aliases.", "stable_baselines3.common.utils.", "stable_baselines3.common.noise."),
+    *("stable_baselines3.her.goal_selection_strategy.", "sb3_contrib.common.recurrent.type_aliases."),
+    *("rl_zoo3.utils.SimpleLinearSchedule", "functools.partial", "copyreg._reconstructor", "pathlib.", "abc.ABCMeta"),
+    *(f"builtins.{name}" for name in ("float", "int", "str", "bool", "set", "dict", "list", "type", "object", "byte")),
+    "stable_baselines3.common.torch_layers.BaseFeaturesExtractor",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    message: str
+    remedy: str
+
+
+def find(checkpoint: Checkpoint) -> list[Finding]:
+    if checkpoint.library:
+        message = f"It was written by {checkpoint.library}, not by Stable-Baselines3, so zoo doesn't load it."
+        return [Finding("other-library", message, "Load it with that library, or train again with `zoo train`.")]
+    checks = (_incomplete, _not_finite, _untrusted, _no_statistics, _schedules, _needs_gym, _unfinished, _oversized)
+    return [finding for check in checks for finding in check(checkpoint)]
+
+
+def untrusted_names(checkpoint: Checkpoint) -> list[str]:
+    """The names that loading, scoring or resuming would have to import."""
+    data, manifest = checkpoint.data, checkpoint.manifest
+    arguments = stored_arguments(checkpoint.algorithm, data) if checkpoint.algorithm else data["policy_kwargs"]
+    names = list(names_needed([data.get("policy_class"), arguments]))
+    if manifest:
+        modules = [*manifest.gym_packages, (manifest.env_id or "").rpartition(":")[0]]
+        known = ["", *(provider.module for provider in PROVIDERS)]
+        names += [*names_in(manifest.recipe), *(module for module in modules if module not in known)]
+    return [name for name in dict.fromkeys(names) if not is_allowed(name)]
+
+
+def _incomplete(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if not (checkpoint.weights or checkpoint.is_bare):
+        yield Finding("no-weights", "It has no policy.pth, so no weights.", "Get the whole zip that SB3 wrote.")
+    if checkpoint.algorithm is None:
+        message = "Its attributes match no algorithm of SB3 or sb3-contrib."
+        yield Finding("unknown-algorithm", message, "Load it with the class that wrote it.")
+    for key, value in checkpoint.data.items():
+        if isinstance(value, Unknown) and key not in SCHEDULES and checkpoint.sizes.get(key, 0) <= OVERSIZED:
+            remedy = "Download or save it again." if key in (*SPACES, "policy_class") else "Get an intact copy."
+            yield Finding("unreadable-field", f"Can't read {key}: {value.reason}.", remedy)
+
+
+def _not_finite(checkpoint: Checkpoint) -> Iterator[Finding]:
+    remedy = "The run diverged. Use an earlier checkpoint, such as with --load-best, and lower the learning rate."
+    tensors = {tensor: name for name, tensor in reversed(checkpoint.weights.items())}
+    variables = checkpoint.states.get("pytorch_variables", {})
+    tensors |= {tensor: str(name) for name, tensor in variables.items() if isinstance(tensor, Tensor)}
+    if bad := sorted(name for tensor, name in tensors.items() if not tensor.is_finite()):
+        more = f" and {len(bad) - 1} more" if bad[1:] else ""
+        yield Finding("nan-weights", f"There are NaN or infinite weights in {bad[0]}{more}.", remedy)
+    statistics = checkpoint.statistics
+    if statistics and not all(np.isfinite([m.mean, m.var]).all() for m in statistics.by_key.values()):
+        yield Finding("nan-statistics", "Its normalisation statistics hold NaN or infinite values.", remedy)
+
+
+def _untrusted(checkpoint: Checkpoint) -> Iterator[Finding]:
+    needed = untrusted_names(checkpoint)
+    for name in needed:
+        where = "was defined in the training script" if name.startswith("__main__.") else "is outside the allow-list"
+        remedy = f"If you have and trust that code, pass {trust_flags([name])}."
+        yield Finding("untrusted-name", f"It needs the untrusted name {name}, which {where}.", remedy)
+    for key, names in checkpoint.names.items():
+        foreign = [name for name in names if not (name.startswith(_BOOKKEEPING) or is_allowed(name) or name in NOISES)]
+        foreign = [name for name in foreign if name not in needed and not name.endswith("Storage")]
+        if foreign and key in (*checkpoint.data, *checkpoint.states, "lr_schedule", "exploration_schedule"):
+            listed = ", ".join(foreign[:8]) + (", ..." if foreign[8:] else "")
+            remedy = "zoo leaves that inert. Stock SB3 would import or run it: `zoo migrate` writes a zip without it."
+            yield Finding("untrusted-name", f"{key} refers to {listed}, outside the allow-list.", remedy)
+
+
+def _no_statistics(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if checkpoint.lacks_statistics and not checkpoint.is_bare:
+        yield Finding(
+            "missing-statistics",
+            "It was trained with VecNormalize, but the statistics are missing. If observations were normalised, as "
+            "they are by default, it will act badly.",
+            "Put the run's vecnormalize.pkl beside it, or give the whole run folder.",
+        )
+
+
+def _schedules(checkpoint: Checkpoint) -> Iterator[Finding]:
+    unknown = [key for key in SCHEDULES if isinstance(checkpoint.data.get(key), Unknown)]
+    for key in unknown:
+        yield Finding(
+            "unknown-schedule",
+            f"The {key} schedule can't be recovered: {checkpoint.data[key].reason}. The agent still predicts.",
+            f"To resume or migrate it, pass --hyperparams {key}:VALUE.",
+        )
+    if keys := [key for key in checkpoint.bytecode if key not in unknown]:
+        python = checkpoint.system.get("Python")
+        yield Finding(
+            "bytecode-schedule",
+            f"The schedule of {' and '.join(keys)} is stored as {f'Python {python} ' if python else ''}bytecode, "
+            "which stock SB3 would drop, or crash on, under another Python.",
+            _MIGRATE,
+        )
+
+
+def _needs_gym(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if any(name.startswith("gym.") for key in SPACES for name in checkpoint.names.get(key, ())):
+        yield Finding("needs-gym", "Stock SB3 needs the abandoned gym package to read its spaces.", _MIGRATE)
+
+
+def _unfinished(checkpoint: Checkpoint) -> Iterator[Finding]:
+    done, planned = checkpoint.num_timesteps, checkpoint.total_timesteps
+    if done is not None and planned and done < planned:
+        message = f"The run is unfinished: it was saved at {done:,} of {planned:,} steps."
+        yield Finding("unfinished-run", message, "`zoo resume` trains the rest.")
+
+
+def _oversized(checkpoint: Checkpoint) -> Iterator[Finding]:
+    for key, size in checkpoint.sizes.items():
+        is_space = key in SPACES and not isinstance(checkpoint.data.get(key), Unknown)  # as large as it has to be
+        if size > OVERSIZED and not is_space:
+            kept = all(isinstance(leaf, str | int | float | Name | None) for leaf in leaves(checkpoint.data.get(key)))
+            remedy = (
+                f"Save with model.save(path, exclude=[{key!r}]){'' if kept else ', or drop it with `zoo migrate`'}."
+            )
+            yield Finding("oversized-field", f"The field {key} is oversized: it takes {size_text(size)}.", remedy)

@@ -1,0 +1,63 @@
+"""Compare two checkpoints: hyperparameters, spaces, versions and weights."""
+
+import argparse
+from typing import Any
+
+from zoo.cli.layout import Line, fields, heading, show, table, text_of
+from zoo.cli.options import add_json
+from zoo.cli.output import print_json
+
+_SECTIONS = ("agent", "hyperparameters", "spaces", "progress", "versions")
+_SHOWN = 12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name in ("A", "B"):
+        parser.add_argument(name.lower(), metavar=name, help="a SOURCE, or a bare data or config.json")
+    parser.add_argument("--load-best", action="store_true", help="take each run's best model instead of its last")
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from zoo.checkpoint.diff import compare
+    from zoo.sources.resolve import resolve
+
+    difference = compare(*(resolve(source, load_best=args.load_best).read() for source in (args.a, args.b)))
+    print_json(difference) if args.json else show(_report(difference))
+
+
+def _report(difference: dict[str, Any]) -> list[Line]:
+    lines = [("title", f"A  {difference['a']}"), ("title", f"B  {difference['b']}")]
+    for section in _SECTIONS:
+        if rows := [[key, _cell(pair["a"]), "→", _cell(pair["b"])] for key, pair in difference[section].items()]:
+            lines += [*heading(section.capitalize()), *table(rows, indent="  ")]
+    if not any(difference[section] for section in _SECTIONS):
+        lines += [("", ""), ("", "No differences in settings, spaces, progress or versions.")]
+    lines += [*heading("Weights"), *_weights(difference["weights"])]
+    if difference["same_statistics"] is not None:
+        verdict = "are identical" if difference["same_statistics"] else "differ"
+        lines.append(("", f"  the normalisation statistics {verdict}"))
+    return lines
+
+
+def _cell(value: Any) -> str:
+    text = "-" if value is None else text_of(value)
+    return text if len(text) <= 48 else f"{text[:45]}..."
+
+
+def _weights(weights: dict[str, Any] | None) -> list[Line]:
+    if weights is None:
+        return [("", "  not compared: a source has no weights")]
+    if weights["identical"]:
+        return [("", f"  identical ({weights['unchanged']} tensors)")]
+    changed = sorted(weights["changed"].items(), key=lambda item: -item[1]["relative_change"])
+    rows = [[name, f"{d['relative_change']:.2%} of its norm, at most {d['max_change']:.3g}"] for name, d in changed]
+    shapes = [[name, f"{text_of(pair['a'])} → {text_of(pair['b'])}"] for name, pair in weights["reshaped"].items()]
+    counts = f"  {len(rows)} tensors changed, {len(shapes)} changed shape, {weights['unchanged']} are the same"
+    hidden = len(rows[_SHOWN:] + shapes[_SHOWN:])
+    return [
+        ("", counts),
+        *table(shapes[:_SHOWN] + rows[:_SHOWN], indent="    "),
+        *([("", f"    and {hidden} more; --json lists them all")] if hidden else []),
+        *fields((f"only in {side.upper()}", ", ".join(weights[f"only_in_{side}"]) or None) for side in "ab"),
+    ]

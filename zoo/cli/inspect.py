@@ -1,0 +1,51 @@
+"""Show what a checkpoint is, how it was trained, how well it did and what is wrong with it.
+
+Nothing in it is run. Several sources, or a folder of many, give a table.
+"""
+
+import argparse
+from typing import Any
+
+from zoo.cli.options import add_json
+from zoo.cli.output import print_json
+from zoo.errors import ZooError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a zip, a bare data or config.json, a run folder, a folder of many, a Hub repo or zoo:ALGO/ENV",
+    )
+    parser.add_argument("--load-best", action="store_true", help="take a run's best model instead of its last")
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from zoo.cli.inspect_view import overview_table, report
+    from zoo.cli.layout import show
+    from zoo.sources.inspect import inspect
+
+    sources = [found for source in args.sources for found in _expand(source)]
+    if len(sources) == 1:
+        summary = inspect(sources[0], load_best=args.load_best)
+        print_json(summary) if args.json else show(report(summary))
+        return
+    summaries: list[dict[str, Any]] = []
+    for source in sources:
+        try:
+            summaries.append(inspect(source, load_best=args.load_best))
+        except ZooError as error:
+            summaries.append({"source": source, "error": str(error)})
+    print_json(summaries) if args.json else show(overview_table(summaries))
+    if all("error" in summary for summary in summaries):
+        raise ZooError(f"None of the {len(sources)} sources could be read. Each one's cause is listed with it.")
+
+
+def _expand(source: str) -> list[str]:
+    from zoo.sources.resolve import find_path, find_sources
+
+    path = find_path(source) if source.strip() and "\0" not in source else None
+    found = find_sources(path) if path and path.is_dir() else []
+    return [str(each) for each in found] if len(found) > 1 else [source]

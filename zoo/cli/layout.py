@@ -1,0 +1,68 @@
+"""Aligned text for a terminal. Every cell is escaped, since much of it comes from other people's files."""
+
+import shutil
+import textwrap
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from zoo.cli.output import console
+from zoo.notes import printable
+
+_STYLES = {"title": "bold", "heading": "bold cyan", "warning": "yellow"}
+Line = tuple[str, str]  # a style, or "", and the text
+
+
+def show(lines: Iterable[Line]) -> None:
+    """Colour is for terminals; a pipe gets the same text without it."""
+    screen = console()
+    for style, text in lines:
+        screen.print(printable(text), style=_STYLES.get(style), soft_wrap=True)
+
+
+def width() -> int:
+    return max(60, min(shutil.get_terminal_size((100, 24)).columns, 120))
+
+
+def text_of(value: Any) -> str:
+    """A value as a person would write it."""
+    match value:
+        case None:
+            return "none"
+        case bool():
+            return str(value).lower()
+        case int():
+            return f"{value:,}" if abs(value) > 9999 else str(value)
+        case float():
+            return f"{value:.6g}"
+        case list() | tuple():
+            return f"[{', '.join(map(text_of, value))}]"
+        case dict():
+            return f"{{{', '.join(f'{key}: {text_of(item)}' for key, item in value.items())}}}"
+    return str(value)
+
+
+def heading(title: str) -> list[Line]:
+    return [("", ""), ("heading", title)]
+
+
+def paragraph(text: str, first: str, style: str = "") -> list[Line]:
+    """Wrap `text` after the prefix `first`, and indent its later lines to match."""
+    options: dict[str, Any] = {"break_on_hyphens": False, "break_long_words": False}
+    wrapped = textwrap.wrap(printable(text[:2000]), max(30, width() - len(first)), **options) or [""]
+    return [(style, (" " * len(first) if index else first) + line) for index, line in enumerate(wrapped)]
+
+
+def fields(pairs: Iterable[tuple[str, str | None]]) -> list[Line]:
+    """Labels and values in two columns. A value of None is left out."""
+    rows = [(printable(label[:60]), value) for label, value in pairs if value is not None]
+    longest = max((len(label) for label, _ in rows), default=0)
+    return [line for label, value in rows for line in paragraph(value, f"  {label:{longest}}  ")]
+
+
+def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "") -> list[Line]:
+    """Rows of cells, with the columns in `right` aligned as numbers are. A row's last cell may run on."""
+    rows = [[printable(cell[:500]) for cell in row] for row in rows]
+    count = max(map(len, rows), default=0)
+    widths = [max(len(row[at]) for row in rows if len(row) == count or at < len(row) - 1) for at in range(count)]
+    padded = ([c.rjust(widths[at]) if at in right else c.ljust(widths[at]) for at, c in enumerate(row)] for row in rows)
+    return [("", indent + "  ".join(cells).rstrip()) for cells in padded]
