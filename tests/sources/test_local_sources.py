@@ -65,7 +65,7 @@ def test_rl_zoo_run_folder(here, typed):
     source = resolve(typed)
     checkpoint = source.read()
     assert (source.run_dir, source.path.name) == (run, "CartPole-v1.zip")
-    assert (checkpoint.manifest.env_id, checkpoint.manifest.seed) == ("CartPole-v1", 3)
+    assert (source.companions.args.name, checkpoint.manifest.recipe["n_timesteps"]) == ("args.yml", 1000)
     assert checkpoint.statistics is not None
     assert source.companions.replay_buffer.name == "replay_buffer.pkl"
     assert resolve(typed, load_best=True).read().num_timesteps == 700
@@ -93,6 +93,12 @@ def test_periodic_checkpoint_has_its_own_statistics_and_buffer(here, capsys):
 def test_each_zip_in_a_folder_takes_the_statistics_named_for_it(here):
     write_files(here, {"a.zip": stock_zip(), "b.zip": stock_zip(), "a_vecnormalize.pkl": "", "vec_normalize_b.pkl": ""})
     assert [resolve(name).companions.statistics.name for name in "ab"] == ["a_vecnormalize.pkl", "vec_normalize_b.pkl"]
+
+
+def test_whole_zip_takes_no_stray_statistics(here, zoo_cli):
+    write_files(here, {"old/m.zip": stock_zip(), "new/vec_normalize.pkl": stock_statistics()})
+    assert zoo_cli("migrate", "old/m.zip", "-o", "new/m.zip").status == 0
+    assert resolve("new").read().statistics is None
 
 
 def test_another_programs_config_is_not_a_companion(here):

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from zoo.checkpoint.read import Companions
+from zoo.checkpoint.manifest import MEMBER
+from zoo.checkpoint.read import Companions, read_checkpoint
+from zoo.checkpoint.statistics import MEMBER as STATISTICS_MEMBER
 from zoo.notes import note
 from zoo.sources import peek
 from zoo.sources.hints import env_in_card, env_in_name
@@ -12,7 +14,7 @@ from zoo.sources.layout import Beside, is_snapshot, stem
 
 def companions_of(checkpoint: Path, found: Beside[Path], names: Iterable[str]) -> Companions:
     """Keep the files that really are the checkpoint's. `names` are those of its folder or repo, for the env id."""
-    whole = peek.holds(checkpoint, "zoo.json")
+    whole = peek.holds(checkpoint, MEMBER)
     config, args, statistics = found.config, found.args, found.statistics
     if not (config and args):  # one alone may belong to any other program
         config = config if config and _mentions(config, "n_timesteps") else None
@@ -24,6 +26,9 @@ def companions_of(checkpoint: Path, found: Beside[Path], names: Iterable[str]) -
             note(f"{checkpoint.name} has no normalisation statistics of its own, so the run's final ones are used.")
         else:
             note(f"{checkpoint.name} uses {statistics.name}, which may belong to another checkpoint in its folder.")
+    elif statistics and whole and not _was_normalised(checkpoint):
+        note(f"{statistics.name} is ignored, since {checkpoint.name} was trained without normalisation.")
+        statistics = None
     return Companions(
         config=config,
         args=args,
@@ -44,6 +49,13 @@ def _env_hint(checkpoint: Path, found: Beside[Path], names: Iterable[str], quiet
                 note(f"{checkpoint.name} records no env, so {env_id} is taken from the name {name}.")
             return env_id
     return None
+
+
+def _was_normalised(checkpoint: Path) -> bool:
+    if peek.holds(checkpoint, STATISTICS_MEMBER):
+        return True
+    manifest = read_checkpoint(checkpoint).manifest
+    return bool(manifest and manifest.recipe.get("normalize"))
 
 
 def _mentions(path: Path, *words: str) -> bool:

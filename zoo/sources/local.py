@@ -108,7 +108,7 @@ def _loops(folder: Path) -> bool:
 def _stage(source: Source) -> tuple[object, ...]:
     """What tells one moment of one run from any other."""
     checkpoint = source.read()
-    return checkpoint.algorithm, checkpoint.num_timesteps, checkpoint.algorithm and checkpoint.manifest.seed
+    return checkpoint.algorithm, checkpoint.num_timesteps, checkpoint.manifest and checkpoint.manifest.seed
 
 
 def _bare_metadata(folder: Path) -> list[Path]:

@@ -74,7 +74,7 @@ class Snapshot:
         if missing and self.outage:
             raise OutageError(f"The cache lacks {', '.join(missing)} of {self.repo_id}. {self.outage}")
         if missing:
-            watched = sys.stderr.isatty() and sum(self.sizes[path] for path in missing) > PROGRESS_BAR_BYTES
+            watched = worth_a_bar(sum(self.sizes[path] for path in missing))
 
             def fetch() -> None:
                 snapshot_download(
@@ -94,6 +94,10 @@ class Snapshot:
         with suppress(OSError):  # a shared cache may be read-only
             if self.revision != self.commit and not (ref.is_file() and ref.read_bytes() == self.commit.encode()):
                 write_text(ref, self.commit)
+
+
+def worth_a_bar(size: int) -> bool:
+    return sys.stderr.isatty() and size > PROGRESS_BAR_BYTES
 
 
 def open_snapshot(repo_id: str, revision: str | None) -> Snapshot:

@@ -1,0 +1,52 @@
+"""Score an agent and publish it on the Hugging Face Hub, with a card and a video."""
+
+import argparse
+
+from zoo.cli import options
+from zoo.cli.output import print_json, print_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_source(parser)
+    parser.add_argument("repo_id", metavar="REPO_ID", help="owner/repo; it is created if need be")
+    parser.add_argument("--private", action="store_true", help="create the repo as private")
+    parser.add_argument("--dry-run", metavar="DIR", help="write the repo to this folder; needs no account")
+    parser.add_argument("--resumable", action="store_true", help="include the state that makes a resume exact")
+    parser.add_argument(
+        "--episodes", "--eval-episodes", type=options.whole_number, default=10, help="episodes to score (default: 10)"
+    )
+    parser.add_argument("--seed", type=options.whole_number, default=0, help="seed of the evaluation (default: 0)")
+    options.add_env(parser)
+    options.add_hyperparams(parser)
+    options.add_trust(parser)
+    options.add_device(parser)
+    options.add_force(parser)
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from zoo.publishing.push import push
+
+    result = push(
+        args.source,
+        args.repo_id,
+        private=args.private,
+        dry_run=args.dry_run,
+        resumable=args.resumable,
+        episodes=args.episodes,
+        seed=args.seed,
+        env=args.env,
+        env_kwargs=args.env_kwargs,
+        gym_packages=args.gym_packages,
+        hyperparams=args.hyperparams,
+        trust=args.trust,
+        device=args.device,
+        load_best=args.load_best,
+        force=args.force,
+    )
+    if args.json:
+        print_json(result)
+        return
+    score = f"{result['mean_reward']:.2f} +/- {result['std_reward']:.2f} on {result['env']}"
+    place = f"Wrote {result['folder']}" if args.dry_run else f"Pushed {result['url']} at commit {result['commit'][:7]}"
+    print_text(f"{place}: mean reward {score} over {result['episodes']} episodes.")

@@ -1,0 +1,170 @@
+"""The model card. Its text lies between two marks, so that what people write around it outlives the next push."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+from typing import Any
+
+import yaml
+
+from zoo.checkpoint.read import Checkpoint
+from zoo.publishing import snippets
+from zoo.publishing.facts import manifest_of, uses_her
+from zoo.publishing.markdown import code, fenced, table, word
+from zoo.publishing.names import CURVE, STATISTICS, VIDEO, bare_env
+from zoo.recipes.algorithms import find_algorithm
+from zoo.recipes.spell import spell_recipe
+from zoo.sources.address import is_repo_id
+from zoo.sources.hints import split_card
+from zoo.sources.layout import REPO_POINT
+from zoo.sources.origin import COMMIT
+
+BEGIN = "<!-- Written by `zoo push`, which replaces everything down to the closing mark. -->"
+END = "<!-- End of what `zoo push` writes. Text below this mark is kept. -->"
+
+_TAGS = ["deep-reinforcement-learning", "reinforcement-learning", "stable-baselines3"]
+_OUR_KEYS = ("library_name", "pipeline_tag", "base_model", "model-index")
+
+
+@dataclass(frozen=True)
+class Card:
+    metadata: dict[str, Any]
+    body: str
+
+    def text(self, earlier: str = "", *, keep_foreign: bool = True) -> str:
+        """The README, with what people added to the `earlier` one. A foreign card's text stays if `keep_foreign`."""
+        old_metadata, old_body = split_card(earlier)
+        if is_ours(old_body):
+            above, below = old_body.partition(BEGIN)[0], old_body.partition(END)[2]
+        else:
+            above, below = "", old_body if keep_foreign else ""
+        added = {key: value for key, value in old_metadata.items() if key not in _OUR_KEYS and _is_plain(value)}
+        old_tags = added.pop("tags", None)
+        tags = [tag for tag in old_tags if "-v" not in str(tag)] if isinstance(old_tags, list) else []
+        tags = self.metadata["tags"] + [tag for tag in tags if tag not in self.metadata["tags"]]
+        head = yaml.safe_dump({**self.metadata, "tags": tags, **added}, sort_keys=False, width=1000)
+        parts = [f"---\n{head}---", above.strip("\n"), BEGIN, self.body, END, below.strip("\n")]
+        return "\n\n".join(part for part in parts if part.strip()) + "\n"
+
+
+def is_ours(card: str) -> bool:
+    return END in card.partition(BEGIN)[2]
+
+
+def make_card(
+    repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files: Collection[str], trust: Collection[str]
+) -> Card:
+    """Describe the agent in `checkpoint`, whose repo holds `files`."""
+    sections = [
+        *_headline(repo_id, checkpoint, score, files),
+        *_usage(repo_id, checkpoint, files, trust),
+        *_training(checkpoint, files),
+    ]
+    return Card(_metadata(repo_id, checkpoint, score), "\n\n".join(sections))
+
+
+def _metadata(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any]) -> dict[str, Any]:
+    env = bare_env(score["env"])
+    metrics = [("mean_reward", f"{score['mean_reward']:.2f} +/- {score['std_reward']:.2f}")]
+    if score["success_rate"] is not None:
+        metrics.append(("success_rate", f"{score['success_rate']:.2f}"))
+    result = {
+        "task": {"type": "reinforcement-learning", "name": "reinforcement-learning"},
+        "dataset": {"name": env, "type": env},
+        "metrics": [{"type": name, "value": value, "name": name, "verified": False} for name, value in metrics],
+    }
+    # The Hub refuses a card that names its own repo as the base.
+    bases = [
+        repo for repo in map(_repo_of, manifest_of(checkpoint).parents) if repo and repo.lower() != repo_id.lower()
+    ]
+    return {
+        "library_name": "stable-baselines3",
+        "pipeline_tag": "reinforcement-learning",
+        "tags": [env, *_TAGS],
+        **({"base_model": bases[0]} if bases else {}),
+        "model-index": [{"name": find_algorithm(manifest_of(checkpoint).algorithm).class_name, "results": [result]}],
+    }
+
+
+def _headline(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files: Collection[str]) -> list[str]:
+    name, env = find_algorithm(manifest_of(checkpoint).algorithm).class_name, word(bare_env(score["env"]))
+    if uses_her(checkpoint):
+        name += " + HER"
+    figures = {
+        "Mean reward": f"**{score['mean_reward']:,.2f} ± {score['std_reward']:,.2f}**",
+        "Success rate": None if score["success_rate"] is None else f"**{score['success_rate']:.0%}**",
+        "Episode length": f"{score['mean_length']:,.0f}",
+        "Training steps": _count(checkpoint.num_timesteps),
+    }
+    figures = {title: figure for title, figure in figures.items() if figure}
+    actions = "deterministic" if score["deterministic"] else "sampled"
+    video = f'<video src="https://huggingface.co/{repo_id}/resolve/main/{VIDEO}" controls muted loop></video>'
+    return [
+        f"# {name} on {env}",
+        f"A [Stable-Baselines3](https://github.com/DLR-RM/stable-baselines3) agent that plays {env}.",
+        table(figures, [map(str, figures.values())]),
+        f"Scored over {score['episodes']:,} episodes with {actions} actions and seed {score['seed']}. "
+        "Rewards are the env's own, without normalisation.",
+        *([video] if VIDEO in files else []),
+    ]
+
+
+def _usage(repo_id: str, checkpoint: Checkpoint, files: Collection[str], trust: Collection[str]) -> list[str]:
+    exact = (
+        " The repo holds the whole training state, so training goes on where it stopped." if REPO_POINT in files else ""
+    )
+    sections = [
+        "## Use it",
+        f"With `zoo`, which rebuilds the env from the zip and runs no code from this repo.{exact}",
+        fenced("bash", snippets.shell_lines(repo_id, trust)),
+        fenced("python", snippets.zoo_lines(repo_id, trust)),
+    ]
+    if trust:
+        sections.append(f"The agent needs {', '.join(map(code, trust))}, which you must be able to import.")
+    if lines := snippets.stock_lines(repo_id, checkpoint.path.name, checkpoint, trust):
+        statistics = f" The agent needs the statistics in {code(STATISTICS)}." if STATISTICS in files else ""
+        sections += [f"With Stable-Baselines3 alone.{statistics}", fenced("python", lines)]
+    return sections
+
+
+def _training(checkpoint: Checkpoint, files: Collection[str]) -> list[str]:
+    manifest = manifest_of(checkpoint)
+    settings = spell_recipe({**checkpoint.hyperparameters, **manifest.recipe})
+    settings |= {"env_kwargs": manifest.env_kwargs or None, "seed": manifest.seed}
+    shown = {key: value for key, value in settings.items() if value not in (None, {}, [], "dict()")}
+    sections = ["## Training"]
+    if CURVE in files:
+        sections.append(f"![Reward during training]({CURVE})")
+    if manifest.parents:
+        sections += ["It descends from, nearest first:", "\n".join(f"1. {_ancestor(p)}" for p in manifest.parents)]
+    sections.append(table(["Hyperparameter", "Value"], [(code(key), code(value)) for key, value in shown.items()]))
+    return sections
+
+
+def _ancestor(parent: dict[str, Any]) -> str:
+    commit, digest, steps = str(parent.get("commit")), str(parent.get("sha256")), _count(parent.get("num_timesteps"))
+    if repo := _repo_of(parent):
+        pinned = f"/tree/{commit}" if COMMIT.fullmatch(commit) else ""
+        text = f"[{code(repo)}](https://huggingface.co/{repo}{pinned})" + (f" at {code(commit[:7])}" if pinned else "")
+    else:  # only the last part of a path, since the rest may name a person
+        text = code(PureWindowsPath(str(parent.get("source"))).name)
+        text += f" (SHA-256 {code(digest[:12])})" if parent.get("sha256") else ""
+    return text + (f", after {steps} steps" if steps else "")
+
+
+def _repo_of(parent: dict[str, Any]) -> str | None:
+    repo = parent.get("repo")
+    return repo if isinstance(repo, str) and is_repo_id(repo) else None
+
+
+def _count(value: object) -> str | None:
+    return f"{value:,}" if isinstance(value, int) else None
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError):
+        return False
+    return True

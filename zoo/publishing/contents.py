@@ -1,0 +1,120 @@
+"""Writing an agent's files as its repo will hold them."""
+
+import json
+import shutil
+import zipfile
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from zoo.agents.migrate import rewrite
+from zoo.checkpoint.manifest import MEMBER
+from zoo.checkpoint.read import Checkpoint, read_checkpoint
+from zoo.checkpoint.replay import read_replay_buffer
+from zoo.checkpoint.statistics import MEMBER as STATISTICS_MEMBER
+from zoo.envs.setup import EnvSetup
+from zoo.envs.spaces import build_space
+from zoo.envs.statistics import write_vecnormalize
+from zoo.errors import ZooError
+from zoo.evaluation.plot import draw_curves
+from zoo.notes import note
+from zoo.publishing import names
+from zoo.publishing.facts import manifest_of
+from zoo.recipes.values import Recipe
+from zoo.recipes.yaml_files import dump_yaml
+from zoo.sources import layout, peek
+from zoo.sources.listing import entries, is_folder
+from zoo.sources.source import Source
+from zoo.training.folder import write_companions
+
+
+def write_agent(
+    checkpoint: Checkpoint, setup: EnvSetup, folder: Path, *, overrides: Recipe | None, trust: Collection[str]
+) -> Checkpoint:
+    """Write the zip to upload, and read it back. One that is old, foreign or changed by a flag is rewritten."""
+    recorded = manifest_of(checkpoint)
+    wanted = replace(recorded, env_id=setup.id, env_kwargs=setup.kwargs, gym_packages=setup.packages)
+    out = folder / names.zip_name(wanted.algorithm, setup.id)
+    members = [member.filename for member in peek.members(checkpoint.path)]
+    whole = MEMBER in members and (checkpoint.statistics is None or STATISTICS_MEMBER in members)
+    if not whole or checkpoint.changes or overrides or wanted != recorded:
+        note(f"{checkpoint.path.name} is rewritten for today's libraries before it is published.")
+        rewrite(replace(checkpoint, manifest=wanted), out, env_id=setup.id, overrides=overrides, trust=trust)
+    elif any(map(_is_state, members)):
+        _copy_without_state(checkpoint.path, out)
+    else:
+        shutil.copyfile(checkpoint.path, out)
+    return read_checkpoint(out)
+
+
+def _is_state(member: str) -> bool:
+    return member.startswith(f"{layout.RESUME_FOLDER}/")
+
+
+def _copy_without_state(point: Path, out: Path) -> None:
+    with zipfile.ZipFile(point) as source, zipfile.ZipFile(out, "w") as target:
+        for member in source.infolist():
+            if not _is_state(member.filename):
+                target.writestr(member, source.read(member))
+
+
+def write_descriptions(agent: Checkpoint, score: dict[str, Any], folder: Path) -> None:
+    """Write what RL Zoo and huggingface_sb3 keep beside a zip."""
+    write_companions(folder, manifest_of(agent))
+    (folder / "env_kwargs.yml").write_text(dump_yaml(manifest_of(agent).env_kwargs), encoding="utf-8")
+    if agent.statistics is not None:
+        observations, actions = (build_space(agent.data[key]) for key in ("observation_space", "action_space"))
+        write_vecnormalize(agent.statistics, observations, actions, folder / names.STATISTICS)
+    results = {
+        "mean_reward": score["mean_reward"],
+        "std_reward": score["std_reward"],
+        "is_deterministic": score["deterministic"],
+        "n_eval_episodes": score["episodes"],
+        "eval_datetime": datetime.now(UTC).isoformat(timespec="seconds"),
+        **{key: score[key] for key in ("env", "mean_length", "success_rate", "seed")},
+    }
+    for name, content in ((names.RESULTS, results), (names.CONFIG, _config(agent))):
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _config(agent: Checkpoint) -> dict[str, Any]:
+    with zipfile.ZipFile(agent.path) as archive:
+        return {**json.loads(archive.read("data")), "system_info": agent.system}
+
+
+def write_history(source: Source, folder: Path) -> None:
+    """Write the run's logs and its learning curve. RL Zoo needs the zip of logs even when it is empty."""
+    logs = source.run_dir or (Path(source.name) if is_folder(Path(source.name)) else None)
+    # A link in someone else's folder could point at any file of ours.
+    held = {path.name: path for path in entries(logs) if path.is_file() and not path.is_symlink()} if logs else {}
+    if layout.METRICS_ZIP in held:
+        shutil.copyfile(held[layout.METRICS_ZIP], folder / layout.METRICS_ZIP)
+    else:
+        with zipfile.ZipFile(
+            folder / layout.METRICS_ZIP, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
+        ) as archive:
+            for name, path in held.items():
+                if name.endswith(("monitor.csv", "evaluations.npz")):
+                    archive.write(path, name)
+    if logs and peek.members(folder / layout.METRICS_ZIP):
+        try:
+            draw_curves([logs], folder / names.CURVE)
+        except ZooError as error:
+            note(f"The card has no learning curve: {error}")
+
+
+def resume_state(source: Source, checkpoint: Checkpoint) -> dict[str, Path]:
+    """What `--resumable` adds to a repo."""
+    point = source.resume_point
+    if point and (point == source.path or read_checkpoint(point).num_timesteps == checkpoint.num_timesteps):
+        return {layout.REPO_POINT: point}
+    if buffer := source.companions.replay_buffer:
+        read_replay_buffer(buffer)  # never publish a pickle that is more than a buffer
+        note(f"{source.name} has no resume point, so only its replay buffer goes with it: a resume won't be exact.")
+        return {names.BUFFER: buffer}
+    raise ZooError(
+        f"{source.name} has no resume point at its last step. Give the folder of a run that `zoo` trained, "
+        "or leave out --resumable: the agent can still be trained on, though not exactly."
+    )

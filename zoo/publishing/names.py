@@ -1,0 +1,36 @@
+"""What the files of an agent's repo are called. RL Zoo and huggingface_sb3 look for these names."""
+
+import re
+
+from zoo.errors import ZooError
+from zoo.sources.address import parse_address
+from zoo.sources.layout import METRICS_ZIP
+from zoo.sources.place import COMPANION_NAMES
+
+CARD = "README.md"
+VIDEO = "replay.mp4"
+CURVE = "learning_curve.png"
+RESULTS = "results.json"
+CONFIG = "config.json"
+STATISTICS = "vec_normalize.pkl"
+BUFFER = "replay_buffer.pkl"
+
+AGENT_FILES = (VIDEO, CURVE, RESULTS, CONFIG, METRICS_ZIP, *COMPANION_NAMES)
+"""Beside the zip and the card, the files that describe one agent. A push writes or removes every one of them."""
+
+
+def zip_name(algorithm: str, env_id: str) -> str:
+    return f"{algorithm}-{re.sub(r'[^A-Za-z0-9_.-]', '-', bare_env(env_id))}.zip"
+
+
+def bare_env(env_id: str) -> str:
+    """An id without the `module:` that registers it."""
+    return env_id.rpartition(":")[2]
+
+
+def target_repo(text: str) -> str:
+    """The id of a repo to write to, which may be given as its URL."""
+    address = parse_address(text)
+    if address.file or address.revision not in (None, "main"):
+        raise ZooError(f"A push goes to the top of a repo's main branch. Give {address.repo_id} alone.")
+    return address.repo_id

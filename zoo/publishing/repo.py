@@ -1,0 +1,101 @@
+"""The repo that an agent goes to: what a push may replace there, and the commit that does it."""
+
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.utils import disable_progress_bars
+
+from zoo.checkpoint.manifest import Manifest
+from zoo.errors import ZooError
+from zoo.files import decode_text
+from zoo.notes import printable
+from zoo.publishing.card import is_ours
+from zoo.publishing.names import AGENT_FILES, CARD, zip_name
+from zoo.sources import layout
+from zoo.sources.client import NoRepoError, NoRevisionError, call
+from zoo.sources.listing import entries
+from zoo.sources.snapshot import Snapshot, fetch_snapshot, worth_a_bar
+
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Occupant:
+    """What a repo holds already that a new agent would take the place of."""
+
+    commit: str | None = None
+    card: str = ""
+    agents: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # the agents, their unzipped copies and their companions
+    others: list[str] = field(default_factory=list)  # zips that stay
+
+
+def survey(repo_id: str, manifest: Manifest | None, *, private: bool, force: bool = False) -> Occupant:
+    """Look at a repo before writing to it, and stop if that would expose an agent or replace other work.
+
+    An agent may replace an earlier push under its own file name, or the agent that it was trained from.
+    """
+    try:
+        snapshot = fetch_snapshot(repo_id, retry=False)
+    except (NoRepoError, NoRevisionError):
+        return Occupant()
+    if private and snapshot.private is False:
+        raise ZooError(f"{repo_id} exists and is public. Make it private in its settings, or choose another name.")
+    if manifest is None:
+        return Occupant(snapshot.commit)
+    card = decode_text((snapshot.download([CARD], retry=False) / CARD).read_bytes()) if CARD in snapshot.sizes else ""
+    name = zip_name(manifest.algorithm, manifest.env_id or "")
+    zips = [entry.path for entry in layout.zips(snapshot.root)]
+    update = is_ours(card) and name in zips
+    agents = [name] if update else zips
+    files = _files_of(snapshot, agents)
+    descends = len(agents) == 1 and any(str(p.get("repo")).lower() == repo_id.lower() for p in manifest.parents)
+    if (lost := [path for path in files if path != layout.REPO_POINT]) and not (update or descends or force):
+        raise ZooError(
+            f"{repo_id} holds other work, which this agent would replace: {listing(lost)}. "
+            "Choose another repo, or use `zoo push --force`; the old files then stay in the repo's history."
+        )
+    return Occupant(snapshot.commit, card, agents, files, [path for path in zips if path not in agents])
+
+
+def _files_of(snapshot: Snapshot, agents: list[str]) -> list[str]:
+    stems = {layout.stem(Path(agent)) for agent in agents}
+    folders = [entry for entry in entries(snapshot.root) if entry.name in stems and entry.is_dir()]
+    copies = [entry.path for folder in folders for entry in entries(folder) if not entry.is_dir()]
+    lowercase = {name.lower() for name in AGENT_FILES}
+    described = [path for path in snapshot.sizes if path.lower() in lowercase]
+    for entry in layout.zips(snapshot.root):
+        if entry.path in agents:
+            found = layout.beside(entry)
+            described += [each.path for each in (found.statistics, found.replay_buffer) if each and not each.is_dir()]
+    return list(dict.fromkeys([*agents, *described, *copies]))
+
+
+def listing(paths: Collection[str]) -> str:
+    more = f" and {len(paths) - _LISTED} more" if len(paths) > _LISTED else ""
+    return printable(", ".join(list(paths)[:_LISTED])) + more
+
+
+def create(repo_id: str, private: bool) -> None:
+    call(
+        lambda: HfApi().create_repo(repo_id, private=private or None, exist_ok=True), repo_id, writing=True, retry=False
+    )
+
+
+def commit(
+    repo_id: str, parent: str | None, files: Mapping[str, Path | BinaryIO], removed: Collection[str], message: str
+) -> str:
+    """Make one commit, unless the repo has moved on from `parent`, and return its hash."""
+    watched = worth_a_bar(sum(file.stat().st_size for file in files.values() if isinstance(file, Path)))
+
+    def send() -> str:
+        operations: list[CommitOperation] = [CommitOperationAdd(*file) for file in files.items()]
+        operations += map(CommitOperationDelete, removed)
+        with nullcontext() if watched else disable_progress_bars():
+            return HfApi().create_commit(repo_id, operations, commit_message=message, parent_commit=parent).oid
+
+    return call(send, repo_id, writing=True, retry=False)

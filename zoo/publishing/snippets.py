@@ -1,0 +1,121 @@
+"""The code on a card. Every value enters it as a literal or a checked name, since readers will run it."""
+
+import ast
+import keyword
+import shlex
+from collections.abc import Collection
+from typing import Any
+
+import gymnasium
+
+from zoo.checkpoint.read import Checkpoint
+from zoo.publishing.facts import manifest_of, uses_her
+from zoo.publishing.names import STATISTICS, bare_env
+from zoo.recipes.algorithms import find_algorithm
+from zoo.recipes.names import import_name
+from zoo.recipes.values import Name
+
+
+class _NotWritable(Exception):
+    """The env needs something that can't be spelt for Stable-Baselines3 alone."""
+
+
+def shell_lines(repo_id: str, trust: Collection[str]) -> list[str]:
+    flags = "".join(f" --trust {shlex.quote(name)}" for name in trust)
+    return [
+        f"zoo eval {repo_id}{flags} --video replay.mp4",
+        f"zoo resume {repo_id}{flags} -n 100000",
+    ]
+
+
+def zoo_lines(repo_id: str, trust: Collection[str]) -> list[str]:
+    arguments = _literal(repo_id) + (f", trust={_literal(list(trust))}" if trust else "")
+    return [
+        "import zoo",
+        "",
+        f"agent = zoo.load({arguments})  # agent.predict takes raw observations",
+        f'print(zoo.evaluate({arguments}, episodes=3)["mean_reward"])',
+    ]
+
+
+def stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collection[str]) -> list[str] | None:
+    """A script that needs no `zoo`; None when the env can't be rebuilt without it."""
+    try:
+        return _stock_lines(repo_id, file, checkpoint, trust)
+    except _NotWritable:
+        return None
+
+
+def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collection[str]) -> list[str]:
+    manifest, imports = manifest_of(checkpoint), set()
+    algorithm, recipe, env_id = find_algorithm(manifest.algorithm), manifest.recipe, manifest.env_id or ""
+
+    def imported(path: str) -> str:
+        module, _, name = _dotted(path).rpartition(".")
+        imports.add(f"from {module} import {name}")
+        return name
+
+    def wrapped(name: Name, arguments: dict[str, Any]) -> str:
+        wrapper = import_name(name.path, trust)
+        return f"env = {imported(f'{wrapper.__module__}.{wrapper.__name__}')}(env{_keywords(arguments)})"
+
+    def from_vec_env(name: str) -> str:
+        return imported(f"stable_baselines3.common.vec_env.{name}")
+
+    download = imported("huggingface_hub.hf_hub_download")
+    body = [f"repo = {_literal(repo_id)}", f"env = gym.make({_literal(env_id)}{_keywords(manifest.env_kwargs)})"]
+    body += [f"env = {imported('stable_baselines3.common.monitor.Monitor')}(env)"]
+    body += [wrapped(*wrapper) for wrapper in recipe.get("env_wrapper") or ()]
+    body += [f"env = {from_vec_env('DummyVecEnv')}([lambda: env])"]
+    body += [wrapped(*wrapper) for wrapper in recipe.get("vec_env_wrapper") or ()]
+    if checkpoint.statistics is not None:
+        body += [f"env = {from_vec_env('VecNormalize')}.load({download}(repo, {_literal(STATISTICS)}), env)"]
+        body += ["env.training = env.norm_reward = False"]
+    if (frames := recipe.get("frame_stack") or 1) != 1:
+        body += [f"env = {from_vec_env('VecFrameStack')}(env, {_literal(frames)})"]
+    body += ["", f"path = {download}(repo, {_literal(file)})"]
+    # Only HER needs an env to load. SB3 then compares bounds too, which change between an env's versions.
+    her = ', env=env, custom_objects={"observation_space": env.observation_space}' if uses_her(checkpoint) else ""
+    body += [f"model = {imported(algorithm.stock_path)}.load(path{her})"]
+    package, masking = "stable_baselines3.common", ""
+    if algorithm.masked:
+        package = "sb3_contrib.common.maskable"
+        masking = f", use_masking={imported(f'{package}.utils.is_masking_supported')}(env)"
+    body += [f"print({imported(f'{package}.evaluation.evaluate_policy')}(model, env, n_eval_episodes=3{masking}))"]
+    registering = [f"import {_dotted(name)}  # registers the env" for name in _packages(env_id, manifest.gym_packages)]
+    return ["import gymnasium as gym", *registering, *sorted(imports), "", *body]
+
+
+def _packages(env_id: str, recorded: Collection[str]) -> list[str]:
+    spec = gymnasium.registry.get(bare_env(env_id))
+    if recorded or ":" in env_id or spec is None:
+        return list(recorded)
+    module = spec.entry_point if isinstance(spec.entry_point, str) else getattr(spec.entry_point, "__module__", "")
+    package = module.partition(":")[0].partition(".")[0]
+    return [] if package == "gymnasium" else [package]
+
+
+def _is_name(text: object) -> bool:
+    return isinstance(text, str) and text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
+def _dotted(path: str) -> str:
+    parts = path.split(".")
+    if parts[0] in ("zoo", "__main__") or not all(map(_is_name, parts)):
+        raise _NotWritable
+    return path
+
+
+def _keywords(arguments: dict[str, Any]) -> str:
+    if not all(map(_is_name, arguments)):
+        raise _NotWritable
+    return "".join(f", {key}={_literal(value)}" for key, value in arguments.items())
+
+
+def _literal(value: Any) -> str:
+    text = ascii(value).replace("`", r"\x60").replace("<", r"\x3c")
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError) as error:
+        raise _NotWritable from error
+    return f'"{text[1:-1]}"' if isinstance(value, str) and '"' not in text else text
