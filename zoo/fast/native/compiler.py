@@ -50,7 +50,7 @@ def _translate(kernel: Callable[..., None], liberties: set[str]) -> tuple[llvm.M
     """A kernel's unoptimised module, and its name there."""
     signature = tuple(_numba_type(parameter.annotation) for parameter in inspect.signature(kernel).parameters.values())
     compiled = numba.njit(signature, fastmath=liberties, **_OPTIONS)(kernel)
-    name = compiled.overloads[signature].fndesc.mangled_name
+    name = compiled.overloads[signature].fndesc.mangled_name  # type: ignore[attr-defined]
     lines = compiled.inspect_llvm(signature).splitlines()
     for i, line in enumerate(lines):
         if line.startswith("define") and name in line:  # promise that the arrays don't overlap

@@ -83,6 +83,9 @@ class _Writer(ir.IRBuilder):
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.call(self.module.globals.get(name) or ir.Function(self.module, kind, name), arguments)
 
+    def prefetch(self, address: Any) -> None:
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
+
     def read(self, address: Any, mask: Any = None) -> Any:
         if mask is None:
             return self.load(address, typ=self.vector, align=4)
@@ -113,6 +116,8 @@ def _multiply_block(w: _Writer, row: Any, column: Any, height: int, vectors: int
     with w.if_then(w.icmp_signed("!=", w.ptrtoint(bias, INT), INT(0))):
         for i, j in cells:
             w.store(w.splat(w.load(w.at(bias, rows[i]), typ=FLOAT)), sums[i, j])
+    for cell in cells:  # the next block's place
+        w.prefetch(w.at(places[cell], height, c_row))
     with w.count(depth) as k:
         right = [w.read(w.at(w.at(w.at(b, k, b_row), column), j * w.width)) for j in range(vectors)]
         for i in range(height):
