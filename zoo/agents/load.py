@@ -129,9 +129,11 @@ def _restore_attributes(model: Any, checkpoint: Checkpoint) -> None:
 
 
 def _action_noise(model: Any, checkpoint: Checkpoint, overrides: Recipe, trust: Collection[str]) -> Any:
-    if given := {key: overrides[key] for key in ("noise_type", "noise_std") if key in overrides}:
-        recipe = {"noise_type": checkpoint.hyperparameters.get("noise_type") or "normal", **given}
-        recipe.setdefault("noise_std", checkpoint.hyperparameters.get("noise_std", 0.1))
+    if given := {key: value for key, value in overrides.items() if key.startswith("noise_")}:
+        saved = {key: value for key, value in checkpoint.hyperparameters.items() if key.startswith("noise_")}
+        recipe = {"noise_type": "normal", **saved, **given}
+        if recipe["noise_type"] and "noise_std" not in recipe:
+            raise ZooError("noise_type needs its noise_std. Add one, such as noise_std:0.1.")
         return model_arguments(recipe, trust, action_space=model.action_space)["action_noise"]
     stored = base_noise(checkpoint.data.get("action_noise"))
     if isinstance(stored, Instance) and (stored.path in NOISES or trusted_as(stored.path, trust)):

@@ -56,7 +56,7 @@ def parse_manifest(raw: bytes, origin: str) -> Manifest:
         raise ZooError(damaged.replace("{}", "it lacks its format or its algorithm"))
     if stored["format"] > FORMAT:
         raise ZooError(f"{origin} has format {stored['format']}, and this zoo reads up to {FORMAT}. Upgrade zoo.")
-    fields = {key: stored[key] for key in _TYPES if stored.get(key) is not None}
+    fields: dict[str, Any] = {key: stored[key] for key in _TYPES if stored.get(key) is not None}
     for key, value in fields.items():
         items = value if isinstance(value, list) else []
         item_type = dict if key == "parents" else str
@@ -65,4 +65,4 @@ def parse_manifest(raw: bytes, origin: str) -> Manifest:
     if fields["algorithm"] not in ALGORITHMS:
         raise ZooError(f"{origin} is for {fields['algorithm'][:80]!r}, an algorithm this zoo lacks. Upgrade zoo.")
     fields["recipe"] = parse_recipe(fields.get("recipe", {}), f"{MEMBER} in {origin}")
-    return Manifest(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+    return Manifest(**fields | {key: tuple(value) for key, value in fields.items() if isinstance(value, list)})

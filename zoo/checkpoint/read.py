@@ -21,7 +21,6 @@ from zoo.checkpoint.inert import Instance, Unknown, is_number, leaves
 from zoo.checkpoint.limits import MAX_DATA_BYTES, MAX_ELEMENTS, MAX_ENVS, LimitError, reading
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.spaces import Space
-from zoo.checkpoint.statistics import Statistics
 from zoo.checkpoint.tensors import Tensor, read_pth
 from zoo.checkpoint.wrong_files import refuse_placeholder
 from zoo.errors import ZooError

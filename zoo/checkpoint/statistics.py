@@ -14,8 +14,10 @@ from zoo.checkpoint.wrong_files import refuse_placeholder
 from zoo.errors import ZooError
 
 MEMBER = "vecnormalize.pkl"
-SETTINGS = {"norm_obs": bool, "norm_reward": bool, "clip_obs": float, "clip_reward": float, "gamma": float}
-SETTINGS["epsilon"] = float
+SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(("norm_obs", "norm_reward"), bool),
+    **dict.fromkeys(("clip_obs", "clip_reward", "gamma", "epsilon"), float),
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""torch's `.pth` files, in the zip format and the older one, read without torch. Values stay on disk until asked for."""
+"""torch's `.pth` files, in the zip format and the older one, read without torch. Values are read when asked for."""
 
 import io
 import math

@@ -82,8 +82,7 @@ class _Reader:
                 given = args[0] if args and isinstance(args[0], list) else []
                 return {_key(key): value for key, value in (*given, *zip(items[::2], items[1::2], strict=True))}
             case "builtins.set" | "builtins.frozenset" | "builtins.list" | "collections.deque":
-                given = args[0] if args and isinstance(args[0], list | tuple) else []
-                return [*given, *items]
+                return [*(args[0] if args and isinstance(args[0], list | tuple) else ()), *items]
             case "_codecs.encode":  # bytes, before protocol 3
                 return args[0].encode("latin-1")
             case "builtins.bytes" | "builtins.bytearray" if not args or isinstance(args[0], bytes):

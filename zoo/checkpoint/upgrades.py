@@ -54,7 +54,7 @@ def holds_bytecode(value: Any) -> bool:
 def train_freq_pair(contents: Contents) -> Changes:
     """0.11: `n_episodes_rollout` was folded into `train_freq`."""
     data = contents.data
-    stored, episodes = data.get("train_freq"), data.pop("n_episodes_rollout", -1)
+    stored, episodes = data.get("train_freq"), data.pop("n_episodes_rollout", None) or -1
     if episodes > 0:
         data["train_freq"] = (episodes, "episode")
         yield f"n_episodes_rollout={episodes} became train_freq=({episodes}, episode)"

@@ -85,7 +85,7 @@ def sde_network(contents: Contents) -> Changes:
 
 def shared_layers(contents: Contents) -> Changes:
     """1.8: on-policy networks lost their shared layers. The actor and the critic each get a copy."""
-    trunk = contents.layers(_TRUNK)
+    trunk = contents.layers(_TRUNK) if contents.stock_policy or contents.before(1, 8) else []
     architecture = contents.policy_kwargs.get("net_arch")
     if not trunk:
         match architecture:

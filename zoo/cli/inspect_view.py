@@ -1,6 +1,6 @@
 """How `zoo inspect` shows a checkpoint's summary, or a table of many."""
 
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Any
 
 from zoo.cli.layout import Line, fields, heading, paragraph, table, text_of, width
@@ -173,6 +173,7 @@ def _parent(generation: int, parent: Summary) -> tuple[str, str]:
 
 def _findings(findings: list[Summary]) -> list[Line]:
     lines = []
-    for finding in findings[:50]:
-        lines += [*paragraph(finding["message"], "  ! ", "warning"), *paragraph(finding["remedy"], "    ")]
+    for remedy, group in groupby(findings[:50], key=lambda finding: finding["remedy"]):
+        lines += [line for finding in group for line in paragraph(finding["message"], "  ! ", "warning")]
+        lines += paragraph(remedy, "    ")
     return lines or [("", "  none")]
