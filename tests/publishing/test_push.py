@@ -249,6 +249,14 @@ def test_unfinished_run_is_published_without_its_state(hub, here, ppo_run, no_di
     assert resolve(REPO, for_training=True).resume_point is None
 
 
+def test_agent_that_lost_its_statistics_is_held_back(hub, here):
+    run = write_files(here / "CartPole-v1_1", rl_zoo_run())
+    (run / "CartPole-v1/vecnormalize.pkl").unlink()
+    with pytest.raises(ZooError, match="statistics are missing"):
+        zoo.push(run, REPO)
+    assert not hub.repos
+
+
 def test_resumable_needs_a_resume_point(lone_zip):
     with pytest.raises(ZooError, match="no resume point"):
         zoo.push(lone_zip, REPO, resumable=True)

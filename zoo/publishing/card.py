@@ -1,6 +1,7 @@
 """The model card. Its text lies between two marks, so that what people write around it outlives the next push."""
 
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
@@ -41,7 +42,7 @@ class Card:
             above, below = "", old_body if keep_foreign else ""
         added = {key: value for key, value in old_metadata.items() if key not in _OUR_KEYS and _is_plain(value)}
         old_tags = added.pop("tags", None)
-        tags = [tag for tag in old_tags if "-v" not in str(tag)] if isinstance(old_tags, list) else []
+        tags = [tag for tag in old_tags if not re.search(r"-v\d+$", str(tag))] if isinstance(old_tags, list) else []
         tags = self.metadata["tags"] + [tag for tag in tags if tag not in self.metadata["tags"]]
         head = yaml.safe_dump({**self.metadata, "tags": tags, **added}, sort_keys=False, width=1000)
         parts = [f"---\n{head}---", above.strip("\n"), BEGIN, self.body, END, below.strip("\n")]

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.setup import require_statistics, setup_for
+from zoo.envs.setup import missing_statistics, setup_for
 from zoo.errors import ZooError
 from zoo.evaluation.evaluate import evaluate_checkpoint
 from zoo.evaluation.video import RenderError
@@ -67,7 +67,8 @@ def push(
         checkpoint = resolved.read()
         state = contents.resume_state(resolved, checkpoint) if resumable else {}
         setup = setup_for(checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages, trust=trust)
-        require_statistics(checkpoint, setup)
+        if checkpoint.lacks_statistics and not force:
+            raise ZooError(f"{missing_statistics(checkpoint)}, or pass --force to publish the agent without them.")
         overrides = parse_recipe(hyperparams, "--hyperparams") if hyperparams else None
         agent = contents.write_agent(checkpoint, setup, folder, overrides=overrides, trust=trust)
         # An agent that goes back to the repo it came from may replace itself there, as its descendants may.

@@ -47,12 +47,13 @@ def stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collecti
 
 
 def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collection[str]) -> list[str]:
-    manifest, imports = manifest_of(checkpoint), set()
+    manifest = manifest_of(checkpoint)
+    imports: dict[str, set[str]] = {}
     algorithm, recipe, env_id = find_algorithm(manifest.algorithm), manifest.recipe, manifest.env_id or ""
 
     def imported(path: str) -> str:
         module, _, name = _dotted(path).rpartition(".")
-        imports.add(f"from {module} import {name}")
+        imports.setdefault(module, set()).add(name)
         return name
 
     def wrapped(name: Name, arguments: dict[str, Any]) -> str:
@@ -83,7 +84,8 @@ def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collect
         masking = f", use_masking={imported(f'{package}.utils.is_masking_supported')}(env)"
     body += [f"print({imported(f'{package}.evaluation.evaluate_policy')}(model, env, n_eval_episodes=3{masking}))"]
     registering = [f"import {_dotted(name)}  # registers the env" for name in _packages(env_id, manifest.gym_packages)]
-    return ["import gymnasium as gym", *registering, *sorted(imports), "", *body]
+    head = [f"from {module} import {', '.join(sorted(imports[module]))}" for module in sorted(imports)]
+    return ["import gymnasium as gym", *registering, *head, "", *body]
 
 
 def _packages(env_id: str, recorded: Collection[str]) -> list[str]:
