@@ -11,8 +11,21 @@ MountainCarContinuous:
   batch_size: 256
   policy_kwargs: dict(net_arch=[400, 300])
 
-Pendulum: &Pendulum
+# Ours: RL Zoo's with a smaller network and a shorter warm-up.
+Pendulum:
   n_timesteps: 20_000
+  gamma: 0.98
+  buffer_size: 200_000
+  learning_starts: 2000
+  noise_type: normal
+  noise_std: 0.1
+  gradient_steps: 1
+  train_freq: 1
+  learning_rate: 0.001
+  policy_kwargs: dict(net_arch=[128, 128])
+
+LunarLanderContinuous: &LunarLanderContinuous
+  n_timesteps: 300_000
   gamma: 0.98
   buffer_size: 200_000
   learning_starts: 10_000
@@ -23,12 +36,8 @@ Pendulum: &Pendulum
   learning_rate: 0.001
   policy_kwargs: dict(net_arch=[400, 300])
 
-LunarLanderContinuous:
-  <<: *Pendulum
-  n_timesteps: 300_000
-
 BipedalWalker:
-  <<: *Pendulum
+  <<: *LunarLanderContinuous
   n_timesteps: 1_000_000
 
 BipedalWalkerHardcore:

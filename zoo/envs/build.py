@@ -60,8 +60,8 @@ def build_env(
         venv = construct(name, setup.trust, venv, **arguments)
     if statistics is not None:
         venv = normalized(venv, statistics, training=training)
-    elif recipe.get("normalize"):
-        venv = _fresh_normalize(venv, recipe, training)
+    elif training and recipe.get("normalize"):
+        venv = _fresh_normalize(venv, recipe)
     if (recipe.get("frame_stack") or 0) > 0:
         if not isinstance(venv.observation_space, spaces.Box | spaces.Dict):
             raise ZooError(f"frame_stack needs Box or Dict observations, and {setup.id} has neither. Remove it.")
@@ -139,11 +139,11 @@ class _ReportEarlyEnds(gym.Wrapper):
         return result
 
 
-def _fresh_normalize(venv: VecEnv, recipe: dict[str, Any], training: bool) -> VecNormalize:
+def _fresh_normalize(venv: VecEnv, recipe: dict[str, Any]) -> VecNormalize:
     settings = dict(recipe["normalize"]) if isinstance(recipe["normalize"], dict) else {}
     if "gamma" in recipe:
         settings.setdefault("gamma", recipe["gamma"])
     try:
-        return VecNormalize(venv, **{**settings, "training": training})
+        return VecNormalize(venv, **settings)
     except (ValueError, TypeError, KeyError) as error:
         raise ZooError(f"Can't normalise this env: {error}. Correct `normalize`, or set it to false.") from None

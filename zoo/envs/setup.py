@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.fit import shape_of
 from zoo.envs.ids import import_packages, resolve_env_id
-from zoo.envs.spaces import build_space
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.known_envs import PROVIDERS, matching_envs, provider_of
@@ -80,10 +78,7 @@ def setup_for(
 
 
 def envs_that_fit(checkpoint: Checkpoint, *, installed: bool = True) -> list[str]:
-    if checkpoint.observation_space is None or checkpoint.action_space is None:
-        return []
-    shapes = [shape_of(build_space(space)) for space in (checkpoint.observation_space, checkpoint.action_space)]
-    return matching_envs(*shapes, installed=installed)
+    return matching_envs(str(checkpoint.observation_space), str(checkpoint.action_space), installed=installed)
 
 
 def ask_for_env(checkpoint: Checkpoint) -> str:
@@ -93,12 +88,8 @@ def ask_for_env(checkpoint: Checkpoint) -> str:
     return f"Its spaces match {', '.join(matches)}. Pass the right one, such as --env {matches[0]}."
 
 
-def require_statistics(checkpoint: Checkpoint, setup: EnvSetup, remedy: str = "") -> None:
-    """Stop when the agent saw normalised observations and their statistics are lost."""
-    settings = setup.recipe.get("normalize")
-    needed = settings.get("norm_obs", True) if isinstance(settings, dict) else settings
-    if needed and checkpoint.statistics is None:
-        raise ZooError(
-            f"{checkpoint.path} was trained on normalised observations, but their statistics are missing. "
-            f"Put the run's vecnormalize.pkl beside it{remedy}."
-        )
+def missing_statistics(checkpoint: Checkpoint) -> str:
+    return (
+        f"{checkpoint.path} was trained with VecNormalize, but its statistics are missing. "
+        "Put the run's vecnormalize.pkl beside it"
+    )

@@ -11,7 +11,7 @@ from zoo.agents.load import load_model
 from zoo.checkpoint.read import Checkpoint
 from zoo.envs.build import EPISODE_CAP, build_env
 from zoo.envs.fit import check_fit
-from zoo.envs.setup import require_statistics, setup_for
+from zoo.envs.setup import missing_statistics, setup_for
 from zoo.errors import ZooError
 from zoo.evaluation.display import prepare_drawing
 from zoo.evaluation.scores import MAX_ENVS, score
@@ -76,7 +76,8 @@ def evaluate_checkpoint(
     check_device(device)
     model = load_model(checkpoint, device=device, trust=trust)
     setup = setup_for(checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages, trust=trust)
-    require_statistics(checkpoint, setup)
+    if checkpoint.lacks_statistics:  # only a note: VecNormalize may have been for the rewards alone
+        note(f"{missing_statistics(checkpoint)}, or expect a poor score.")
     if render:
         prepare_drawing(setup.id, window=True)
     if video:

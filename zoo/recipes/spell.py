@@ -3,7 +3,7 @@
 from typing import Any
 
 from zoo.recipes.expressions import short_name, write_expression
-from zoo.recipes.parse import CLASS_LISTS, names_in
+from zoo.recipes.parse import CLASS_LISTS
 from zoo.recipes.values import Linear, Name, Recipe
 
 
@@ -14,24 +14,25 @@ def spell_recipe(recipe: Recipe) -> dict[str, Any]:
 
 def _spell(key: str, value: Any) -> Any:
     if key in CLASS_LISTS:
-        return [{name.path: _plain(arguments)} if arguments else name.path for name, arguments in value]
-    if isinstance(value, dict) and names_in(value):
+        return [{name.path: plain(arguments)} if arguments else name.path for name, arguments in value]
+    if isinstance(value, dict) and plain(value) != value:  # it holds a class or a tuple
         return write_expression(value)
     if isinstance(value, Name) and key != "policy":
         return short_name(value)
-    return _plain(value)
+    return plain(value)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """`value` with only what YAML and JSON have types for."""
     match value:
         case Linear(start=start, end=0, end_fraction=1):
             return f"lin_{start!r}"
         case Linear(start=start, end=end, end_fraction=fraction):
             return f"lin_{start!r}_{end!r}" + ("" if fraction == 1 else f"_{fraction!r}")
         case dict():
-            return {key: _plain(item) for key, item in value.items()}
+            return {key: plain(item) for key, item in value.items()}
         case list() | tuple():
-            return [_plain(item) for item in value]
+            return [plain(item) for item in value]
     if hasattr(value, "tolist"):  # numpy
         return value.tolist()
     return value if isinstance(value, str | int | float | None) else str(value)

@@ -12,15 +12,16 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from zoo.agents.buffers import close_open_episodes, fill_buffer
 from zoo.agents.build import check_device, check_recipe
 from zoo.agents.load import load_model
+from zoo.agents.loadable import loadable_algorithm
 from zoo.agents.randomness import seed_generators
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.checkpoint.replay import read_replay_buffer
 from zoo.envs.build import build_env, close_env
-from zoo.envs.setup import require_statistics, setup_for
+from zoo.envs.setup import missing_statistics, setup_for
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.recipes.algorithms import ALGORITHMS, find_algorithm
+from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.checks import modernize
 from zoo.recipes.parse import ENV_KEYS, RUN_KEYS, names_in, parse_recipe
 from zoo.sources.resolve import Source, resolve
@@ -62,17 +63,20 @@ def prepare_continuation(
     lock = stack.enter_context(ExitStack())
     start = _find_start(lock, source, load_best)
     checkpoint, point = start.checkpoint, start.point
+    algorithm = loadable_algorithm(checkpoint)
     overrides = modernize(parse_recipe(hyperparams or {}, "--hyperparams"))
     trust = [*trust, *names_in(overrides)]
     env_kwargs = {**(overrides.pop("env_kwargs", None) or {}), **(env_kwargs or {})}
     setup = setup_for(checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages, trust=trust)
     parent = checkpoint.manifest
     assert parent is not None
-    algorithm = ALGORITHMS[parent.algorithm]
     if algo and find_algorithm(algo) != algorithm:
         raise ZooError(f"{source} was trained with {algorithm.name}, not {algo}. Leave --algo out.")
 
-    before = recipe_of(checkpoint, overrides)
+    if checkpoint.lacks_statistics and "normalize" not in overrides:
+        raise ZooError(f"{missing_statistics(checkpoint)}, or start new ones with --hyperparams normalize:true.")
+
+    before = recipe_of(checkpoint)
     done, planned = checkpoint.num_timesteps or 0, checkpoint.total_timesteps or 0
     stop = _stop(source, done, planned, n_timesteps, overrides.pop("n_timesteps", None))
     horizon = max(planned, stop)
@@ -86,8 +90,6 @@ def prepare_continuation(
     recipe = {**before, **overrides, "n_timesteps": horizon}
     recipe["n_envs"] = defaults.env_count(algorithm, recipe)
     schedules.announce(recipe, done=done, stop=stop, horizon=horizon)
-    if "normalize" not in overrides:
-        require_statistics(checkpoint, setup, ", or start new ones with --hyperparams normalize:dict(norm_obs=True)")
 
     reseeded = seed not in (None, -1, parent.seed)
     same_envs = (setup.id, setup.kwargs) == (parent.env_id, parent.env_kwargs) and not overrides.keys() & set(ENV_KEYS)
@@ -162,7 +164,8 @@ def _stop(source: object, done: int, planned: int, more: int | None, total: int 
         raise ZooError(f"n_timesteps must be a whole number, not {total!r}.")
     if done >= (total or planned):
         raise ZooError(
-            f"{source} has finished its run ({done:,} of {total or planned:,} steps). To train on, pass -n, such as -n 100000."
+            f"{source} has finished its run ({done:,} of {total or planned:,} steps). "
+            "To train on, pass -n, such as -n 100000."
         )
     return total or planned
 

@@ -1,5 +1,7 @@
 """What a recipe leaves open, settled from the algorithm and the env."""
 
+import math
+
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -41,9 +43,11 @@ def completed(algorithm: Algorithm, recipe: Recipe, venv: VecEnv, env_id: str) -
     if not (is_goal_space(venv.observation_space) and venv.has_attr("compute_reward")):
         raise ZooError(
             f"HER needs goal observations and a compute_reward(), and {env_id} lacks them here (on EnvPool every env "
-            "does). Use --vec-env dummy, or drop HER with --hyperparams replay_buffer_class:null replay_buffer_kwargs:null."
+            "does). Use --vec-env dummy, or take replay_buffer_class and its kwargs out of the recipe."
         )
     first_episode = (gym.spec(env_id).max_episode_steps or 0) * venv.num_envs
+    if recipe.get("buffer_size", math.inf) < 2 * first_episode:
+        raise ZooError(f"HER needs room for two episodes of each env. Set buffer_size to {2 * first_episode} or more.")
     if recipe.get("learning_starts", 100) < first_episode:
         note(f"learning_starts is raised to {first_episode:,}, since HER can only sample from finished episodes")
         recipe["learning_starts"] = first_episode

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from zoo.checkpoint.manifest import Manifest
 from zoo.errors import ZooError
 from zoo.files import write_text
-from zoo.recipes.spell import spell_recipe
+from zoo.recipes.spell import plain, spell_recipe
 from zoo.recipes.yaml_files import dump_yaml
 
 LOCK = ".lock"
@@ -61,7 +61,7 @@ def write_companions(folder: Path, manifest: Manifest, arguments: Mapping[str, A
     args = {
         "algo": manifest.algorithm,
         "env": manifest.env_id,
-        "env_kwargs": spell_recipe(manifest.env_kwargs) or None,
+        "env_kwargs": plain(manifest.env_kwargs) or None,
         "gym_packages": list(manifest.gym_packages),
         "seed": manifest.seed,
         **(arguments or {}),

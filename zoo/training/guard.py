@@ -46,10 +46,11 @@ class Guard:
         else:
             remedy = "Lower learning_rate, or normalise the observations and rewards"
         lines = [f"Training diverged at step {step:,}: a NaN or infinity first appeared in {where}. {remedy}."]
-        lines += [
-            f"  update at step {at:,}: gradient norm {norm:.4g}, entropy {'n/a' if entropy is None else f'{entropy:.4g}'}"
-            for at, norm, entropy in self.recent
-        ] or ["  No update had finished, so there is no gradient norm or entropy to show."]
+        for at, norm, entropy in self.recent:
+            entropy_text = "" if entropy is None else f", entropy {entropy:.4g}"
+            lines.append(f"  update at step {at:,}: gradient norm {norm:.4g}{entropy_text}")
+        if not self.recent:
+            lines.append("  No update had finished, so there is no gradient norm or entropy to show.")
         return "\n".join(lines)
 
     def _bad_loss(self) -> str | None:

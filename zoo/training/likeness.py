@@ -6,18 +6,18 @@ from dataclasses import replace
 
 from zoo.agents.build import recipe_keys
 from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.upgrades import SCHEDULES
 from zoo.envs.setup import EnvSetup, envs_that_fit, setup_for
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm, find_algorithm
 from zoo.recipes.lookup import split_version
-from zoo.recipes.names import is_allowed
 from zoo.recipes.parse import RUN_KEYS
 from zoo.recipes.values import Recipe
 from zoo.sources.resolve import resolve
 
 
-def recipe_of(checkpoint: Checkpoint, overrides: Recipe) -> Recipe:
+def recipe_of(checkpoint: Checkpoint) -> Recipe:
     """What the zip says of the model, and what its manifest or config.yml says of the run around it."""
     assert checkpoint.manifest is not None
     keys = recipe_keys(ALGORITHMS[checkpoint.manifest.algorithm])
@@ -46,12 +46,15 @@ def likeness(
     if algo and find_algorithm(algo) != algorithm:
         raise ZooError(f"{source} was trained with {algorithm.name}, not {algo}. Leave --algo out.")
 
-    recipe = recipe_of(checkpoint, overrides)
+    recipe = recipe_of(checkpoint)
+    for key in SCHEDULES:
+        if key in checkpoint.data and key not in recipe | overrides:
+            raise ZooError(f"Can't recover the {key} schedule of {source}. Pass --hyperparams {key}:VALUE.")
     if checkpoint.total_timesteps:
         recipe["n_timesteps"] = checkpoint.total_timesteps
     if checkpoint.statistics is not None:
         recipe.setdefault("normalize", True)
-    if is_allowed(str(recipe.get("policy"))) and algorithm.name != "ars":
+    if isinstance(recipe.get("policy"), str) and algorithm.name != "ars":
         del recipe["policy"]  # a stock policy follows from the env, which may be another one
     if recorded and split_version(recorded)[0] != split_version(setup.id)[0] and setup.kwargs:
         note(f"dropped the env arguments {setup.kwargs}, which were for {recorded}")

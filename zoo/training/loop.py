@@ -120,7 +120,10 @@ class _Conductor(BaseCallback):
             self.write_point()
         if self.signals:
             leave_by(self.signals[0])
-        if self.model.use_sde:  # SB3 drew this rollout's noise just before the point, so a resume would miss it
+        self.draw_noise()  # SB3 drew this rollout's just before the point, so a resume would miss it
+
+    def draw_noise(self) -> None:
+        if self.model.use_sde:
             getattr(self.model, "actor", self.model.policy).reset_noise(self.model.n_envs)
 
     def evaluate(self) -> None:
@@ -187,12 +190,9 @@ def carry_out(run: Run, on_point: OnPoint | None = None) -> dict[str, Any]:
             folder = claim_folder(Path(options.log_folder) / run.algorithm.name, env_name(run.setup.id))
             stack.enter_context(locked(folder))
         conductor = _Conductor(run, folder, callbacks, stack, on_point)
-        steps = (
-            f"from step {model.num_timesteps:,} to {run.stop:,}" if model.num_timesteps else f"for {run.stop:,} steps"
-        )
-        say(
-            f"Training {run.algorithm.name} on {run.setup.id} {steps} (seed {run.manifest.seed}, {engine} engine) in {folder}"
-        )
+        span = f"from step {model.num_timesteps:,} to" if model.num_timesteps else "to step"
+        how = f"seed {run.manifest.seed}, {engine} engine"
+        say(f"Training {run.algorithm.name} on {run.setup.id} {span} {run.stop:,} ({how}) in {folder}")
         try:
             _learn(run, conductor)
             final = conductor.finish()
@@ -238,6 +238,7 @@ def _learn(run: Run, conductor: _Conductor) -> None:
             _learn_ars(model, run, conductor, callback)
         else:
             model.learn(remaining, callback, log_interval=None, reset_num_timesteps=False, **extra)  # type: ignore[arg-type]
+            conductor.draw_noise()  # as SB3 would have before the last point, had the run been longer
     except _StopError:
         callback.on_training_end()
     finally:

@@ -35,6 +35,8 @@ def write_point(run: Run, folder: Path, books: dict[str, Any], keep: int = KEPT)
         "buffer": None if buffer is None else state.capture_buffer(buffer),
     }
     path = folder / "resume" / f"{run.model.num_timesteps:012d}.zip"
+    for leftover in folder.glob("**/.partial-*"):  # of a save that was killed; we hold the run's lock
+        leftover.unlink()
     with atomic(path) as partial:
         save_model(run.model, partial, run.manifest)
         pack(tree, partial)

@@ -67,6 +67,7 @@ def restore_episodes(run: Run, episodes: dict[str, Any]) -> str | None:
     for rank, record in enumerate(episodes["records"]):
         if not run.venv.env_method("replay_episode", record, indices=[rank])[0]:
             return f"replaying the open episode of {run.setup.id} gave another observation"
+    run.venv.unwrapped._reset_seeds()  # they were for a first reset, and ARS resets for every candidate
     for name in _LAST:
         setattr(run.model, name, episodes["last"][name])
     if normalize := run.model.get_vec_normalize_env():

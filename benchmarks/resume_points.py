@@ -1,0 +1,61 @@
+"""Time and memory to save and restore a resume point, for HER buffers of two sizes.
+
+python -m benchmarks.resume_points
+"""
+
+import statistics
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from zoo.agents.buffers import fill_buffer, storage
+from zoo.training import points, state
+from zoo.training.fresh import prepare_fresh
+from zoo.training.loop import POINT_SECONDS
+from zoo.training.options import Options
+
+SIZES = (100_000, 1_000_000)
+REPEATS = 5
+
+
+def measure(work: Callable[[], object]) -> str:
+    """The median time, and the peak of memory allocated on top of what the run already holds."""
+    seconds = []
+    for _ in range(REPEATS):
+        began = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - began)
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return f"{statistics.median(seconds):.2f} s | {peak / 1e6:.0f} MB"
+
+
+def row(size: int, folder: Path) -> str:
+    with ExitStack() as stack:
+        run = prepare_fresh(stack, Options(), "sac", "FetchReach", seed=0)
+        run.model._setup_learn(1, None)
+        buffer = run.model.replay_buffer  # type: ignore[attr-defined]
+        chance = np.random.default_rng(0)
+        arrays = {name: chance.random((size, *a.shape[1:]), np.float32) for name, a in storage(buffer).items()}
+        arrays["dones"] = (np.arange(size) % 50 == 49).reshape(-1, 1)
+        fill_buffer(buffer, arrays)
+
+        saving = measure(lambda: points.write_point(run, folder, {}))
+        (path,) = (folder / "resume").iterdir()
+        restoring = measure(lambda: state.restore_buffer(buffer, points.read_point(path)["buffer"]))
+        return f"| {size:,} | {path.stat().st_size / 1e6:.0f} MB | {saving} | {restoring} |"
+
+
+if __name__ == "__main__":
+    print("| transitions | file | save | extra memory | restore | extra memory |\n|--:|--:|--:|--:|--:|--:|")
+    for transitions in SIZES:
+        with tempfile.TemporaryDirectory(dir=".") as scratch:
+            print(row(transitions, Path(scratch)))
+    print(f"Points are at least {POINT_SECONDS:.0f} s apart.")

@@ -1,0 +1,43 @@
+import sys
+from contextlib import closing
+
+import pytest
+
+from zoo import ZooError
+from zoo.envs.build import build_env
+from zoo.envs.fit import shape_of
+from zoo.envs.ids import resolve_env_id
+from zoo.envs.setup import EnvSetup
+from zoo.recipes.known_envs import SPACES, matching_envs
+
+
+@pytest.mark.parametrize(
+    ("typed", "resolved", "retired"),
+    [
+        ("lunarlander", "LunarLander-v3", False),
+        ("CARTPOLE-V0", "CartPole-v0", False),
+        ("FetchReach", "FetchReach-v4", False),
+        ("FetchReach-v1", "FetchReach-v4", True),
+        ("HalfCheetah", "HalfCheetah-v5", False),
+        ("HalfCheetah-v3", "HalfCheetah-v4", True),
+        ("LunarLander-v2", "LunarLander-v3", True),
+        ("Pendulum-v0", "Pendulum-v1", True),
+    ],
+)
+def test_an_id_resolves_to_one_that_runs(typed, resolved, retired, capsys):
+    assert resolve_env_id(typed) == resolved
+    assert ("is retired" in capsys.readouterr().err) == retired
+
+
+def test_a_missing_package_gives_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "panda_gym", None)
+    with pytest.raises(ZooError, match=r"pip install '\.\[panda\]'"):
+        resolve_env_id("PandaNotRegisteredYet")
+
+
+@pytest.mark.parametrize("env_id", SPACES)
+def test_the_table_of_spaces_is_true(env_id):
+    if env_id not in matching_envs(*SPACES[env_id]):
+        pytest.skip("its package isn't installed")
+    with closing(build_env(EnvSetup(resolve_env_id(env_id)))) as venv:
+        assert (shape_of(venv.observation_space), shape_of(venv.action_space)) == SPACES[env_id]
