@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test test-slow lint bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+# The tests of an extra skip without it. `make test-slow` adds the large ones.
+$(VENV)/.dev: $(VENV)/.installed
+	$(INSTALL) --editable '.[dev,onnx,tune]'
+	touch $@
+
+$(VENV)/.extras: $(VENV)/.dev
+	$(INSTALL) --editable '.[envpool,panda,ray]'
+	touch $@
+
+demo: install
+	$(BIN)/zoo train --algo sac --env FetchReach --seed 1
+	run=$$(ls -dt logs/sac/FetchReach-v4_* | head -n 1) && $(BIN)/zoo inspect $$run && $(BIN)/zoo eval $$run --episodes 100
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+test-slow: $(VENV)/.extras
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.extras
+	$(BIN)/python -m benchmarks.run
