@@ -1,0 +1,36 @@
+"""Write an agent as one ONNX graph, from raw observation to env action.
+
+The graph is checked against the agent's own predict before it is written.
+"""
+
+import argparse
+from pathlib import Path
+
+from zoo.cli.options import add_env, add_force, add_json, add_source, add_trust
+from zoo.cli.output import print_json, print_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    parser.add_argument("-o", "--out", type=Path, default="policy.onnx", metavar="FILE", help="default: policy.onnx")
+    for add in (add_env, add_trust, add_force, add_json):
+        add(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from zoo.evaluation.export.export import export
+
+    names = ("env", "env_kwargs", "gym_packages", "trust", "load_best", "force")
+    result = export(args.source, args.out, **{name: getattr(args, name) for name in names})
+    if args.json:
+        print_json(result)
+        return
+    print_text(f"Wrote {result['path']}{', with its observation normalisation' * result['normalized']}")
+    for side in ("input", "output"):
+        for tensor in result[f"{side}s"]:
+            print_text(f"  {side:<6}  {tensor['name']}: {tensor['dtype']}[{', '.join(map(str, tensor['shape']))}]")
+    check = result["check"]
+    nearness = f"to within {check['max_error']:.1e}" if check["max_error"] else "exactly"
+    print_text(f"It matches predict {nearness} on {check['observations'] - check['different_actions']} observations.")
+    if result["wrappers"]:
+        print_text("\n  ".join(["The caller must still apply these wrappers, innermost first:", *result["wrappers"]]))

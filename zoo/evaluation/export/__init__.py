@@ -1,0 +1,1 @@
+"""An agent as one ONNX graph, from raw observation to env action."""
