@@ -1,0 +1,163 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.support.mishaps import mishap, wait_for
+from tests.support.sweeps import QUICK, TINY, weights, written
+
+ROOT = Path(__file__).parents[2]
+
+
+def command(folder, *more, seeds=2, hyperparams=()):
+    what = ["--algo", "ppo", "--env", "CartPole", "--seeds", seeds, "-n", 512, "--hyperparams", *TINY, *hyperparams]
+    return ["sweep", *what, *QUICK, "-f", folder, *more]
+
+
+@pytest.fixture(scope="module")
+def plain(zoo_cli, tmp_path_factory):
+    """Two seeds on two workers, undisturbed."""
+    return zoo_cli(*command(tmp_path_factory.mktemp("sweep"), "--jobs", 2, "--json")).json
+
+
+@pytest.fixture
+def copy(plain, tmp_path):
+    return shutil.copytree(plain["folder"], tmp_path / "sweep")
+
+
+def test_a_sweeps_run_is_the_run_that_train_gives(zoo_cli, plain, tmp_path):
+    what = ["--algo", "ppo", "--env", "CartPole", "-n", 512, "--hyperparams", *TINY, *QUICK, "--num-threads", 1]
+    alone = zoo_cli("train", *what, "--seed", 2, "-f", tmp_path, "--json").json
+    first, second = plain["runs"]
+    assert weights(second["run"]) == weights(alone["run"]) != weights(first["run"])
+    assert second["mean_reward"] == alone["evaluation"]["mean_reward"]
+
+
+def test_the_summary_is_printed_stored_and_drawn(plain):
+    (result,) = plain["results"]
+    assert (result["algorithm"], result["env"], result["seeds"]) == ("ppo", "CartPole-v1", [1, 2])
+    assert result["iqm"] == pytest.approx(sum(result["scores"]) / 2)
+    assert [result["ci_low"], result["ci_high"]] == sorted(result["scores"])
+    assert json.loads(Path(plain["folder"], "summary.json").read_text()) == {**plain, "format": 1}
+    assert Image.open(plain["plot"]).width > 1000
+
+
+def test_more_seeds_extend_a_sweep_and_leave_its_runs_alone(zoo_cli, plain, copy):
+    before = written(copy)
+    outcome = zoo_cli(*command(copy, "--n-jobs", 1, seeds=3))
+    assert outcome.status == 0, outcome.stderr
+    assert before.items() < written(copy).items()
+    assert "3/3" in outcome.stdout
+    assert json.loads((copy / "summary.json").read_text())["results"][0]["scores"][:2] == plain["results"][0]["scores"]
+
+
+def test_a_lost_score_is_read_from_the_finished_run(zoo_cli, plain, copy):
+    (copy / "ppo/CartPole-v1_seed1/scores.json").unlink()
+    before = written(copy)
+    assert zoo_cli(*command(copy, "--json")).json["results"] == plain["results"]
+    assert written(copy) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["-n", 1000], "n_timesteps was 512 and is now 1000"),
+        (["--hyperparams", "gamma:0.5"], "gamma was not given and is now 0.5"),
+        (["--eval-episodes", 3], "--eval-episodes was 2 and is now 3"),
+        (["--env-kwargs", "sutton_barto_reward:True"], "sutton_barto_reward was not given"),
+    ],
+)
+def test_other_settings_are_refused(zoo_cli, copy, flags, complaint):
+    outcome = zoo_cli(*command(copy, *flags, seeds=3))
+    assert outcome.status == 2
+    assert complaint in outcome.stderr
+    assert not (copy / "ppo/CartPole-v1_seed3").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"), [('{"format": 2}', "newer zoo"), ('{"format": 1', "damaged"), (None, "in the way")]
+)
+def test_a_folder_that_cant_be_accounted_for_is_refused(zoo_cli, copy, text, complaint):
+    record = copy / "sweep.json"
+    record.unlink() if text is None else record.write_text(text)
+    outcome = zoo_cli(*command(copy))
+    assert (outcome.status, complaint in outcome.stderr) == (2, True)
+
+
+def test_a_stored_recipe_cant_import_code(zoo_cli, copy):
+    record = json.loads((copy / "sweep.json").read_text())
+    record["experiments"]["ppo/CartPole-v1"]["recipe"]["callback"] = "tests.support.mishaps.Mishap"
+    (copy / "sweep.json").write_text(json.dumps(record))
+    outcome = zoo_cli(*command(copy, seeds=3))
+    assert (outcome.status, "--trust tests.support.mishaps.Mishap" in outcome.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--hyperparams", "gama:0.9"], "Did you mean gamma"),
+        (["--algo", "pop"], "Unknown algorithm"),
+        (["--env", "CartPol"], "Did you mean CartPole"),
+        (["--seeds", "0"], "--seeds takes how many"),
+        (["--jobs", "0"], "--jobs must be 1 or more"),
+    ],
+)
+def test_mistakes_stop_it_before_any_run(zoo_cli, tmp_path, flags, complaint):
+    outcome = zoo_cli(*command(tmp_path, *flags))
+    assert (outcome.status, complaint in outcome.stderr) == (2, True)
+    assert not list(tmp_path.glob("[!.]*"))
+
+
+def test_failures_stop_nothing_else_and_retries_end_where_the_plain_runs_did(zoo_cli, plain, tmp_path):
+    (tmp_path / "raise-1").touch()
+    (tmp_path / "kill-2").touch()
+    flags = ["--algo", "vpg", "--jobs", 1, "--save-freq", 128, "--json"]  # vpg has no batch_size
+    again = command(tmp_path / "sweep", *flags, hyperparams=[mishap(tmp_path, at=300)])
+    outcome = zoo_cli(*again)
+    ppo, vpg = json.loads(outcome.stdout)["results"]
+    assert (outcome.status, "3 of 4 runs failed" in outcome.stderr) == (1, True)
+    assert (ppo["seeds"], ppo["error"], ppo["ci_low"]) == ([2], "RuntimeError: the simulator broke", None)
+    assert (vpg["iqm"], "batch_size" in vpg["error"]) == (None, True)
+    assert (tmp_path / "kill-2.seen").exists()
+
+    (tmp_path / "raise-1").unlink()
+    summary = json.loads(zoo_cli(*again).stdout)
+    assert summary["results"][0] == plain["results"][0]
+    for run, undisturbed in zip(summary["runs"], plain["runs"], strict=True):
+        assert "from step 256" in Path(run["run"], "worker.log").read_text()
+        assert weights(run["run"]) == weights(undisturbed["run"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_runs_and_they_go_on_exactly(zoo_cli, plain, tmp_path, number):
+    (tmp_path / "stall-1").touch()
+    again = [str(word) for word in command(tmp_path / "sweep", "--jobs", 1, hyperparams=[mishap(tmp_path, at=70)])]
+    with subprocess.Popen(
+        [sys.executable, "-m", "zoo", *again],
+        cwd=ROOT,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        wait_for(tmp_path / "stall-1.seen", process)
+        process.send_signal(number)
+        stderr = process.stderr.read()
+    assert (process.returncode, "run the same command again" in stderr) == (128 + number, True)
+    assert "Traceback" not in stderr
+    (point,) = tmp_path.glob("sweep/ppo/*/resume/*.zip")
+    assert 70 < int(point.stem) < 512
+    summary = zoo_cli(*again, "--json").json
+    assert [weights(run["run"]) for run in summary["runs"]] == [weights(run["run"]) for run in plain["runs"]]
+
+
+def test_ray_says_how_to_install_it(zoo_cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delitem(sys.modules, "zoo.sweeps.ray_pool", raising=False)
+    outcome = zoo_cli(*command(tmp_path, "--ray", "auto"))
+    assert (outcome.status, "pip install '.[ray]'" in outcome.stderr) == (2, True)

@@ -1,0 +1,61 @@
+"""What `zoo sweep` and `zoo tune` share: the flags for their runs and workers, and the look of their tables."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zoo.cli.options import add_hyperparams, add_json, add_trust, whole_number
+from zoo.cli.output import print_text
+
+if TYPE_CHECKING:
+    from zoo.sweeps.plans import Settings
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    number: dict[str, Any] = {"type": whole_number, "metavar": "N"}
+    add = parser.add_argument
+    add("-n", "--n-timesteps", **number, help="steps for each run (default: the recipe's)")
+    add_hyperparams(parser)
+    add("-conf", "--conf-file", type=Path, metavar="FILE", help="your own recipes, in RL Zoo's format")
+    add("--preset", metavar="NAME", help="a named variant of the env's recipe")
+    add("--eval-episodes", **number, default=10, help="episodes behind each score (default: 10)")
+    add_trust(parser)
+    add_json(parser)
+
+    how = parser.add_argument_group("workers").add_argument
+    how("-j", "--jobs", "--n-jobs", **number, help="runs at a time (default: as many as the cores allow)")
+    how("--ray", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT or auto")
+    how("--num-threads", **number, default=1, help="threads for each run (default: 1)")
+    how("--device", default="cpu", help="cpu (the default), cuda, ...")
+    how("--engine", type=str.lower, choices=("auto", "fast", "sb3"), default="auto", help="as for zoo train")
+    how("--vec-env", type=str.lower, choices=("dummy", "subproc", "envpool"), help="as for zoo train")
+    how("--save-freq", **number, help="keep a checkpoint, and write a resume point, every N steps")
+
+
+def settings_from(args: argparse.Namespace, **options: Any) -> "Settings":
+    from zoo.agents.build import check_device
+    from zoo.sweeps.plans import Settings
+
+    if not args.ray:
+        check_device(args.device)
+    options |= {name: getattr(args, name) for name in ("eval_episodes", "device", "engine", "vec_env", "save_freq")}
+    what = {name: getattr(args, name) for name in ("n_timesteps", "hyperparams", "conf_file", "preset", "env_kwargs")}
+    options["num_threads"] = max(args.num_threads, 1)
+    return Settings(**what, gym_packages=tuple(args.gym_packages), trust=tuple(args.trust), options=options)
+
+
+def estimate_cells(estimate: dict[str, Any]) -> list[str]:
+    if estimate["iqm"] is None:
+        return ["-", "-"]
+    interval = "-" if estimate["ci_low"] is None else f"{estimate['ci_low']:,.2f} to {estimate['ci_high']:,.2f}"
+    return [f"{estimate['iqm']:,.2f}", interval]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int]) -> None:
+    """Plain columns that are never cut to the terminal's width. Those numbered in `numeric` are set right."""
+    lines = [[str(cell) for cell in row] for row in (header, *rows)]
+    right = set(numeric)
+    forms = [f"{'>' if n in right else '<'}{max(map(len, cells))}" for n, cells in enumerate(zip(*lines, strict=True))]
+    for line in lines:
+        print_text("  ".join(map(format, line, forms)).rstrip())

@@ -1,0 +1,1 @@
+"""Many runs: sweeps over seeds, tuning, and the pools that carry them out."""

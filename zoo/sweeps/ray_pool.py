@@ -1,0 +1,135 @@
+"""Workers on a Ray cluster. No disk is shared: a run's folder travels to its worker and back as a zip.
+
+A worker also posts the folder at each resume point, so that the job of a lost worker goes on from there.
+"""
+
+import io
+import logging
+import os
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from zoo import __version__
+from zoo.errors import FailureError, ZooError
+from zoo.files import atomic
+from zoo.notes import say
+from zoo.sources.layout import resume_points
+from zoo.sweeps.jobs import Job, Report
+from zoo.sweeps.work import work
+
+try:
+    import ray
+    from ray import exceptions
+    from ray.util.queue import Queue
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError:
+    raise ZooError("--ray needs Ray. In zoo's checkout, run: pip install '.[ray]'") from None
+
+_LOSSES = (
+    exceptions.WorkerCrashedError,
+    exceptions.NodeDiedError,
+    exceptions.LocalRayletDiedError,
+    exceptions.ObjectLostError,
+    exceptions.OutOfMemoryError,
+    exceptions.TaskCancelledError,
+)
+_POLL_SECONDS = 0.5
+
+
+class RayPool:
+    def __init__(self, folder: Path, workers: int | None, threads: int, address: str) -> None:
+        self.folder, self._workers, self._threads = folder, workers, threads
+        self._running: dict[Any, Job] = {}
+        _connect(address)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._mailbox = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+        # Ray's own retry would start again from the folder as it was first sent.
+        self._task = ray.remote(num_cpus=threads, max_retries=0)(_work_remotely)
+
+    def has_room(self) -> bool:
+        size = self._workers or max(int(ray.cluster_resources().get("CPU", 0)) // self._threads, 1)
+        return len(self._running) < size
+
+    def start(self, job: Job) -> None:
+        task = self._task.options(num_gpus=int(job.options.get("device", "").startswith("cuda")))
+        self._running[task.remote(job, _pack(self.folder / job.name), self._mailbox, __version__)] = job
+
+    def wait(self) -> tuple[Job, Report]:
+        ended: list[Any] = []
+        try:
+            while not ended:
+                ended, _ = ray.wait(list(self._running), timeout=_POLL_SECONDS)
+                for name, packed in self._mailbox.get_nowait_batch(self._mailbox.size()):
+                    _unpack(packed, self.folder / name)
+        except (exceptions.RayError, ConnectionError) as error:
+            self._running.clear()
+            raise FailureError("The Ray cluster is gone. Start it again, then run the same command.") from error
+        job = self._running.pop(ended[0])
+        try:
+            return job, ray.get(ended[0])
+        except _LOSSES as error:
+            return job, Report(f"its worker was lost ({type(error).__name__})", lost=True)
+        except exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            return job, Report(f"{cause}. Every node needs zoo, and the env's packages.")
+
+    def close(self) -> None:
+        try:
+            if self._running:
+                say("Stopping: each run saves at the end of its rollout. Ctrl-C again stops at once.")
+            for task in self._running:
+                ray.cancel(task, recursive=False)  # it reaches the run as a Ctrl-C
+            while self._running:
+                self.wait()
+        finally:
+            ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    if address.strip().lower() in ("", "local"):
+        raise ZooError("--ray takes the address of a running cluster. Leave it out to train on this machine.")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ZooError(f"Can't join the Ray cluster at {address}: {cause}. Check it with `ray status`.") from None
+
+
+def _work_remotely(job: Job, packed: bytes, mailbox: Queue, version: str) -> Report:
+    from zoo import __version__ as installed
+
+    if installed != version:
+        return Report(f"A node has zoo {installed}, not {version}. Install the same version on every node.")
+    with tempfile.TemporaryDirectory(prefix="zoo-") as scratch:
+        folder = Path(scratch) / job.name
+        _unpack(packed, folder)
+
+        def post(_point: Path | None = None) -> None:
+            mailbox.put((job.name, _pack(folder)))
+
+        report = work(job, folder, post)
+        post()
+    return report
+
+
+def _pack(folder: Path) -> bytes:
+    """A run's files, with only the newest of its resume points."""
+    older = resume_points(folder)[1:] if folder.is_dir() else []
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
+        for path in folder.rglob("*"):
+            if path.is_file() and not path.name.startswith(".") and path not in older:
+                archive.write(path, path.relative_to(folder))
+    return buffer.getvalue()
+
+
+def _unpack(packed: bytes, folder: Path) -> None:
+    """Replace `folder`. The old one goes only once the new one is written."""
+    with atomic(folder) as partial, zipfile.ZipFile(io.BytesIO(packed)) as archive:
+        partial.mkdir()
+        archive.extractall(partial)
+        shutil.rmtree(folder, ignore_errors=True)

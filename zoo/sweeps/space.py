@@ -1,0 +1,147 @@
+"""The search space of a study, as its YAML file declares it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import ZooError
+from zoo.recipes.checks import check_keys
+from zoo.recipes.parse import parse_recipe, parse_value
+from zoo.recipes.spell import spell_recipe
+from zoo.recipes.values import Linear, Recipe
+from zoo.recipes.yaml_files import read_yaml
+
+_EXAMPLE = "such as `learning_rate: {low: 1e-5, high: 1e-2, log: true}` or `batch_size: [32, 64]`"
+_FIELDS = ("low", "high", "log", "step", "type", "choices", "schedule")
+_SYNONYMS = {"min": "low", "max": "high", "values": "choices", "distribution": "type"}
+_TYPES = ("float", "int", "categorical", "uniform", "loguniform")
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = None
+    whole: bool = False
+    linear: bool = False  # the number starts a schedule that falls to 0
+
+    def value(self, drawn: float) -> Any:
+        number = int(drawn) if self.whole else min(max(float(f"{drawn:.6g}"), self.low), self.high)
+        return Linear(number) if self.linear else number
+
+    @property
+    def extremes(self) -> list[Any]:
+        return [self.value(self.low), self.value(self.high)]
+
+
+@dataclass(frozen=True)
+class Choice:
+    choices: list[Any]
+
+    def value(self, drawn: float) -> Any:
+        return self.choices[int(drawn)]
+
+    @property
+    def extremes(self) -> list[Any]:
+        return self.choices
+
+
+Space = dict[str, Range | Choice]
+"""By hyperparameter. A dot reaches inside a mapping, as in `policy_kwargs.net_arch`."""
+
+
+def read_space(path: Path) -> Space:
+    entries = read_yaml(path)
+    if not isinstance(entries, dict):
+        raise ZooError(f"{path} declares no search space. Write a line for each hyperparameter, {_EXAMPLE}.")
+    space: Space = {}
+    for key, entry in _flattened(entries):
+        try:
+            if key in space:
+                raise ZooError("it is declared twice. Keep one.")
+            space[key] = _dimension(key.rpartition(".")[2], entry)
+        except ZooError as error:
+            raise ZooError(f"{path}, {key}: {error}") from None
+    if all(len(dimension.extremes) < 2 for dimension in space.values()):
+        raise ZooError(f"{path} leaves nothing to search. Give a range or several choices, {_EXAMPLE}.")
+    if "n_timesteps" in space:
+        raise ZooError(f"{path} has n_timesteps, but trials are compared at equal steps. Set it with -n.")
+    return dict(sorted(space.items()))
+
+
+def spell_space(space: Space) -> dict[str, Any]:
+    return {key: spell_recipe(vars(dimension)) for key, dimension in space.items()}
+
+
+def with_values(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> Recipe:
+    """The spelt `recipe` with `values` set, keeping the rest of any mapping that a dotted key reaches into."""
+    typed = parse_recipe(recipe, "the recipe")
+    for key, value in values.items():
+        *parents, leaf = key.split(".")
+        holder = typed
+        for parent in parents:
+            holder[parent] = dict(holder[parent]) if isinstance(holder.get(parent), dict) else {}
+            holder = holder[parent]
+        holder[leaf] = value
+    return typed
+
+
+def _flattened(entries: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, entry in entries.items():
+        key = prefix + str(name).strip().lower().replace("-", "_")
+        holds_settings = key.endswith("_kwargs") or key == "normalize"
+        if holds_settings and isinstance(entry, dict) and "choices" not in _fields(entry):
+            yield from _flattened(entry, f"{key}.")
+        else:
+            yield key, entry
+
+
+def _fields(entry: dict[Any, Any]) -> dict[str, Any]:
+    lowered = {str(name).strip().lower(): value for name, value in entry.items()}
+    return {_SYNONYMS.get(name, name): value for name, value in lowered.items()}
+
+
+def _dimension(key: str, entry: Any) -> Range | Choice:
+    if entry is None:
+        raise ZooError(f"it is empty. Give a range or choices, {_EXAMPLE}.")
+    if not isinstance(entry, dict):
+        entry = {"choices": entry if isinstance(entry, list | tuple) else [entry]}
+    fields = _fields(entry)
+    check_keys(fields, _FIELDS, "a range")
+    if "choices" not in fields:
+        return _range(
+            key, {name: parse_value(key if name in ("low", "high") else name, v) for name, v in fields.items()}
+        )
+    if fields.keys() - {"choices", "type"} or not isinstance(fields["choices"], list | tuple) or not fields["choices"]:
+        raise ZooError("choices are a list that stands alone, such as [32, 64].")
+    return Choice([parse_value(key, choice) for choice in fields["choices"]])
+
+
+def _range(key: str, fields: dict[str, Any]) -> Range:
+    kind = str(fields.get("type", "")).lower().replace("_", "").replace("-", "")
+    low, high, step = fields.get("low"), fields.get("high"), fields.get("step")
+    log = fields.get("log", kind == "loguniform")
+    if kind and kind not in _TYPES:
+        raise ZooError(f"its type is {fields['type']!r}. Choose from {', '.join(_TYPES)}, or leave it out.")
+    if not (_is_number(low) and _is_number(high) and low < high):  # type: ignore[operator]
+        raise ZooError(f"a range needs the numbers low and high, with low the smaller, not {low} and {high}.")
+    assert low is not None and high is not None
+    if log not in (True, False) or str(fields.get("schedule", "linear")).lower() != "linear":
+        raise ZooError("log is true or false, and the only schedule is linear.")
+    if log and (low <= 0 or step is not None):
+        raise ZooError("a range with log: true needs a low above 0, and takes no step.")
+    if step is not None and not (_is_number(step) and 0 < step <= high - low):
+        raise ZooError(f"its step is {step}, but must be above 0 and fit between low and high.")
+    # The hyperparameter decides, not the spelling: `gamma: {low: 0, high: 1}` is no choice between 0 and 1.
+    whole = kind == "int" or isinstance(parse_value(key, 1.0), int)
+    if whole and any(number % 1 for number in (low, high, step or 1)):
+        raise ZooError("it takes whole numbers. Correct low, high or step.")
+    number = int if whole else float
+    return Range(number(low), number(high), bool(log), step and number(step), whole, "schedule" in fields)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

@@ -1,0 +1,209 @@
+"""A study: search a space in rounds of trials, confirm the best few on fresh seeds, and write the winner's recipe.
+
+The folder stores only what each trial drew, and the runs. Running again retraces the study through them.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from zoo.agents.build import check_recipe
+from zoo.errors import FailureError, ZooError
+from zoo.files import refuse_overwrite, write_text
+from zoo.notes import say
+from zoo.recipes.algorithms import ALGORITHMS, find_algorithm
+from zoo.recipes.parse import names_in
+from zoo.recipes.spell import spell_recipe
+from zoo.recipes.yaml_files import dump_yaml
+from zoo.sweeps.aggregate import estimate
+from zoo.sweeps.jobs import Job
+from zoo.sweeps.plans import Settings, resolve_envs
+from zoo.sweeps.pools import Pool, open_pool, run_jobs
+from zoo.sweeps.records import opened, require_same, write_record
+from zoo.sweeps.sampler import Trial, draw, should_prune
+from zoo.sweeps.space import Space, read_space, spell_space, with_values
+from zoo.training.folder import env_name
+
+RECORD, SUMMARY, RECIPE = "study.json", "summary.json", "recipe.yml"
+STAGES = (0.25, 0.5, 1.0)  # shares of a trial's steps, after each of which it is scored
+SEEDS_PER_STUDY = 100_000  # trials take the lower half of a study's seeds, confirmations the upper
+
+
+@dataclass(frozen=True)
+class Search:
+    trials: int = 20
+    top: int = 3  # trials to confirm
+    seeds: int = 3  # for each of those
+    seed: int = 0
+    round_size: int = 8  # trials drawn before any of them has a score
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least, most = (0, 2**31 - 1) if name == "seed" else (1, SEEDS_PER_STUDY // 2)
+            if not least <= value <= most:
+                raise ZooError(f"--{name.replace('_', '-')} must be from {least} to {most:,}, not {value}.")
+
+    def run_seed(self, number: int) -> int:
+        return (self.seed * SEEDS_PER_STUDY + number) % 2**31
+
+
+@dataclass(frozen=True)
+class _Study:
+    algorithm: str
+    env: str
+    space: Space
+    search: Search
+    settings: Settings
+    record: dict[str, Any]
+
+    def values(self, trial: Trial) -> dict[str, Any]:
+        return {key: dimension.value(trial.drawn[key]) for key, dimension in self.space.items()}
+
+    def recipe(self, trial: Trial) -> dict[str, Any]:
+        """The trial's whole recipe, as `--conf-file` reads it."""
+        base = {**self.record["recipe"], "env_kwargs": self.record["env_kwargs"]}
+        recipe = with_values(base, self.values(trial))
+        return spell_recipe({key: value for key, value in recipe.items() if key != "env_kwargs" or value})
+
+    def job(self, trial: Trial, name: str, number: int) -> Job:
+        settled = {"recipe": self.recipe(trial), "env_kwargs": {}}
+        return self.settings.job(name, self.algorithm, self.env, self.search.run_seed(number), settled)
+
+
+def tune(
+    algo: str,
+    env: str,
+    space_file: Path,
+    search: Search,
+    settings: Settings,
+    *,
+    folder: Path | None = None,
+    out: Path | None = None,
+    force: bool = False,
+    workers: int | None = None,
+    ray: str | None = None,
+) -> dict[str, Any]:
+    """Carry out what the study in `folder` still lacks, and return what `zoo tune --json` prints."""
+    algorithm, space = find_algorithm(algo).name, read_space(space_file)
+    (env,), settings = resolve_envs([env], settings)
+    own_names = names_in({key: dimension.extremes for key, dimension in space.items()})
+    settings = replace(settings, trust=(*settings.trust, *own_names), options={**settings.options, "eval_freq": -1})
+    folder = folder or Path("logs", "tune", f"{algorithm}-{env_name(env)}")
+    out = out or folder / RECIPE
+    asked = {"--algo": algorithm, "--env": env, "--seed": search.seed, "--round-size": search.round_size}
+    asked |= {"--space": spell_space(space), **settings.asked(env)}
+
+    empty: dict[str, Any] = {"asked": {}, "recipe": {}, "env_kwargs": {}, "drawn": [], "written": []}
+    with opened(folder / RECORD, empty, owns=(SUMMARY, "trials", "confirmations")) as record:
+        if any(folder.glob("trials/*/*.csv")):
+            require_same(record["asked"], asked, f"The study in {folder}")
+        else:
+            record |= {"asked": asked, "drawn": [], **settings.settle(algorithm, env)}
+        _check_space(space, space_file, algorithm, record["recipe"])
+        refuse_overwrite(out, force or (out.is_file() and _digest(out) in record["written"]))
+        study = _Study(algorithm, env, space, search, settings, record)
+        with open_pool(folder, workers, ray, settings.threads) as pool:
+            trials = _search(study, pool)
+            confirmed = _confirm(study, pool, trials)
+        _write_recipe(study, trials[confirmed[0]["trial"]], confirmed[0], out)
+        record["written"] = sorted({*record["written"], _digest(out)})
+        write_record(folder / RECORD, record)
+        summary = {
+            "folder": str(folder),
+            "recipe": str(out),
+            "algorithm": algorithm,
+            "env": env,
+            "best": confirmed[0],
+            "confirmed": confirmed,
+            "trials": [_described(study, trial) for trial in trials],
+        }
+        write_record(folder / SUMMARY, summary)
+    return summary
+
+
+def _check_space(space: Space, path: Path, algorithm: str, recipe: dict[str, Any]) -> None:
+    firsts = {key: dimension.extremes[0] for key, dimension in space.items()}
+    try:
+        for key, dimension in space.items():
+            for value in dimension.extremes:
+                check_recipe(ALGORITHMS[algorithm], with_values(recipe, {**firsts, key: value}))
+    except ZooError as error:
+        raise ZooError(f"{path}: {error}") from None
+
+
+def _search(study: _Study, pool: Pool) -> list[Trial]:
+    search, drawn = study.search, study.record["drawn"]
+    count = max(search.trials, len(drawn))
+    trials: list[Trial] = []
+    for first in range(0, count, search.round_size):
+        for number in range(first, min(first + search.round_size, count)):
+            if number == len(drawn):
+                drawn.append(draw(study.space, trials[:first], trials[first:], search.run_seed(number)))
+            trials.append(Trial(number, drawn[number]))
+        write_record(pool.folder / RECORD, study.record)
+        say(f"Trials {first} to {len(trials) - 1} of {count}, in {pool.folder}")
+        for share in STAGES:
+            _advance(study, pool, trials, share)
+        if all(trial.error for trial in trials):
+            raise FailureError(f"Every trial failed, the first with: {trials[0].error}")
+    return trials
+
+
+def _advance(study: _Study, pool: Pool, trials: list[Trial], share: float) -> None:
+    """Train the running trials to the end of a stage, and prune those that lag."""
+    running = [trial for trial in trials if trial.state == "running"]
+    jobs = [study.job(trial, f"trials/{trial.number}", trial.number) for trial in running]
+    outcomes = run_jobs(pool, [replace(job, stop=math.ceil(job.stop * share)) for job in jobs])
+    for trial, outcome in zip(running, outcomes, strict=True):
+        if outcome.reward is None:
+            trial.state, trial.error = "failed", outcome.error
+            continue
+        trial.scores.append(outcome.reward)
+        if share == 1:
+            trial.state = "complete"
+        elif should_prune(trial, trials[: trial.number]):
+            trial.state = "pruned"
+
+
+def _confirm(study: _Study, pool: Pool, trials: list[Trial]) -> list[dict[str, Any]]:
+    """Train the best trials again, since the best of many scores is partly luck. Return them with the winner first."""
+    complete = [trial for trial in trials if trial.state == "complete"]
+    best = sorted(complete, key=lambda trial: [-score for score in reversed(trial.scores)])[: study.search.top]
+    count = study.search.seeds
+    say(f"Confirming the best {len(best)} on {count} fresh seed{'s' * (count != 1)}")
+    jobs = [
+        study.job(trial, f"confirmations/{trial.number}_{repeat}", SEEDS_PER_STUDY // 2 + repeat)
+        for trial in best
+        for repeat in range(count)
+    ]
+    ended = list(zip(jobs, run_jobs(pool, jobs), strict=True))
+    confirmed = []
+    for place, trial in enumerate(best):
+        scores = {job.seed: out.reward for job, out in ended[place * count :][:count] if out.reward is not None}
+        entry = {"trial": trial.number, "hyperparameters": spell_recipe(study.values(trial))}
+        entry |= {"search_score": trial.scores[-1], "seeds": list(scores), "scores": list(scores.values())}
+        confirmed.append(entry | estimate(list(scores.values())))
+    if not any(entry["scores"] for entry in confirmed):
+        errors = [*(outcome.error for _, outcome in ended), *(trial.error for trial in trials if trial.error)]
+        raise FailureError(f"No trial could be confirmed, so no recipe is written. The first failure: {errors[0]}")
+    return sorted(confirmed, key=lambda entry: (-len(entry["scores"]), -(entry["iqm"] or 0)))
+
+
+def _write_recipe(study: _Study, trial: Trial, confirmed: dict[str, Any], out: Path) -> None:
+    seeds = ", ".join(map(str, confirmed["seeds"]))
+    header = (
+        f"# From zoo tune, for {study.algorithm}: interquartile mean reward {confirmed['iqm']:.2f} on seeds {seeds}\n"
+    )
+    write_text(out, header + dump_yaml({study.env: study.recipe(trial)}))
+
+
+def _described(study: _Study, trial: Trial) -> dict[str, Any]:
+    about = {"trial": trial.number, "seed": study.search.run_seed(trial.number), "state": trial.state}
+    return {**about, "hyperparameters": spell_recipe(study.values(trial)), "scores": trial.scores, "error": trial.error}
+
+
+def _digest(path: Path) -> str:
+    """Tells a recipe that this study wrote, which it may replace, from a file of the user's."""
+    return hashlib.sha256(path.read_bytes()).hexdigest()
