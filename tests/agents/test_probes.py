@@ -5,6 +5,7 @@ import pytest
 import torch
 from sb3_contrib import ARS, QRDQN, TRPO, CrossQ, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.env_util import make_vec_env
 
 from tests.fast.toys import state_of
 from zoo.agents.probes import probed
@@ -31,8 +32,8 @@ ALL = GRADIENT | {"train/entropy"}
 )
 def test_each_algorithm_logs_what_applies_and_learns_as_before(kind, env, arguments, expected):
     policy = "MlpLstmPolicy" if kind is RecurrentPPO else "MlpPolicy"
-    plain = kind(policy, env, seed=0, **arguments).learn(16)
-    model = kind(policy, env, seed=0, **arguments)
+    plain = kind(policy, make_vec_env(env, 1 if kind is ARS else 2), seed=0, **arguments).learn(16)
+    model = kind(policy, make_vec_env(env, 1 if kind is ARS else 2), seed=0, **arguments)
     with probed(model):
         model.learn(16)
     logged = model.logger.name_to_value

@@ -40,11 +40,12 @@ def record_gradients(logger: Logger, sizes: Sequence[tuple[float, float]]) -> No
 
 def rollout_td_error(buffer: Any) -> float:
     """The mean size of a rollout's one-step TD errors, recovered from the advantages that were summed from them."""
-    advantages = buffer.advantages
-    if buffer.generator_ready:  # SB3 has flattened them, env by env
-        advantages = advantages.reshape(buffer.n_envs, -1).T
+    advantages, starts = (
+        table if table.shape == buffer.rewards.shape else table.reshape(buffer.n_envs, -1).T  # flattened, env by env
+        for table in (buffer.advantages, buffer.episode_starts)
+    )
     errors = advantages.copy()
-    errors[:-1] -= buffer.gamma * buffer.gae_lambda * (1 - buffer.episode_starts[1:]) * advantages[1:]
+    errors[:-1] -= buffer.gamma * buffer.gae_lambda * (1 - starts[1:]) * advantages[1:]
     return float(np.abs(errors).mean())
 
 

@@ -18,6 +18,7 @@ from zoo.fast.native.library import address_of
 Arguments = ParamSpec("Arguments")
 
 _ALIGNMENT = 64
+_WANTED = 1  # the mailbox's word that keeps the helper looking for work
 _PATIENCE = 10_000  # times that the helper looks for work before it sleeps: a few milliseconds
 
 
@@ -101,8 +102,8 @@ class Helper:
     """
 
     def __init__(self) -> None:
-        self._mailbox = aligned(_ALIGNMENT // 4)
-        self._wanted = threading.Event()
+        self._mailbox = aligned(_ALIGNMENT // 4).view(np.int64)
+        self._awake = threading.Event()
         self._closed = False
         self._benched_until = 0.0
         self._thread = threading.Thread(target=self._serve, args=(_native("help"),), name="zoo-fast", daemon=True)
@@ -110,26 +111,27 @@ class Helper:
         self._thread.start()
 
     def _serve(self, help_out: Any) -> None:
-        while self._wanted.wait() and not self._closed:
+        while not self._closed:
+            self._awake.wait()
             help_out(self.address, _PATIENCE, _yield_address())
-            self._wanted.clear()
-            if self._closed:
-                return
+            self._awake.clear()
 
     def summon(self, now: float) -> bool:
         if now < self._benched_until:
             return False
-        if not self._wanted.is_set():
-            self._wanted.set()
+        if not self._awake.is_set():
+            self._mailbox[_WANTED] = True
+            self._awake.set()
         return True
 
     def bench(self, now: float, lost: float) -> None:
         """On a busy machine the helper loses its core in mid-lane. Work alone for long enough to make up for that."""
-        self._benched_until = now + min(10 * lost, 1.0)
+        self._benched_until = now + min(30 * lost, 10.0)
+        self._mailbox[_WANTED] = False
 
     def close(self) -> None:
-        self._closed = True
-        self._wanted.set()
+        self._closed, self._mailbox[_WANTED] = True, False
+        self._awake.set()
         self._thread.join()
 
 
@@ -156,5 +158,5 @@ class Plan:
         end = time.perf_counter()
         self._best = min(self._best, end - start)
         lost = end - start - 2.5 * self._best  # working alone takes at most twice as long as the best run
-        if lost > 5e-4:
+        if lost > 1e-3:
             helper.bench(end, lost)

@@ -1,6 +1,7 @@
 ; Runs plans. A lane is a list of calls, each stored as [kernel, number of arguments, arguments...], and ends with 0.
 ; A stage is two lanes that may run at the same time; the second may be null.
 ; The mailbox holds 0 when empty, a lane on offer to the helper thread, or 1 while the helper runs that lane.
+; The word after it is not 0 while the helper is wanted.
 
 define internal void @run_lane(ptr %lane) {
 start:
@@ -75,7 +76,7 @@ end:
   ret void
 }
 
-; The helper thread: runs the lanes on offer, and returns once it has found none `patience` times in a row.
+; The helper thread: runs the lanes on offer, until it is dismissed or has found none `patience` times in a row.
 define void @zoo_help(ptr %mailbox, i64 %patience, ptr %yield) {
 start:
   br label %look
@@ -97,7 +98,11 @@ rest:
   call void %yield()
   %more_misses = add i64 %misses, 1
   %patient = icmp ult i64 %more_misses, %patience
-  br i1 %patient, label %look, label %end
+  %flag_at = getelementptr i64, ptr %mailbox, i64 1
+  %flag = load atomic i64, ptr %flag_at monotonic, align 8
+  %wanted = icmp ne i64 %flag, 0
+  %stay = and i1 %patient, %wanted
+  br i1 %stay, label %look, label %end
 end:
   ret void
 }
