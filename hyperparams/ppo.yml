@@ -57,15 +57,18 @@ Pendulum:
   use_sde: true
   sde_sample_freq: 4
 
+# Ours. RL Zoo's stops near 240; scaled rewards and a decaying rate buy the rest.
 LunarLander: &LunarLander
-  n_timesteps: 1_000_000
+  n_timesteps: 2_000_000
   n_envs: 16
-  n_steps: 1024
-  batch_size: 64
+  normalize: dict(norm_obs=False, norm_reward=True)
+  n_steps: 512
+  batch_size: 256
+  n_epochs: 8
+  learning_rate: lin_0.001
+  gamma: 0.997
   gae_lambda: 0.98
-  gamma: 0.999
-  n_epochs: 4
-  ent_coef: 0.01
+  ent_coef: 0.005
 
 LunarLanderContinuous: *LunarLander
 

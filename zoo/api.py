@@ -39,9 +39,8 @@ def train(
     `eval_freq`, `eval_episodes`, `save_freq`, `video_freq`, `save_replay_buffer`, `tensorboard_log`,
     `push_to`, `private` and `progress`.
     """
-    what = {"n_timesteps": n_timesteps, "seed": seed, "hyperparams": hyperparams, "conf_file": conf_file}
-    what |= {"preset": preset, "like": like, "env_kwargs": env_kwargs, "gym_packages": gym_packages, "trust": trust}
-    return Path(execute(prepare_fresh, {"algo": algo, "env": env, **what}, **options)["run"])
+    what = {name: value for name, value in locals().items() if name != "options"}
+    return Path(execute(prepare_fresh, what, **options)["run"])
 
 
 def resume(
@@ -61,9 +60,8 @@ def resume(
 
     `options` are those of `zoo.train.train`.
     """
-    what = {"n_timesteps": n_timesteps, "seed": seed, "hyperparams": hyperparams, "env": env}
-    what |= {"env_kwargs": env_kwargs, "gym_packages": gym_packages, "trust": trust, "load_best": load_best}
-    return Path(execute(prepare_continuation, {"source": source, **what}, **options)["run"])
+    what = {name: value for name, value in locals().items() if name != "options"}
+    return Path(execute(prepare_continuation, what, **options)["run"])
 
 
 def execute(

@@ -34,6 +34,8 @@ def prepare_drawing(env_id: str, *, window: bool = False) -> None:
             raise RenderError("--render needs a display, and this machine has none. Use --video FILE instead.")
         return
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if not has_display():
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     register(env_id)
     entry_point = gym.spec(env_id).entry_point

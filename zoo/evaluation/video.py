@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -41,7 +42,7 @@ def record_video(
     """Record whole episodes of one env that was built with the `rgb_array` render mode."""
     import imageio_ffmpeg
 
-    fps = venv.metadata.get("render_fps") or 25
+    fps: Any = venv.metadata.get("render_fps") or 25
     with own_randomness(seed), atomic(path) as partial:
         frames = _frames(venv, play(model, venv, seed, deterministic), episodes, ENOUGH_SECONDS * fps)
         first = next(frames)

@@ -82,6 +82,7 @@ def _check_shape(root: yaml.Node) -> None:
 def parse_yaml(text: str, origin: str) -> Any:
     """Parse one YAML document. `origin` names it in messages."""
     text = text.replace("\u00a0", " ").replace("\u200b", "").rstrip("\x1a\x00").expandtabs(4)
+    text = re.sub(r"(?m)^```\w* *$", "", text)  # pasted with its Markdown fence
     try:
         loader = _Loader(text)
         root = loader.get_single_node()

@@ -3,44 +3,35 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.buffers import close_open_episodes, fill_buffer
-from zoo.agents.build import check_device, check_recipe
+from zoo.agents.build import check_device
 from zoo.agents.load import load_model
 from zoo.agents.loadable import loadable_algorithm
 from zoo.agents.randomness import seed_generators
 from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.read import Checkpoint, read_checkpoint
+from zoo.checkpoint.read import Checkpoint
 from zoo.checkpoint.replay import read_replay_buffer
 from zoo.envs.build import build_env, close_env
-from zoo.envs.setup import missing_statistics, setup_for
+from zoo.envs.setup import EnvSetup, setup_for
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.checks import modernize
-from zoo.recipes.parse import ENV_KEYS, RUN_KEYS, names_in, parse_recipe
-from zoo.sources.resolve import Source, resolve
-from zoo.training import defaults, schedules, state
-from zoo.training.folder import LOCK, is_writable, locked
-from zoo.training.likeness import recipe_of
+from zoo.recipes.parse import ENV_KEYS, names_in, parse_recipe
+from zoo.training import state
+from zoo.training.folder import is_writable
 from zoo.training.options import Options
 from zoo.training.packing import loaded
-from zoo.training.points import blamed_on, read_point
+from zoo.training.plan import Plan, make_plan
 from zoo.training.refill import refill
 from zoo.training.run import Run, choose_seed
-
-
-@dataclass(frozen=True)
-class _Start:
-    source: Source
-    checkpoint: Checkpoint
-    point: dict[str, Any] | None  # the source's resume state
-    in_step: bool  # the point was taken with this very checkpoint, not before it
+from zoo.training.start import Start, find_start, parent_record
 
 
 def prepare_continuation(
@@ -61,142 +52,84 @@ def prepare_continuation(
     """Load the agent and rebuild all that can be rebuilt. `stack` closes the env and holds the folder's lock."""
     check_device(options.device)
     lock = stack.enter_context(ExitStack())
-    start = _find_start(lock, source, load_best)
-    checkpoint, point = start.checkpoint, start.point
-    algorithm = loadable_algorithm(checkpoint)
-    overrides = modernize(parse_recipe(hyperparams or {}, "--hyperparams"))
-    trust = [*trust, *names_in(overrides)]
-    env_kwargs = {**(overrides.pop("env_kwargs", None) or {}), **(env_kwargs or {})}
-    setup = setup_for(checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages, trust=trust)
-    parent = checkpoint.manifest
-    assert parent is not None
+    start = find_start(lock, source, load_best)
+    algorithm = loadable_algorithm(start.checkpoint)
     if algo and find_algorithm(algo) != algorithm:
         raise ZooError(f"{source} was trained with {algorithm.name}, not {algo}. Leave --algo out.")
+    overrides = modernize(parse_recipe(hyperparams or {}, "--hyperparams"))
+    env_kwargs = {**(overrides.pop("env_kwargs", None) or {}), **(env_kwargs or {})}
+    trust = [*trust, *names_in(overrides)]
+    setup = setup_for(start.checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages, trust=trust)
+    plan = make_plan(str(source), start.checkpoint, algorithm, overrides, n_timesteps)
+    setup = replace(setup, recipe=plan.recipe)
+    options = replace(options, vec_env=options.vec_env or plan.changes.get("vec_env"))
+    if start.point:
+        with start.reading_point():
+            options = options.inheriting(start.point["run"]["options"])
+    options = replace(options, vec_env=options.vec_env or plan.recipe.get("vec_env", "dummy"))
 
-    if checkpoint.lacks_statistics and "normalize" not in overrides:
-        raise ZooError(f"{missing_statistics(checkpoint)}, or start new ones with --hyperparams normalize:true.")
-
-    before = recipe_of(checkpoint)
-    done, planned = checkpoint.num_timesteps or 0, checkpoint.total_timesteps or 0
-    stop = _stop(source, done, planned, n_timesteps, overrides.pop("n_timesteps", None))
-    horizon = max(planned, stop)
-    overrides = {key: value for key, value in overrides.items() if key not in before or before[key] != value}
-    check_recipe(
-        algorithm, {key: value for key, value in (before | overrides).items() if key in overrides or key in RUN_KEYS}
+    parent = start.checkpoint.manifest
+    assert parent is not None
+    same_envs = (setup.id, setup.kwargs) == (parent.env_id, parent.env_kwargs) and plan.changes.keys().isdisjoint(
+        ENV_KEYS
     )
-    if horizon > planned:
-        stretched = schedules.extended(before | overrides, done=done, planned=planned or horizon, horizon=horizon)
-        overrides |= {k: v for k, v in stretched.items() if k != "exploration_fraction" or k not in overrides}
-    recipe = {**before, **overrides, "n_timesteps": horizon}
-    recipe["n_envs"] = defaults.env_count(algorithm, recipe)
-    schedules.announce(recipe, done=done, stop=stop, horizon=horizon)
+    same_chance = start.in_step and seed in (None, -1, parent.seed)
+    seed = choose_seed(parent.seed if same_chance else seed)
+    model = _load(stack, start.checkpoint, plan, setup, options, seed)
+    run = Run(model, parent, setup, options, plan.horizon, plan.stop, start_steps=plan.done)
 
-    reseeded = seed not in (None, -1, parent.seed)
-    same_envs = (setup.id, setup.kwargs) == (parent.env_id, parent.env_kwargs) and not overrides.keys() & set(ENV_KEYS)
-    keeps_stream = start.in_step and not reseeded
-    seed = parent.seed if keeps_stream and parent.seed is not None else choose_seed(seed)
-    if point:
-        with blamed_on(start.source.resume_point or checkpoint.path):
-            options = options.inheriting(point["run"]["options"])
-    options = replace(options, vec_env=options.vec_env or recipe.get("vec_env", "dummy"))
-    setup = replace(setup, recipe=recipe)
+    folder = start.source.run_dir
+    unchanged = same_chance and same_envs and not plan.changes and not plan.extends
+    if start.point and folder and unchanged and is_writable(folder):
+        with start.reading_point():
+            run.folder, run.books = folder, loaded(start.point["books"])
+            run.id, run.start_steps = start.point["run"]["id"], int(start.point["run"]["start_steps"])
+    else:
+        lock.close()
+        parents = (parent_record(start), *parent.parents)
+        run.manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, plan.recipe, seed, parents)
+    _restore(run, start, same_chance, same_envs)
+    return run
 
-    # Offset, so that envs which start afresh don't play the run's first episodes again.
-    fresh_seed = (seed + done) % 2**31
-    seed_generators(fresh_seed)
-    statistics = checkpoint.statistics if overrides.get("normalize", True) else None
+
+def _load(
+    stack: ExitStack, checkpoint: Checkpoint, plan: Plan, setup: EnvSetup, options: Options, seed: int
+) -> BaseAlgorithm:
+    offset_seed = (seed + plan.done) % 2**31  # envs that start afresh must not play the run's first episodes again
+    seed_generators(offset_seed)
     venv = build_env(
         setup,
-        n_envs=recipe["n_envs"],
-        seed=fresh_seed,
+        n_envs=plan.recipe["n_envs"],
+        seed=offset_seed,
         training=True,
-        statistics=statistics,
+        statistics=checkpoint.statistics if plan.changes.get("normalize", True) else None,
         vec_env=options.vec_env or "dummy",
         threads=options.threads,
     )
     stack.callback(close_env, venv)
-    model_overrides = {k: v for k, v in overrides.items() if k not in RUN_KEYS or k.startswith("noise_")}
-    if model_overrides.keys() & {"noise_type", "noise_std"}:
-        model_overrides |= {"noise_type": recipe.get("noise_type"), "noise_std": recipe.get("noise_std")}
     model = load_model(
-        checkpoint, env=venv, device=options.device, trust=trust, overrides=model_overrides, for_training=True
+        checkpoint, env=venv, device=options.device, trust=setup.trust, overrides=plan.changes, for_training=True
     )
-    model.action_space.seed(fresh_seed)
-
-    run = Run(model, parent, setup, options, horizon, stop, start_steps=done)
-    folder = start.source.run_dir
-    unchanged = keeps_stream and same_envs and not overrides and horizon == planned
-    if point and folder and unchanged and is_writable(folder):
-        with blamed_on(checkpoint.path):
-            run.folder, run.books = folder, loaded(point["books"])
-            run.id, run.start_steps = point["run"]["id"], int(point["run"]["start_steps"])
-    else:
-        lock.close()
-        parents = (_parent(start), *parent.parents)
-        run.manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, recipe, seed, parents)
-        model.seed = seed
-    _restore(run, start, keeps_stream, same_envs)
-    return run
+    model.seed = seed
+    model.action_space.seed(offset_seed)
+    return model
 
 
-def _find_start(lock: ExitStack, source: str | os.PathLike[str], load_best: bool) -> _Start:
-    # Before anything is read: a live run deletes its old points.
-    if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 (it takes any text)
-        folder = Path(source)
-        if ((folder / LOCK).exists() or (folder / "resume").is_dir()) and is_writable(folder):
-            lock.enter_context(locked(folder))
-    found = resolve(source, load_best=load_best, for_training=True)
-    checkpoint = found.read()
-    if found.resume_point is None:
-        return _Start(found, checkpoint, None, in_step=False)
-    saved = read_checkpoint(found.resume_point, found.companions)
-    steps = checkpoint.num_timesteps or 0
-    outdated = steps > (saved.num_timesteps or 0) and steps >= (checkpoint.total_timesteps or 0)
-    return _Start(found, checkpoint if outdated else saved, read_point(found.resume_point), in_step=not outdated)
-
-
-def _stop(source: object, done: int, planned: int, more: int | None, total: int | None) -> int:
-    if more not in (None, -1):
-        if not isinstance(more, int | float) or more < 1:
-            raise ZooError(f"-n must be 1 or more, not {more!r}.")
-        return done + int(more)
-    if not isinstance(total, int | None):
-        raise ZooError(f"n_timesteps must be a whole number, not {total!r}.")
-    if done >= (total or planned):
-        raise ZooError(
-            f"{source} has finished its run ({done:,} of {total or planned:,} steps). "
-            "To train on, pass -n, such as -n 100000."
-        )
-    return total or planned
-
-
-def _parent(start: _Start) -> dict[str, Any]:
-    source, main = start.source, start.source.read()
-    named = main if main.num_timesteps == start.checkpoint.num_timesteps else start.checkpoint
-    path = Path(source.name)
-    return {
-        # The record travels with the agent, so it keeps no more of an absolute path than names the run.
-        "source": Path(*path.parts[1:][-2:]).as_posix() if path.is_absolute() else source.name,
-        "repo": source.repo_id,
-        "commit": source.commit,
-        "sha256": named.sha256(),
-        "num_timesteps": named.num_timesteps,
-    }
-
-
-def _restore(run: Run, start: _Start, keeps_stream: bool, same_envs: bool) -> None:
+def _restore(run: Run, start: Start, same_chance: bool, same_envs: bool) -> None:
+    """Bring back the buffer, the open episodes and the generators, or say why the resume is not exact."""
     model, point = run.model, start.point
     buffer = model.replay_buffer if isinstance(model, OffPolicyAlgorithm) else None
     if point:
-        with blamed_on(start.source.resume_point or start.checkpoint.path):
-            in_place = buffer is None or state.restore_buffer(buffer, point["buffer"])
-            if not keeps_stream:
+        obstacle: str | None
+        with start.reading_point():
+            in_place = buffer is None or (same_envs and state.restore_buffer(buffer, point["buffer"]))
+            if not same_chance:
                 obstacle = "it has another seed" if start.in_step else "its resume point is older than its checkpoint"
-            elif not same_envs or len(point["episodes"].get("records", range(model.n_envs))) != model.n_envs:
+            elif not same_envs or start.checkpoint.data.get("n_envs") != model.n_envs:
                 obstacle = "the envs have changed"
             else:
                 obstacle = state.restore_episodes(run, point["episodes"]) if in_place else "the buffer has changed"
-            if keeps_stream:
+            if same_chance:
                 run.chance = loaded(point["chance"]) | ({"noise": []} if obstacle else {})
                 state.restore_chance(model, run.chance)  # once here, to blame the file if it is malformed
         if obstacle:

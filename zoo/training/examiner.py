@@ -77,7 +77,7 @@ class Examiner:
                 self._envs[render_mode] = build_env(
                     self.run.setup,
                     n_envs=1 if render_mode else min(self.episodes, MAX_ENVS),
-                    statistics=trained and statistics_of(trained),
+                    statistics=statistics_of(trained) if trained else None,
                     render_mode=render_mode,
                 )
         frozen = layer(self._envs[render_mode], VecNormalize)
@@ -92,7 +92,10 @@ class Examiner:
             path.unlink(missing_ok=True)
             return
         scores = self.history.values()
-        columns = {"results": [s.rewards for s in scores], "ep_lengths": [s.lengths for s in scores]}
+        columns: dict[str, list[Any]] = {
+            "results": [s.rewards for s in scores],
+            "ep_lengths": [s.lengths for s in scores],
+        }
         if any(s.successes for s in scores):
             columns["successes"] = [s.successes for s in scores]
         arrays: dict[str, Any] = {name: _rectangle(rows) for name, rows in columns.items()}

@@ -124,7 +124,8 @@ class _Conductor(BaseCallback):
 
     def draw_noise(self) -> None:
         if self.model.use_sde:
-            getattr(self.model, "actor", self.model.policy).reset_noise(self.model.n_envs)
+            policy: Any = self.model.policy
+            policy.reset_noise(self.model.n_envs)
 
     def evaluate(self) -> None:
         if self.row_due:  # two evaluations within one rollout

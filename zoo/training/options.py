@@ -51,7 +51,8 @@ class Options:
         return {name: getattr(self, name) for name in _LASTING}
 
     def inheriting(self, lasting: dict[str, Any]) -> "Options":
-        return replace(self, **{name: lasting.get(name) for name in _LASTING if getattr(self, name) is None})
+        unset: dict[str, Any] = {name: lasting.get(name) for name in _LASTING if getattr(self, name) is None}
+        return replace(self, **unset)
 
 
 _LASTING = (

@@ -18,9 +18,7 @@ def refill(model: OffPolicyAlgorithm) -> None:
     wanted = min(max(model.num_timesteps // 10, LEAST), MOST, model.num_timesteps, model.buffer_size)
     if wanted == 0:
         return
-    note(
-        f"the source has no replay buffer, so the loaded policy plays {wanted:,} steps to refill one before any update"
-    )
+    note(f"there is no saved buffer, so the loaded policy plays {wanted:,} steps to refill one before any update")
     normalize = model.get_vec_normalize_env()
     if normalize:
         normalize.training = False
@@ -37,6 +35,6 @@ def refill(model: OffPolicyAlgorithm) -> None:
         model._store_transition(buffer, stored_actions, observations, rewards, dones, infos)
         if noise is not None and dones.any():
             noise.reset(**({"indices": dones.nonzero()[0]} if venv.num_envs > 1 else {}))
-        steps, can_sample = steps + 1, can_sample or dones.any()
+        steps, can_sample = steps + 1, can_sample or bool(dones.any())
     if normalize:
         normalize.training = True
