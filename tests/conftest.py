@@ -12,7 +12,7 @@ from zoo.cli.main import main
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test workers run side by side
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 ROOT = Path(__file__).parent.parent
-pytest_plugins = ["tests.support.hub_fixture"] if (ROOT / "tests/support/hub_fixture.py").exists() else []
+pytest_plugins = ["tests.support.hub_fixture"]
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import argparse
 import errno
 import importlib
-import importlib.util
 import signal
 import sys
 from collections.abc import Sequence
@@ -43,8 +42,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"zoo {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in [argv[0]] if argv and argv[0] in COMMANDS else COMMANDS:
-        if not importlib.util.find_spec(f"zoo.cli.{name}"):
-            continue
         module = importlib.import_module(f"zoo.cli.{name}")
         about = (module.__doc__ or "").strip()
         command = commands.add_parser(

@@ -4,6 +4,7 @@ import hashlib
 import zipfile
 from pathlib import Path
 
+from zoo.checkpoint.zips import check_sizes, open_zip
 from zoo.files import decode_text
 from zoo.sources.layout import RESUME_FOLDER
 
@@ -23,7 +24,7 @@ def opening(path: Path) -> str:
 def members(path: Path) -> list[zipfile.ZipInfo]:
     """A zip's members; none when it doesn't open."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, open_zip(file) as archive:
             return archive.infolist()
     except Exception:  # zipfile has no one error for a damaged file
         return []
@@ -44,7 +45,8 @@ def is_other_zip(path: Path) -> bool:
 def is_intact(path: Path, *, with_state: bool) -> bool:
     """Whether a resume point's members match their checksums. Its training state can be large, so that is optional."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, open_zip(file) as archive:
+            check_sizes(archive.infolist(), path.stat().st_size)
             for name in archive.namelist():
                 if with_state or not name.startswith(f"{RESUME_FOLDER}/"):
                     with archive.open(name) as member:
