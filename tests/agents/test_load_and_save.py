@@ -4,6 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from stable_baselines3 import PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
@@ -132,6 +133,26 @@ def test_predict_normalises_each_stacked_frame(tmp_path):
     normalized = VecNormalize(make_vec_env("Pendulum-v1"))
     model = PPO("MlpPolicy", VecFrameStack(normalized, 2), n_steps=16, batch_size=8, n_epochs=1).learn(16)
     save_model(model, tmp_path / "m.zip", Manifest("ppo"))
-    frames = np.array([[0.3, -0.2, 1.0], [0.1, 0.4, -2.0]], np.float32)
-    wanted = model.predict(normalized.normalize_obs(frames).flatten(), deterministic=True)[0]
-    assert zoo.load(tmp_path / "m.zip").predict(frames.flatten(), deterministic=True)[0] == wanted
+    agent, (earlier, latest) = zoo.load(tmp_path / "m.zip"), np.array([[0.3, -0.2, 1.0], [0.1, 0.4, -2.0]], np.float32)
+    for raw, seen in ((earlier, normalized.normalize_obs(earlier)), (np.zeros(3), np.zeros(3))):  # then the padding
+        wanted = model.predict(np.concatenate([seen, normalized.normalize_obs(latest)]), deterministic=True)[0]
+        assert agent.predict(np.concatenate([raw, latest]), deterministic=True)[0] == wanted
+    with pytest.raises(zoo.ZooError, match="observations of shape"):
+        agent.predict(np.zeros(4))
+
+
+def test_settings_that_only_old_releases_took_still_load(tmp_path):
+    box = spaces.Box(-1, 1, (2,))
+    box.low[0], box._shape = 5, (4,)
+    upside_down = spaces.Box(-1, 1, (4,))
+    upside_down.low[0] = 5
+    for space in (box, upside_down):
+        path = changed(tmp_path / "m.zip", observation_space=pickled(space), batch_size=None, n_envs=2.0)
+        model = zoo.load(path).model
+        assert (model.observation_space.shape, model.batch_size, model.n_envs) == ((4,), None, 2)
+    assert model.observation_space == upside_down
+
+
+def test_a_learning_rate_that_was_changed_behind_sb3s_back_is_noted(tmp_path):
+    upgrades = zoo.inspect(changed(tmp_path / "m.zip", learning_rate=0.5))["upgrades"]
+    assert any("dropped lr_schedule (linear from 0.001 to 0) for learning_rate (0.5)" in text for text in upgrades)

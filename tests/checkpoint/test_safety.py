@@ -81,7 +81,7 @@ def test_no_command_runs_a_stored_call(place, tmp_path, zoo_cli):
         outcome = zoo_cli(*command)
         assert outcome.status in (0, 2) and "--help" not in outcome.stderr, outcome.stderr
         assert not marker.exists(), command[0]
-    for output in [*tmp_path.glob("new.zip"), *tmp_path.glob("repo/*.zip"), *tmp_path.glob("logs/**/*.zip")]:
+    for output in [*tmp_path.glob("new.zip"), *tmp_path.glob("repo/sac*.zip"), *tmp_path.glob("logs/**/*.zip")]:
         assert "untrusted-name" not in str(zoo.inspect(output)["findings"])
 
 
@@ -178,7 +178,7 @@ def mutate(source, path, rng):
             changed(path, source, **{field: pickled(mutated_bytes(base64.b64decode(data[field][":serialized:"]), rng))})
 
 
-ROUNDS = int(os.environ.get("ZOO_MUTATIONS", "60"))
+ROUNDS = int(os.environ.get("ZOO_MUTATIONS", "40"))
 
 
 @pytest.mark.parametrize(

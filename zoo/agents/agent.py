@@ -61,11 +61,15 @@ def load(
 
 
 def _normalized(observation: Any, moments: Moments, statistics: Statistics) -> np.ndarray:
-    values, mean, deviation = np.asarray(observation), moments.mean, np.sqrt(moments.var + statistics.epsilon)
-    if mean.ndim and values.ndim and values.shape[-1] % max(mean.shape[-1], 1) == 0:
-        # Frames are stacked along the last axis, and were normalised one by one before that.
-        frames = values.shape[-1] // max(mean.shape[-1], 1)
-        mean, deviation = np.tile(mean, frames), np.tile(deviation, frames)
-    if values.shape[max(0, values.ndim - mean.ndim) :] != mean.shape:
-        raise ZooError(f"This agent takes observations of shape {moments.mean.shape}, not {values.shape}.")
-    return np.clip((values - mean) / deviation, -statistics.clip_obs, statistics.clip_obs).astype(np.float32)
+    """In training, frames were normalised one by one, then stacked along the last axis behind a padding of zeros."""
+    values, shape = np.asarray(observation), moments.mean.shape
+    count = values.shape[-1] // shape[-1] if values.ndim and shape and shape[-1] else 1
+    frames = np.split(values, count, axis=-1) if count > 1 and values.shape[-1] % count == 0 else [values]
+    if frames[0].shape[max(0, values.ndim - len(shape)) :] != shape:
+        raise ZooError(f"This agent takes observations of shape {shape}, not {values.shape}.")
+    deviation, limit = np.sqrt(moments.var + statistics.epsilon), statistics.clip_obs
+    scaled = (np.clip((frame - moments.mean) / deviation, -limit, limit) for frame in frames)
+    *earlier, newest = (frame.astype(np.float32) for frame in scaled)
+    axes = tuple(range(-len(shape), 0))
+    padded = [done * raw.any(axis=axes, keepdims=True) for done, raw in zip(earlier, frames, strict=False)]
+    return np.concatenate([*padded, newest], axis=-1) if padded else newest

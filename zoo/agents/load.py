@@ -58,7 +58,10 @@ def load_model(
     with _building(checkpoint), torch.random.fork_rng(devices=[]):
         model_class = algorithm_class(loadable_algorithm(checkpoint), arguments)
         real = revive(arguments | dict.fromkeys(missing, 1.0), trust)
+        # Old releases took batch sizes that today's PPO refuses when it is built, but not when it is loaded.
+        odd = {"batch_size": real.pop("batch_size")} if real.get("batch_size", 2) in (None, 1) else {}
         model = model_class(env=None, device=device, _init_setup_model=False, **real)
+        vars(model).update(odd)
         _set_spaces(model, checkpoint, env)
         _restore_attributes(model, checkpoint)
         model.action_noise = _action_noise(model, checkpoint, overrides, trust)

@@ -51,9 +51,11 @@ def load_weights(model: Any, checkpoint: Checkpoint, overrides: Recipe) -> None:
         if problem := check(target, checkpoint.states[name]):
             raise _misfit(checkpoint, f"in {name}.pth, {problem}")
         states[name] = revive(checkpoint.states[name], ())
-        if new_optimizer and name.endswith(".optimizer"):
-            for group in states[name]["param_groups"]:
+        for group in states[name]["param_groups"] if check is _check_optimizer else ():
+            if new_optimizer and name.endswith(".optimizer"):
                 group.update(model.policy.optimizer_kwargs)
+            if group.get("capturable") and model.device.type == "cpu":  # torch allows it only on a GPU
+                group["capturable"] = False
     model.set_parameters(states, exact_match=True, device=model.device)
     _load_variables(model, checkpoint, [name for name in variable_names if name not in fresh])
     for name in checkpoint.states.keys() - {*state_names, *fresh, "pytorch_variables"}:

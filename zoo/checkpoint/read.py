@@ -188,8 +188,11 @@ def _check_declared(checkpoint: Checkpoint) -> None:
         raise ValueError(f"its policy_kwargs is {str(arguments)[:80]}, not a dict")
     if any(is_number(width) and width > MAX_ELEMENTS for width in leaves(arguments.get("net_arch"))):
         raise LimitError(f"its net_arch declares a layer wider than the limit of {MAX_ELEMENTS:,}")
+    for key in ("n_envs", "n_steps", "n_epochs", "batch_size", "buffer_size", "gradient_steps"):
+        if isinstance(data.get(key), float) and data[key].is_integer():
+            data[key] = int(data[key])
     if "n_envs" in data and (type(data["n_envs"]) is not int or data["n_envs"] < 1):
-        raise ValueError("its n_envs is not a number of envs")
+        raise ValueError(f"its n_envs is {data['n_envs']!r:.40}, not a number of envs")
     if data.get("n_envs", 1) > MAX_ENVS:
         raise LimitError(f"it declares {data['n_envs']:,} envs, over the limit of {MAX_ENVS:,}")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint.inert import Instance, Unknown, leaves
-from zoo.checkpoint.limits import MAX_ELEMENTS, LimitError
+from zoo.checkpoint.limits import MAX_ELEMENTS, MB, LimitError
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +59,11 @@ def read_space(stored: Any) -> Space | Unknown:
     shape = state.get("_shape", state.get("shape"))
     if "low" in state and "high" in state:
         low, high = _numbers(state["low"]), _numbers(state["high"])
-        if low.shape != high.shape or (shape is not None and tuple(shape) != low.shape):
-            raise LimitError(f"a Box in it declares the shape {str(shape)[:80]}, but stores bounds of {low.shape}")
+        shape = low.shape if shape is None else tuple(int(size) for size in _numbers(shape).reshape(-1)[:33])
+        if not low.shape == high.shape == shape:  # a wrapper changed the shape alone, and the policy went by that
+            if math.prod(shape) > 10 * MB:
+                raise LimitError(f"a Box in it declares the shape {shape}, but stores bounds of {low.shape}")
+            low, high = np.full(shape, low.min()), np.full(shape, high.max())
         dtype = state["dtype"] if isinstance(state.get("dtype"), np.dtype) else low.dtype
         with np.errstate(all="ignore"):
             return _checked(Space("Box", _numbers(low.astype(dtype, copy=False)), high.astype(dtype, copy=False)))

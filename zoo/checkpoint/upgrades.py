@@ -33,15 +33,20 @@ def gymnasium_spaces(contents: Contents) -> Changes:
 def schedules_as_data(contents: Contents) -> Changes:
     """2.7: schedule classes replaced pickled closures."""
     data = contents.data
-    for key, old_key in (("learning_rate", "lr_schedule"), ("delta_std", "delta_std_schedule")):
-        if old_key in data:
-            data.setdefault(key, data.pop(old_key))
+    in_use = data.pop("lr_schedule", Unknown("it is not in the file"))
+    if data.get("learning_rate") is None:
+        data["learning_rate"] = in_use
+    if "delta_std_schedule" in data:
+        data["delta_std"] = data.pop("delta_std_schedule")
     data.pop("exploration_schedule", None)  # SB3 always rebuilds it from the three exploration_ values
     for key in SCHEDULES:
         if (stored := data.get(key)) is not None:
             data[key] = schedule = read_schedule(stored)
             if isinstance(schedule, float | Linear) and holds_bytecode(stored):
                 yield f"{key} was stored as bytecode, and is now data: {schedule}"
+    declared, in_use = data["learning_rate"], read_schedule(in_use)
+    if declared != in_use and all(isinstance(rate, float | Linear) for rate in (declared, in_use)):
+        yield f"dropped lr_schedule ({in_use}) for learning_rate ({declared}), as SB3's own load does"
 
 
 def holds_bytecode(value: Any) -> bool:
@@ -71,7 +76,9 @@ def her_settings(contents: Contents) -> Changes:
     if not isinstance(settings, dict):
         return
     if (strategy := _enum_value(settings.get("goal_selection_strategy"))) is not None:
-        settings["goal_selection_strategy"] = _STRATEGIES[strategy] if isinstance(strategy, int) else strategy.lower()
+        settings["goal_selection_strategy"] = (
+            _STRATEGIES[strategy] if isinstance(strategy, int) else strategy.strip().lower()
+        )
     if str(contents.data.get("replay_buffer_class")).endswith(".HerReplayBuffer"):
         settings.pop("env", None)
         if retired := [f"{k}={settings.pop(k)}" for k in ("online_sampling", "max_episode_length") if k in settings]:
@@ -94,9 +101,10 @@ def frugal_buffer(contents: Contents) -> Changes:
 
 
 def target_update_interval(contents: Contents) -> Changes:
-    """1.4 to 1.8: DQN stored the interval already divided by the number of envs."""
+    """DQN before 2.0, and QR-DQN from 2.0 to 2.3, stored the interval already divided by the number of envs."""
     data = contents.data
-    if contents.algorithm in ("dqn", "qrdqn") and data.get("n_envs", 1) > 1 and contents.before(2, 0):
+    divided = {"dqn": contents.before(2, 0), "qrdqn": contents.before(2, 4) and not contents.before(2, 0)}
+    if divided.get(str(contents.algorithm)) and data.get("n_envs", 1) > 1:
         data["target_update_interval"] *= data["n_envs"]
         yield f"target_update_interval now counts the steps of all envs: {data['target_update_interval']}"
 

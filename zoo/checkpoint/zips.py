@@ -9,7 +9,7 @@ from typing import IO, Any
 from zoo.checkpoint.limits import MAX_MEMBER_BYTES, MAX_MEMBERS, MAX_RATIO, RATIO_APPLIES_FROM, LimitError, size_text
 
 _END_RECORD = b"PK\x05\x06"
-_MAX_TABLE_BYTES = 400 * MAX_MEMBERS
+_MAX_TABLE_BYTES = 200 * MAX_MEMBERS
 
 
 class Window(io.RawIOBase):
@@ -49,10 +49,10 @@ def open_zip(file: IO[bytes]) -> zipfile.ZipFile:
     file.seek(max(0, size - 66_000))
     tail = file.read()
     end, end64 = tail.rfind(_END_RECORD), tail.rfind(b"PK\x06\x06")
-    table_bytes = int.from_bytes(tail[end + 12 : end + 16], "little") if end >= 0 else 0
+    count, table_bytes = struct.unpack_from("<HL", tail, end + 10) if 0 <= end <= len(tail) - 22 else (0, 0)
     if 0 <= end64 == end - 76:
-        table_bytes = int.from_bytes(tail[end64 + 40 : end64 + 48], "little")
-    if table_bytes <= _MAX_TABLE_BYTES or table_bytes > size:  # zipfile reports the second as damage
+        count, table_bytes = struct.unpack_from("<QQ", tail, end64 + 32)
+    if table_bytes > size or (count <= MAX_MEMBERS and table_bytes <= _MAX_TABLE_BYTES):  # the first is mere damage
         archive = zipfile.ZipFile(file)
         if len(archive.infolist()) <= MAX_MEMBERS:
             return archive

@@ -1,11 +1,12 @@
 """Aligned text for a terminal. Every cell is escaped, since much of it comes from other people's files."""
 
 import shutil
+import sys
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from zoo.cli.output import console
+from zoo.cli.output import console, print_text
 from zoo.notes import printable
 
 _STYLES = {"title": "bold", "heading": "bold cyan", "warning": "yellow"}
@@ -14,6 +15,9 @@ Line = tuple[str, str]  # a style, or "", and the text
 
 def show(lines: Iterable[Line]) -> None:
     """Colour is for terminals; a pipe gets the same text without it."""
+    if not sys.stderr.isatty():  # nobody is watching, and rich takes a tenth of `inspect`'s time to import
+        print_text("\n".join(printable(text) for _, text in lines))
+        return
     screen = console()
     for style, text in lines:
         screen.print(printable(text), style=_STYLES.get(style), soft_wrap=True)

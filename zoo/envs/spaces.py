@@ -21,7 +21,7 @@ def build_space(space: Space) -> spaces.Space:
 def _build(space: Space) -> spaces.Space:
     match space.kind:
         case "Box":
-            return spaces.Box(space.low.copy(), space.high.copy(), dtype=space.low.dtype.type)
+            return _box(space.low.copy(), space.high.copy())
         case "Discrete":
             return spaces.Discrete(int(space.counts), start=int(space.low))
         case "MultiDiscrete":
@@ -31,6 +31,14 @@ def _build(space: Space) -> spaces.Space:
         case "Tuple":
             return spaces.Tuple([_build(part) for part in space.spaces.values()])
     return spaces.Dict([(key, _build(part)) for key, part in space.spaces.items()])  # a list keeps its order
+
+
+def _box(low: np.ndarray, high: np.ndarray) -> spaces.Box:
+    """gym took bounds that Gymnasium refuses, such as NaN or a `low` above `high`, and actions depend on them."""
+    valid = low <= high
+    box = spaces.Box(np.where(valid, low, 0), np.where(valid, high, 0), dtype=low.dtype.type)
+    box.low, box.high = low, high
+    return box
 
 
 def inert_space(space: Any) -> Space | None:
