@@ -160,6 +160,11 @@ def test_a_file_past_a_limit_is_refused(cause, tmp_path):
         zoo.load(PAST_A_LIMIT[cause](tmp_path))
 
 
+def test_a_large_member_that_is_never_read_is_no_bomb(tmp_path):
+    members = MEMBERS | {"replay_buffer.pkl": bytes(65 * limits.MB)}
+    assert content(write_zip(tmp_path / "m.zip", members, zipfile.ZIP_DEFLATED)) == content(PPO)
+
+
 def test_an_oversized_field_is_skipped_and_reported(tmp_path):
     path = changed(tmp_path / "m.zip", frames=pickled(np.zeros(9 * limits.MB, np.uint8)), after=7)
     assert [f["message"] for f in zoo.inspect(path)["findings"] if f["code"] == "oversized-field"] == [

@@ -110,12 +110,14 @@ def test_a_foreign_class_is_imported_only_when_trusted(tmp_path, monkeypatch):
     assert zoo.load(path, trust=["my_layers.Soft"]).model.policy.activation_fn.__name__ == "Soft"
 
 
-def test_a_trusted_class_stands_in_for_one_pickled_by_value(monkeypatch):
+def test_a_trusted_class_stands_in_for_one_pickled_by_value(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(OLD / "generator")
     case = "1.6.2-ppo-main-extractor"
     with pytest.raises(zoo.ZooError, match=r"--trust your_module\.TinyExtractor"):
         zoo.load(old(case))
     assert_same_actions(zoo.load(old(case), trust=["tiny_extractor.TinyExtractor"]).model, EXPECTED[case])
+    out = zoo.migrate(old(case), tmp_path / "new.zip", trust=["tiny_extractor.TinyExtractor"])["out"]
+    assert zoo.inspect(out)["untrusted_names"] == ["tiny_extractor.TinyExtractor"]
 
 
 def test_every_allowed_name_of_an_installed_package_is_a_class():

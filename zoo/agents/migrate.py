@@ -14,8 +14,9 @@ from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.errors import FailureError, ZooError
 from zoo.files import atomic, refuse_overwrite
 from zoo.notes import note, recording
+from zoo.recipes.names import trusted_as
 from zoo.recipes.parse import RUN_KEYS, parse_recipe
-from zoo.recipes.values import Recipe
+from zoo.recipes.values import Name, Recipe
 from zoo.sources.resolve import resolve
 
 
@@ -92,12 +93,19 @@ def rewrite(
         manifest = replace(
             old,
             env_id=env_id or old.env_id,
-            recipe={**old.recipe, **overrides, **merged},
+            recipe=_with_stand_ins({**old.recipe, **overrides, **merged}, trust),
             notes=tuple(dict.fromkeys([*old.notes, *notes])),
         )
         save_model(model, partial, manifest, checkpoint.statistics)
         _verify(checkpoint, read_checkpoint(partial))
     return manifest
+
+
+def _with_stand_ins(value: Any, trust: Collection[str]) -> Any:
+    """The recipe with the user's own class in place of each one from a script's `__main__`."""
+    if isinstance(value, dict):
+        return {key: _with_stand_ins(item, trust) for key, item in value.items()}
+    return Name(trusted_as(value.path, trust) or value.path) if isinstance(value, Name) else value
 
 
 def _both_dicts(recipe: Recipe, key: str, value: Any) -> bool:
@@ -115,5 +123,6 @@ def _verify(source: Checkpoint, written: Checkpoint) -> None:
         copy = written.weights.get(name)
         if copy is None or not np.array_equal(tensor.array().astype(copy.storage.dtype), copy.array(), equal_nan=True):
             raise FailureError(f"{name} differs after rewriting {source.path}, so nothing was written.")
-    if written.bytecode:
-        raise FailureError(f"A schedule of {source.path} is still bytecode, so nothing was written.")
+    for key, names in written.names.items():
+        if any(name.startswith("cloudpickle.") for name in names):
+            raise ZooError(f"{key} would be stored as bytecode. Move its class into a module, and trust that name.")

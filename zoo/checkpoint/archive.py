@@ -47,7 +47,10 @@ class Archive:
     def stream(self, name: str) -> IO[bytes]:
         """A member to read once, from start to end."""
         member = self._members[name]
-        return member.open("rb") if isinstance(member, Path) else self._zip.open(member)
+        if isinstance(member, Path):
+            return member.open("rb")
+        check_sizes([member], member.compress_size)
+        return self._zip.open(member)
 
     def read(self, name: str, limit: int = MAX_TEXT_BYTES) -> bytes:
         if (size := _size(self._members[name])) > limit:
@@ -102,7 +105,9 @@ class Archive:
         else:
             inside = {name.removeprefix(folder): member for name, member in entries.items() if name.startswith(folder)}
             members = {name: member for name, member in inside.items() if "/" not in name}
-        check_sizes(members.values(), file.seek(0, io.SEEK_END))
+        # The rest is never read, or only up to a small size: a buffer packed along may well be mostly zeros.
+        large = [member for name, member in members.items() if name in (chosen, "data") or name.endswith(".pth")]
+        check_sizes(large, file.seek(0, io.SEEK_END))
         self._members = dict(members)
         if folder is None:
             if depth == MAX_NESTED_ZIPS:
