@@ -1,19 +1,21 @@
 # Recipes by env, without its version. Unless a comment says otherwise, the values come from RL Baselines3 Zoo
 # (Antonin Raffin and contributors, MIT licence). docs/training.md explains the keys.
 
+# Ours. Three-step returns and a decaying rate keep the last model at 500.
 CartPole:
-  n_timesteps: 50_000
-  learning_rate: 0.0023
-  batch_size: 64
+  n_timesteps: 80_000
+  learning_rate: lin_0.001
+  batch_size: 128
   buffer_size: 100_000
   learning_starts: 1000
   gamma: 0.99
-  target_update_interval: 10
+  n_steps: 3
+  target_update_interval: 256
   train_freq: 256
-  gradient_steps: 128
+  gradient_steps: 64
   exploration_fraction: 0.16
   exploration_final_eps: 0.04
-  policy_kwargs: dict(net_arch=[256, 256])
+  policy_kwargs: dict(net_arch=[128, 128])
 
 Acrobot: &Acrobot
   n_timesteps: 100_000
