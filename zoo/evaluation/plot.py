@@ -138,7 +138,7 @@ def _draw_panel(axes: Axes, trials: list[Trial], styles: dict[str, Any], metric:
     if metric == "success":
         axes.set_ylim(-0.03, 1.03)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    place = {"loc": "lower right" if _ends_high(axes) else "best"}
+    place: dict[str, Any] = {"loc": "lower right" if _ends_high(axes) else "best"}
     if _is_crowded(trials) or (len(legend) > 3 and not _ends_high(axes)):
         place = _BELOW | {"ncols": 2 if max(len(name) for _, name in legend) < 20 else 1}
     axes.legend([line for line, _ in legend], [name for _, name in legend], **place)
