@@ -65,4 +65,5 @@ def parse_manifest(raw: bytes, origin: str) -> Manifest:
     if fields["algorithm"] not in ALGORITHMS:
         raise ZooError(f"{origin} is for {fields['algorithm'][:80]!r}, an algorithm this zoo lacks. Upgrade zoo.")
     fields["recipe"] = parse_recipe(fields.get("recipe", {}), f"{MEMBER} in {origin}")
-    return Manifest(**fields | {key: tuple(value) for key, value in fields.items() if isinstance(value, list)})
+    fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+    return Manifest(**fields)
