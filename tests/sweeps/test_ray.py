@@ -3,6 +3,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from tests.support.mishaps import mishap
 from tests.support.sweeps import QUICK, TINY, weights
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra `ray`")
 # Ray probes outside addresses, so it only ever runs where there is no outside.
 SEALED = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
@@ -23,8 +25,16 @@ def can_seal():
     return shutil.which("unshare") and subprocess.run(check, capture_output=True).returncode == 0
 
 
+def test_an_address_where_nothing_listens_is_refused_without_starting_ray(zoo_cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.init", lambda *args, **kwargs: pytest.fail("Ray was started"))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        outcome = zoo_cli("sweep", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, "--ray", address)
+    assert (outcome.status, f"Can't join the Ray cluster at {address}" in outcome.stderr) == (2, True)
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra `ray`")
 def test_a_cluster_that_loses_a_node_gives_the_local_results(zoo_cli, tmp_path):
     if not can_seal():
         pytest.skip("no network namespace can be made here")

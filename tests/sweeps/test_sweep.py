@@ -124,6 +124,7 @@ def test_failures_stop_nothing_else_and_retries_end_where_the_plain_runs_did(zoo
     assert (ppo["seeds"], ppo["error"], ppo["ci_low"]) == ([2], "RuntimeError: the simulator broke", None)
     assert (vpg["iqm"], "batch_size" in vpg["error"]) == (None, True)
     assert (tmp_path / "kill-2.seen").exists()
+    assert "linearly" not in outcome.stderr
 
     (tmp_path / "raise-1").unlink()
     summary = json.loads(zoo_cli(*again).stdout)

@@ -6,7 +6,9 @@ A worker also posts the folder at each resume point, so that the job of a lost w
 import io
 import logging
 import os
+import re
 import shutil
+import socket
 import tempfile
 import zipfile
 from pathlib import Path
@@ -93,8 +95,10 @@ def _connect(address: str) -> None:
         raise ZooError("--ray takes the address of a running cluster. Leave it out to train on this machine.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
+        if where := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d{1,5})", address):  # Ray would go on trying for minutes
+            socket.create_connection((where[1], int(where[2])), timeout=10).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
+    except (OSError, OverflowError, ValueError, RuntimeError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise ZooError(f"Can't join the Ray cluster at {address}: {cause}. Check it with `ray status`.") from None
 

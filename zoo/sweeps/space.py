@@ -129,8 +129,10 @@ def _range(key: str, fields: dict[str, Any]) -> Range:
     if not (_is_number(low) and _is_number(high) and low < high):  # type: ignore[operator]
         raise ZooError(f"a range needs the numbers low and high, with low the smaller, not {low} and {high}.")
     assert low is not None and high is not None
-    if log not in (True, False) or str(fields.get("schedule", "linear")).lower() != "linear":
-        raise ZooError("log is true or false, and the only schedule is linear.")
+    if log not in (True, False):
+        raise ZooError(f"log is {log!r}, but must be true or false.")
+    if str(fields.get("schedule", "linear")).lower() != "linear":
+        raise ZooError(f"its schedule is {fields['schedule']!r}. Write linear, or leave it out.")
     if log and (low <= 0 or step is not None):
         raise ZooError("a range with log: true needs a low above 0, and takes no step.")
     if step is not None and not (_is_number(step) and 0 < step <= high - low):

@@ -45,7 +45,7 @@ def sweep(
         with open_pool(folder, workers, ray, settings.threads) as pool:
             write_record(folder / RECORD, record)
             finished = sum(stored_score(folder / job.name, job.stop) is not None for job in jobs)
-            say(f"Sweep in {folder}: {finished} of {len(jobs)} runs are finished already")
+            say(f"Sweep in {folder}: {len(jobs) - finished} of {len(jobs)} runs to do")
             runs = [_run(job, outcome, folder) for job, outcome in zip(jobs, run_jobs(pool, jobs), strict=True)]
         summary = _summary(pairs, runs, refused, folder)
         write_record(folder / SUMMARY, summary)

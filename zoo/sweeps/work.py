@@ -1,5 +1,6 @@
 """What a worker does with a job, on this machine or another: train or resume its run, then store its score."""
 
+import re
 import shutil
 import tempfile
 import traceback
@@ -21,10 +22,14 @@ from zoo.training.loop import OnPoint, carry_out
 from zoo.training.options import Options
 from zoo.training.run import Run
 
+# Each resume restates its schedules. That belongs in the run's log, and would flood the terminal.
+_SCHEDULE_NOTE = re.compile(r"\w+ (goes linearly from|is constant at) ")
+
 
 def work(job: Job, folder: Path, on_point: OnPoint | None = None) -> Report:
     """Carry `job` out in `folder`. A failure is reported, not raised, and what is printed goes to the run's log."""
     folder.mkdir(parents=True, exist_ok=True)
+    failure = None
     log = (folder / LOG).open("a", buffering=1, encoding="utf-8")
     with log, redirect_stdout(log), redirect_stderr(log), recording() as notes:
         try:
@@ -33,8 +38,8 @@ def work(job: Job, folder: Path, on_point: OnPoint | None = None) -> Report:
         except Exception as error:
             traceback.print_exc()
             message = str(error) if isinstance(error, ZooError) else f"{type(error).__name__}: {error}"
-            return Report(message.partition("\n")[0], notes=tuple(notes))
-    return Report(notes=tuple(notes))
+            failure = message.partition("\n")[0]
+    return Report(failure, notes=tuple(text for text in notes if not _SCHEDULE_NOTE.match(text)))
 
 
 def _train(job: Job, folder: Path, on_point: OnPoint | None) -> None:
@@ -74,7 +79,7 @@ def _start(stack: ExitStack, options: Options, job: Job, folder: Path) -> Run:
 def _score(folder: Path, stop: int) -> dict[str, Any]:
     """The evaluation that closed the training up to `stop`. Periodic ones come before that step."""
     with np.load(folder / "evaluations.npz") as evaluations:
-        row = int(np.argmax(evaluations["timesteps"] >= stop))
+        row = np.flatnonzero(evaluations["timesteps"] >= stop)[0]
         reward = float(evaluations["results"][row].mean())
         if not np.isfinite(reward):
             raise ZooError(f"Its evaluation gave a reward of {reward}. Check the env's rewards.")
