@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -58,6 +61,20 @@ def test_her_gets_its_rewards_from_the_gymnasium_env():
     assert np.array_equal(env.env_method("compute_reward", *goals, {}, indices=[0])[0], buffer.rewards[:55])
     assert buffer.timeouts[49].all()
     assert len(model.ep_success_buffer) == 2
+
+
+def test_only_the_simulators_in_use_are_loaded_until_someone_imports_envpool():
+    script = """
+import sys
+from zoo.envs.envpool import make_envpool
+for env_id in ("LunarLander-v3", "Pendulum-v1"):
+    make_envpool(env_id, 2, 0, {}).reset()
+assert "envpool.atari" not in sys.modules
+import envpool
+assert "Pong-v5" in envpool.list_all_envs()
+envpool.make_gymnasium("LunarLander-v3").reset()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(

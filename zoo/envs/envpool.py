@@ -1,9 +1,12 @@
 """EnvPool's threaded simulators behind SB3's VecEnv interface."""
 
+import importlib
 import os
+import sys
 import time
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -17,15 +20,32 @@ from zoo.envs.ids import register
 from zoo.errors import ZooError, did_you_mean
 
 _OTHERWISE = "Leave out --vec-env envpool to use Gymnasium's env."
+_FAMILIES = ("box2d", "classic_control", "mujoco.gym", "mujoco.robotics", "toy_text")
 _POOL_SETTINGS = {
     *("num_envs", "batch_size", "num_threads", "max_num_players", "thread_affinity_offset"),
     *("base_path", "seed", "env_seed", "gym_reset_return_info"),
 }
 
 
+def _import_envpool(env_id: str) -> Any:
+    """Importing EnvPool loads all its families of simulators, 100 MB. Load only as far as the one that has `env_id`."""
+    if "envpool" not in sys.modules:
+        sys.modules["envpool.entry"] = ModuleType("envpool.entry")  # the module that imports them all
+        try:
+            envpool = importlib.import_module("envpool")
+            for family in _FAMILIES:
+                importlib.import_module(f"envpool.{family}.registration")
+                if env_id in envpool.list_all_envs():
+                    return envpool
+        finally:  # so that any later `import envpool` loads the rest
+            del sys.modules["envpool.entry"]
+            sys.modules.pop("envpool", None)
+    return importlib.import_module("envpool")
+
+
 def make_envpool(env_id: str, n_envs: int, seed: int, env_kwargs: dict[str, Any], threads: int | None = None) -> VecEnv:
     try:
-        import envpool
+        envpool = _import_envpool(env_id)
     except ImportError as error:
         raise ZooError(f"EnvPool can't be imported ({error}). Install it with: pip install '.[envpool]'") from None
     if env_id not in envpool.list_all_envs():
@@ -48,7 +68,7 @@ def make_envpool(env_id: str, n_envs: int, seed: int, env_kwargs: dict[str, Any]
     settings = {"num_envs": n_envs, "num_threads": min(n_envs, threads if threads and threads > 0 else cores)}
     if twin.spec and twin.spec.max_episode_steps:
         settings["max_episode_steps"] = twin.spec.max_episode_steps
-    return EnvPoolVecEnv(env_id, twin, settings | env_kwargs, seed)
+    return EnvPoolVecEnv(envpool, env_id, twin, settings | env_kwargs, seed)
 
 
 def _parts(space: spaces.Space) -> dict[str, Any]:
@@ -63,8 +83,8 @@ class EnvPoolVecEnv(VecEnv):
     Arrays pass through the pool's `_send` and `_recv`, since its `step` takes longer than a cheap simulator does.
     """
 
-    def __init__(self, env_id: str, twin: gym.Env, settings: dict[str, Any], seed: int) -> None:
-        self._env_id, self._twin, self._settings = env_id, twin, settings
+    def __init__(self, envpool: Any, env_id: str, twin: gym.Env, settings: dict[str, Any], seed: int) -> None:
+        self._envpool, self._env_id, self._twin, self._settings = envpool, env_id, twin, settings
         super().__init__(settings["num_envs"], twin.observation_space, twin.action_space)
         self._ids = np.arange(self.num_envs, dtype=np.int32)
         self._returns = np.zeros(self.num_envs)
@@ -73,12 +93,9 @@ class EnvPoolVecEnv(VecEnv):
         self._make_pool(seed)
 
     def _make_pool(self, seed: int) -> None:
-        import envpool
-
+        settings = self._settings | {"seed": seed % (2**31 - self.num_envs)}
         try:
-            self._pool: Any = envpool.make_gymnasium(
-                self._env_id, seed=seed % (2**31 - self.num_envs), **self._settings
-            )
+            self._pool = self._envpool.make_gymnasium(self._env_id, **settings)
         except (TypeError, ValueError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
             raise ZooError(f"EnvPool can't make {self._env_id}: {cause} Check --env-kwargs.") from None
