@@ -65,7 +65,12 @@ def test_overrides(zoo_cli, ppo_run, tmp_path):
 
 
 def test_two_halves_make_the_whole(tmp_path):
-    settings = {"seed": 2, "log_folder": tmp_path, "hyperparams": {"n_envs": 2, "n_steps": 64}, **QUICK}
+    settings = {
+        "seed": 2,
+        "log_folder": tmp_path,
+        "hyperparams": {"n_envs": 2, "n_steps": 64, "batch_size": 64, "learning_rate": 1e-3},
+        **QUICK,
+    }
     whole = train("ppo", "LunarLander", n_timesteps=512, **settings)
     half = train("ppo", "LunarLander", n_timesteps=256, **settings)
     assert differing(final_zip(zoo.resume(half, 256, log_folder=tmp_path)), final_zip(whole)) == []

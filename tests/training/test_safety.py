@@ -105,7 +105,7 @@ def wait_for(condition, process):
 
 
 def test_a_live_run_is_locked_and_sigterm_to_its_group_saves_it(zoo_cli, tmp_path):
-    flags = ["--engine", "sb3", "--vec-env", "subproc", "--hyperparams", "n_envs:2"]
+    flags = ["--num-threads", 1, "--vec-env", "subproc", "--hyperparams", "n_envs:2"]
     process = start("train", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, *flags, start_new_session=True)
     try:
         wait_for(lambda: list(tmp_path.glob("*/*/resume/0*.zip")), process)

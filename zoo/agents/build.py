@@ -1,7 +1,9 @@
 """From a recipe to a fresh SB3 model."""
 
 import inspect
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from zoo.agents.classes import accepted_keys, algorithm_class
 from zoo.envs.fit import shape_of
 from zoo.errors import ZooError, did_you_mean
+from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.checks import check_keys, check_values
 from zoo.recipes.parse import RUN_KEYS
@@ -63,10 +66,25 @@ def build_model(
     if buffer_class := arguments.get("replay_buffer_class"):
         _check_arguments(arguments.get("replay_buffer_kwargs") or {}, buffer_class, "replay_buffer_kwargs")
     try:
-        return model_class(policy, env, seed=seed, device=device, **arguments)
+        with _one_thread(), warnings.catch_warnings(record=True) as advice:
+            model = model_class(policy, env, seed=seed, device=device, **arguments)
     except (AssertionError, ValueError, TypeError, AttributeError, NotImplementedError, MemoryError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise ZooError(f"{algorithm.name} can't be built for this env: {cause}. Check the recipe.") from None
+    for warning in advice:
+        note(f"SB3 warns: {' '.join(str(warning.message).split())}")
+    return model
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Orthogonal initialisation rounds differently for each thread count, and a seed must mean the same weights."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def model_arguments(

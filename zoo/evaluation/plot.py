@@ -30,7 +30,7 @@ _DASHES = ("-", "--", "-.", ":")
 _MAX_DOTS = 3000
 _LOG_AXIS_RATIO = 15  # beside a run this many times as long, a curve would shrink to a sliver
 _BELOW: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, -0.2)}
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -69,7 +69,7 @@ def draw_curves(
         raise ZooError(f"Can't tell which kind of picture {out} should be. End its name in .png, .pdf or .svg.")
     refuse_overwrite(out, force)
     trials = trials_of([read_run(folder) for folder in find_runs(runs)], metric, x)
-    with mpl.rc_context(_STYLE), warnings.catch_warnings(), atomic(out) as partial:
+    with mpl.rc_context(STYLE), warnings.catch_warnings(), atomic(out) as partial:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         _figure(trials, metric, x).savefig(partial, format=kind, metadata=_METADATA[kind])
     return trials
@@ -89,13 +89,13 @@ def _figure(trials: list[Trial], metric: str, x: str) -> Figure:
         # An algorithm keeps its colour from panel to panel, as long as there are enough colours.
         labels = everywhere if len(everywhere) <= len(_COLOURS) else [trial.label for trial in panel]
         axes = figure.add_subplot(rows, columns, place + 1)
-        _draw_panel(axes, panel, {label: _style(n) for n, label in enumerate(labels)}, metric, x)
+        _draw_panel(axes, panel, {label: line_style(n) for n, label in enumerate(labels)}, metric, x)
         if place % columns == 0:
             axes.set_ylabel(METRICS[metric])
     return figure
 
 
-def _style(number: int) -> dict[str, Any]:
+def line_style(number: int) -> dict[str, Any]:
     lap, colour = divmod(number, len(_COLOURS))
     return {"color": _COLOURS[colour], "linestyle": _DASHES[lap % len(_DASHES)]}
 
@@ -113,7 +113,7 @@ def _draw_panel(axes: Axes, trials: list[Trial], styles: dict[str, Any], metric:
     legend = []
     for trial in trials:
         style = styles[trial.label]
-        name = _text(trial.label) + (f" ({trial.seeds} seeds)" if trial.seeds > 1 else "")
+        name = literal_text(trial.label) + (f" ({trial.seeds} seeds)" if trial.seeds > 1 else "")
         if trial.training:
             line = _draw_curve(axes, trial.training, unit, style)
             legend.append((line, f"{name}, training" if alone and trial.evaluations else name))
@@ -128,7 +128,7 @@ def _draw_panel(axes: Axes, trials: list[Trial], styles: dict[str, Any], metric:
             dots = trial.episodes.x[::every] / unit, trial.episodes.y[::every]
             axes.scatter(*dots, s=4, color=style["color"], alpha=0.2, linewidths=0, rasterized=True)
 
-    axes.set(title=_text(trials[0].env_id or ""), xlabel=x_label)
+    axes.set(title=literal_text(trials[0].env_id or ""), xlabel=x_label)
     if max(ends) > _LOG_AXIS_RATIO * min(ends) > 0:
         axes.set(xscale="log", xlabel=f"{x_label}, log scale", xlim=(min(ends) / unit / 30, 1.1 * max(ends) / unit))
     else:
@@ -174,5 +174,5 @@ def _count(value: float, _position: int | None = None) -> str:
     return f"{value / size:g}{suffix}"
 
 
-def _text(name: str) -> str:
+def literal_text(name: str) -> str:
     return textwrap.fill(printable(name)[:120], 60)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from zoo.evaluation.plot import _STYLE, METRICS, _style, _text
+from zoo.evaluation.plot import METRICS, STYLE, line_style, literal_text
 from zoo.files import atomic
 from zoo.recipes.algorithms import ALGORITHMS
 
@@ -24,10 +24,10 @@ def draw_summary(summary: dict[str, Any], out: Path) -> None:
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     size = (5.2 if len(panels) == 1 else 3.6 * columns), rows * (1.0 + 0.36 * len(algorithms)) + 0.25
-    with mpl.rc_context(_STYLE), atomic(out) as partial:
+    with mpl.rc_context(STYLE), atomic(out) as partial:
         figure = Figure(figsize=size, layout="constrained")
         for place, (title, label, estimates) in enumerate(panels):
-            axes = figure.add_subplot(rows, columns, place + 1, title=_text(title), xlabel=label)
+            axes = figure.add_subplot(rows, columns, place + 1, title=literal_text(title), xlabel=label)
             _draw_panel(axes, estimates, algorithms)
         legend = f"Line: interquartile mean. Band: {summary['confidence']:.0%} bootstrap interval. Dots: seeds."
         figure.supxlabel(legend, fontsize=8, color="#555555")
@@ -37,7 +37,7 @@ def draw_summary(summary: dict[str, Any], out: Path) -> None:
 def _draw_panel(axes: Axes, estimates: list[dict[str, Any]], algorithms: list[str]) -> None:
     for estimate in estimates:
         row = algorithms.index(estimate["algorithm"])
-        colour = _style(row)["color"]
+        colour = line_style(row)["color"]
         if estimate["ci_low"] is not None:
             span = estimate["ci_low"], estimate["ci_high"]
             axes.fill_between(span, row - 0.28, row + 0.28, color=colour, alpha=0.25, linewidth=0)

@@ -1,6 +1,5 @@
 """What a worker does with a job, on this machine or another: train or resume its run, then store its score."""
 
-import re
 import shutil
 import tempfile
 import traceback
@@ -22,9 +21,6 @@ from zoo.training.loop import OnPoint, carry_out
 from zoo.training.options import Options
 from zoo.training.run import Run
 
-# Each resume restates its schedules. That belongs in the run's log, and would flood the terminal.
-_SCHEDULE_NOTE = re.compile(r"\w+ (goes linearly from|is constant at) ")
-
 
 def work(job: Job, folder: Path, on_point: OnPoint | None = None) -> Report:
     """Carry `job` out in `folder`. A failure is reported, not raised, and what is printed goes to the run's log."""
@@ -39,7 +35,7 @@ def work(job: Job, folder: Path, on_point: OnPoint | None = None) -> Report:
             traceback.print_exc()
             message = str(error) if isinstance(error, ZooError) else f"{type(error).__name__}: {error}"
             failure = message.partition("\n")[0]
-    return Report(failure, notes=tuple(text for text in notes if not _SCHEDULE_NOTE.match(text)))
+    return Report(failure, notes=tuple(notes))
 
 
 def _train(job: Job, folder: Path, on_point: OnPoint | None) -> None:

@@ -9,7 +9,7 @@ since SB3 sets the rate after each rollout, the line reaches zero one rollout af
 from dataclasses import replace
 
 from zoo.errors import ZooError
-from zoo.notes import note
+from zoo.notes import say
 from zoo.recipes.values import Linear, Recipe
 
 
@@ -37,9 +37,9 @@ def announce(recipe: Recipe, *, done: int, stop: int, horizon: int) -> None:
                 "The learning rate is 0 at this step. Give another, such as --hyperparams learning_rate:1e-4."
             )
         if isinstance(value, Linear):
-            note(f"{key} goes linearly from {now:.3g} at step {done:,} to {value(1 - stop / horizon):.3g} at {stop:,}")
+            say(f"{key} goes linearly from {now:.3g} at step {done:,} to {value(1 - stop / horizon):.3g} at {stop:,}")
         elif key == "learning_rate" and not recipe.get("adaptive_kl"):
-            note(f"learning_rate is constant at {value:g}")
+            say(f"learning_rate is constant at {value:g}")
 
 
 def _rollout_steps(recipe: Recipe) -> int:
