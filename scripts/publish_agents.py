@@ -15,6 +15,8 @@ from typing import Any
 import zoo
 from zoo.files import atomic, write_text
 from zoo.recipes.lookup import shipped_recipe, split_version
+from zoo.recipes.spell import plain
+from zoo.recipes.yaml_files import read_yaml
 from zoo.sources.catalogue import RECORDS, agent_records
 from zoo.sources.resolve import resolve
 
@@ -30,11 +32,19 @@ def publish(run: str, preset: str | None) -> dict[str, Any]:
     assert manifest and manifest.env_id
     recipe = shipped_recipe(manifest.algorithm, manifest.env_id, preset) or {}
     extra = manifest.recipe.keys() - recipe.keys() - {"policy", "n_envs"}
-    changed = {key for key in recipe if manifest.recipe.get(key) != recipe[key]}
+    changed = {key for key in recipe if plain(manifest.recipe.get(key)) != plain(recipe[key])}
     if extra or changed or manifest.parents:
         raise SystemExit(f"{run} is not the shipped recipe trained from scratch: {sorted(extra | changed)}")
+    if (checkpoint.num_timesteps or 0) < recipe["n_timesteps"]:
+        raise SystemExit(f"{run} is unfinished")
 
     command = f"zoo train --algo {manifest.algorithm} --env {manifest.env_id} --seed {manifest.seed}"
+    assert checkpoint.companions.args
+    flags = read_yaml(checkpoint.companions.args)
+    if flags["num_threads"]:
+        command += f" --num-threads {flags['num_threads']}"
+    if flags["vec_env"] != recipe.get("vec_env", "dummy"):
+        command += f" --vec-env {flags['vec_env']}"
     if preset:
         command += f" --preset {preset}"
     name = split_version(manifest.env_id)[0]
@@ -72,12 +82,18 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", metavar="RUN")
     parser.add_argument("--preset")
     args = parser.parse_args()
-    new = [publish(run, args.preset) for run in args.runs]
+    for run in args.runs:
+        record = publish(run, args.preset)
+        write([record])
+        print(record)
+    write([])
+
+
+def write(new: list[dict[str, Any]]) -> None:
     by_source = {record["source"]: record for record in (*agent_records(), *new)}
     records = sorted(by_source.values(), key=lambda record: (record["env"], record["algorithm"]))
     write_text(FOLDER / RECORDS, json.dumps(records, indent=2) + "\n")
     write_text(DOC, re.sub(r"(?m)^\| agent \| steps .*\n(\|.*\n)*", table(records), DOC.read_text(encoding="utf-8")))
-    print(table(new))
 
 
 if __name__ == "__main__":
