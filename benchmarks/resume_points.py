@@ -15,8 +15,8 @@ import numpy as np
 
 from zoo.agents.buffers import fill_buffer, storage
 from zoo.training import points, state
+from zoo.training.conductor import POINT_SECONDS
 from zoo.training.fresh import prepare_fresh
-from zoo.training.loop import POINT_SECONDS
 from zoo.training.options import Options
 
 SIZES = (100_000, 1_000_000)

@@ -79,7 +79,8 @@ def execute(
         with ExitStack() as stack:
             run = prepare(stack, Options.from_keywords(options), **what)
             needs = _trust_flags(run)
-            run.resume_flags = (*needs, *(["--push-to", push_to] if push_to else []), *["--private"] * private)
+            device = ["--device", run.options.device] * (run.options.device != "auto")
+            run.resume_flags = (*needs, *device, *(["--push-to", push_to] if push_to else []), *["--private"] * private)
             if not push_to:
                 return carry_out(run)
 

@@ -44,6 +44,8 @@ class Line(gym.Env):
 
     def step(self, action):
         self.steps += 1
+        if self.bad == "worker" and self.np_random_seed == 2:
+            raise RuntimeError("the second simulator crashed")
         self.position = self.position + 0.1 * action
         broken = self.bad if self.steps >= 150 else None
         reward = np.inf if broken == "reward" else -float(np.abs(self.position).sum())

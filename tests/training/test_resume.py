@@ -19,7 +19,7 @@ QUICK = {"eval_freq": -1, "progress": False}
 
 
 def rates(run):
-    return [float(row["train/learning_rate"]) for row in progress(run) if row["train/learning_rate"]]
+    return [float(row["train/learning_rate"]) for row in progress(run) if row.get("train/learning_rate")]
 
 
 def statistics_count(run):

@@ -86,6 +86,12 @@ def test_a_full_disk_leaves_the_last_point(train, zoo_cli, tmp_path, monkeypatch
     assert final_zip(run).exists()
 
 
+def test_a_dead_worker_ends_the_run(train, tmp_path):
+    with pytest.raises((EOFError, ConnectionError)):
+        train("--vec-env", "subproc", "--env-kwargs", "bad:worker", hyperparams=[*SAC, "n_envs:2"])
+    assert_all_sound(only_run(tmp_path))
+
+
 def test_runs_started_at_once_get_different_folders(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         folders = set(pool.map(lambda _: claim_folder(tmp_path, "Env-v0"), range(40)))
@@ -109,7 +115,7 @@ def test_a_live_run_is_locked_and_sigterm_to_its_group_saves_it(zoo_cli, tmp_pat
     process = start("train", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, *flags, start_new_session=True)
     try:
         wait_for(lambda: list(tmp_path.glob("*/*/resume/0*.zip")), process)
-        refused = zoo_cli("resume", only_run(tmp_path))
+        refused = zoo_cli("resume", tmp_path)  # the folder above it means the run too
     finally:
         os.killpg(process.pid, signal.SIGTERM)
     stderr = process.communicate(timeout=120)[1]

@@ -13,6 +13,7 @@ from torch import nn
 
 import zoo
 from tests.support.runs import USER_CODE, differing, final_zip, only_run, progress
+from zoo.checkpoint.manifest import Manifest, dump_manifest, parse_manifest
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.train import train
 
@@ -114,6 +115,21 @@ def test_a_wrapper_that_ends_episodes_is_scored(quick):
     result = quick("ppo", "CartPole", "--json", "--hyperparams", *TINY_PPO, wrapper, "frame_stack:2").json
     assert result["evaluation"]["mean_length"] == 5
     assert PPO.load(result["checkpoint"]).observation_space.shape == (8,)
+
+
+def test_tuples_in_env_and_wrapper_arguments_survive_the_zip(quick):
+    wrapper = "env_wrapper:[{'gymnasium.wrappers.ReshapeObservation': {'shape': (2, 2)}}]"
+    flags = ["--json", "--hyperparams", *TINY_PPO, wrapper]
+    assert zoo.evaluate(quick("ppo", "CartPole", *flags).json["checkpoint"], episodes=1)["env"] == "CartPole-v1"
+    manifest = Manifest("ppo", env_kwargs={"size": (5, 5), "rewards": {1: 2.0}, "names": ["a"]})
+    assert parse_manifest(dump_manifest(manifest).encode(), "zip") == manifest
+
+
+def test_every_evaluation_has_a_row_at_its_own_step(quick, tmp_path):
+    quick("ppo", "CartPole", "--eval-freq", 32, "--hyperparams", *TINY_PPO, steps=128)
+    rows = progress(only_run(tmp_path))
+    assert [int(row["time/total_timesteps"]) for row in rows if row["eval/mean_reward"]] == [32, 64, 96, 128]
+    assert len(rows) == 4
 
 
 def test_a_goal_env_without_a_recipe_gets_her(quick):

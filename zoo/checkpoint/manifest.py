@@ -7,7 +7,7 @@ from typing import Any
 from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.recipes.parse import parse_recipe
+from zoo.recipes.parse import parse_recipe, parse_value
 from zoo.recipes.spell import spell_recipe
 from zoo.recipes.values import Recipe
 
@@ -38,7 +38,8 @@ class Manifest:
 
 
 def dump_manifest(manifest: Manifest) -> str:
-    fields = {**vars(manifest), "recipe": spell_recipe(manifest.recipe)}
+    fields = {**vars(manifest), **spell_recipe({"env_kwargs": manifest.env_kwargs})}
+    fields["recipe"] = spell_recipe(manifest.recipe)
     return json.dumps({"format": FORMAT, **fields}, indent=2, default=_plain)
 
 
@@ -57,6 +58,8 @@ def parse_manifest(raw: bytes, origin: str) -> Manifest:
     if stored["format"] > FORMAT:
         raise ZooError(f"{origin} has format {stored['format']}, and this zoo reads up to {FORMAT}. Upgrade zoo.")
     fields: dict[str, Any] = {key: stored[key] for key in _TYPES if stored.get(key) is not None}
+    if isinstance(fields.get("env_kwargs"), str):  # an expression, where JSON would have changed a value
+        fields["env_kwargs"] = parse_value("env_kwargs", fields["env_kwargs"])
     for key, value in fields.items():
         items = value if isinstance(value, list) else []
         item_type = dict if key == "parents" else str

@@ -5,6 +5,7 @@ import multiprocessing
 import signal
 import time
 import warnings
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import gymnasium as gym
@@ -20,6 +21,7 @@ from zoo.envs.setup import EnvSetup
 from zoo.envs.statistics import normalized
 from zoo.envs.watch import Watch
 from zoo.errors import ZooError
+from zoo.notes import note
 from zoo.recipes.realize import construct
 
 VEC_ENVS = ("dummy", "subproc", "envpool")
@@ -41,6 +43,8 @@ def build_env(
 ) -> VecEnv:
     """Build `n_envs` copies of an env. Outside training, `statistics` stay frozen."""
     recipe = setup.recipe
+    if any(name.path.endswith(".NormalizeObservation") for name, _ in recipe.get("env_wrapper") or ()):
+        note("NormalizeObservation's statistics are never saved, so scores will be off; `normalize: true` keeps them")
     venv: VecEnv
     if vec_env == "envpool":
         from zoo.envs.envpool import make_envpool
@@ -80,11 +84,11 @@ def layer(venv: VecEnv, kind: type[Layer]) -> Layer | None:
 
 def close_env(venv: VecEnv) -> None:
     """Close an env, even when one of its worker processes has died."""
-    try:
-        venv.close()
-    except (EOFError, OSError):
-        for process in getattr(venv.unwrapped, "processes", ()):
-            process.kill()
+    if not getattr(venv.unwrapped, "waiting", False):  # in mid-step, `close` would wait for answers that never come
+        with suppress(EOFError, OSError):
+            venv.close()
+    for process in getattr(venv.unwrapped, "processes", ()):
+        process.kill()
 
 
 def _make_env(setup: EnvSetup, training: bool, render_mode: str | None) -> gym.Env:

@@ -9,6 +9,7 @@ from zoo.envs.ids import import_packages, resolve_env_id
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.known_envs import PROVIDERS, matching_envs, provider_of
+from zoo.recipes.names import trust_flags
 from zoo.recipes.parse import ENV_KEYS
 from zoo.recipes.values import Recipe
 
@@ -53,7 +54,7 @@ def setup_for(
     allowed = {*gym_packages, *trust, *([module] if manifest.env_id in trust else [])}
     recorded = [name for name in dict.fromkeys([*manifest.gym_packages, module]) if name]
     untrusted = [name for name in recorded if name not in allowed and name not in (p.module for p in PROVIDERS)]
-    flags = " ".join(f"--trust {name}" for name in untrusted)
+    flags = trust_flags(untrusted)
     if not env and module in untrusted:
         raise ZooError(f"The source's env id {manifest.env_id} imports {module}. If you trust that, pass {flags}.")
     try:

@@ -9,7 +9,7 @@ from typing import Any
 from zoo.agents.build import check_device
 from zoo.agents.load import load_model
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.build import EPISODE_CAP, build_env
+from zoo.envs.build import build_env
 from zoo.envs.fit import check_fit
 from zoo.envs.setup import missing_statistics, setup_for
 from zoo.errors import ZooError
@@ -90,6 +90,4 @@ def evaluate_checkpoint(
             with closing(build_env(setup, statistics=checkpoint.statistics, render_mode="rgb_array")) as stage:
                 record_video(model, stage, video, episodes=episodes, seed=seed, deterministic=deterministic)
         scores = score(model, venv, episodes, seed, deterministic)
-    if EPISODE_CAP in scores.lengths:
-        note(f"{setup.id} has no time limit, so episodes were cut at {EPISODE_CAP:,} steps")
     return {"env": setup.id, **scores.summary(), "deterministic": deterministic, "seed": seed}

@@ -11,6 +11,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.randomness import own_randomness
+from zoo.envs.build import EPISODE_CAP
+from zoo.notes import note
 
 MAX_ENVS = 5  # played side by side, to share the cost of a prediction
 
@@ -64,4 +66,8 @@ def score(model: BaseAlgorithm, venv: VecEnv, episodes: int, seed: int, determin
                         scores.successes.append(bool(info["is_success"]))
             if not any(owed):
                 break
+    if EPISODE_CAP in scores.lengths:
+        note(
+            f"an episode was cut at {EPISODE_CAP:,} steps; --env-kwargs max_episode_steps:N gives the env a time limit"
+        )
     return scores

@@ -107,4 +107,6 @@ def write_expression(value: Any) -> str:
             return f"[{', '.join(map(write_expression, value))}]"
         case tuple():
             return f"({', '.join(map(write_expression, value))}{',' if len(value) == 1 else ''})"
-    return repr(value)
+    if hasattr(value, "tolist"):  # numpy
+        return write_expression(value.tolist())
+    return repr(value if isinstance(value, str | int | float | None) else str(value))

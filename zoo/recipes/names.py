@@ -4,6 +4,7 @@ A name is listed only if calling it, with any plain arguments, touches no file, 
 """
 
 import re
+import shlex
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -116,7 +117,7 @@ def trusted_as(path: str, trust: Collection[str]) -> str | None:
 
 def trust_flags(paths: Collection[str]) -> str:
     """The flags that would let `paths` through."""
-    return " ".join(f"--trust {path.replace('__main__.', 'your_module.', 1)}" for path in paths)
+    return " ".join(f"--trust {shlex.quote(path.replace('__main__.', 'your_module.', 1))}" for path in paths)
 
 
 def require_trust(paths: Collection[str], trust: Collection[str]) -> None:

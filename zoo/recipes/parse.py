@@ -58,7 +58,16 @@ def parse_literal(text: str) -> Any:
     except ValueError:
         return text
     is_word = isinstance(value, Name) or (isinstance(value, int | float) and re.search(r"\d[-+/]\d", text))
-    return text if is_word else value
+    return text if is_word else _names_as_text(value)
+
+
+def _names_as_text(value: Any) -> Any:
+    """`[a, b]` on the command line means two strings."""
+    if isinstance(value, dict):
+        return {_names_as_text(key): _names_as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_names_as_text, value))
+    return value.path if isinstance(value, Name) else value
 
 
 def names_in(recipe: Recipe) -> list[str]:

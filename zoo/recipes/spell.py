@@ -14,12 +14,19 @@ def spell_recipe(recipe: Recipe) -> dict[str, Any]:
 
 def _spell(key: str, value: Any) -> Any:
     if key in CLASS_LISTS:
-        return [{name.path: plain(arguments)} if arguments else name.path for name, arguments in value]
-    if isinstance(value, dict) and plain(value) != value:  # it holds a class or a tuple
+        return [{name.path: _spell("", arguments)} if arguments else name.path for name, arguments in value]
+    if isinstance(value, dict) and needs_expression(value):
         return write_expression(value)
     if isinstance(value, Name) and key != "policy":
         return short_name(value)
     return plain(value)
+
+
+def needs_expression(value: Any) -> bool:
+    """Whether JSON would change `value`: it holds a class, a tuple, or a key that is not a string."""
+    if isinstance(value, dict):
+        return any(not isinstance(key, str) or needs_expression(item) for key, item in value.items())
+    return any(map(needs_expression, value)) if isinstance(value, list) else isinstance(value, Name | tuple)
 
 
 def plain(value: Any) -> Any:

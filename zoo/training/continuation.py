@@ -86,6 +86,9 @@ def prepare_continuation(
             run.id, run.start_steps = start.point["run"]["id"], int(start.point["run"]["start_steps"])
     else:
         lock.close()
+        if start.point and same_chance and "callback" not in plan.changes:
+            with start.reading_point():
+                run.books = {"callbacks": start.point["books"].get("callbacks", ())}
         parents = (parent_record(start), *parent.parents)
         run.manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, plan.recipe, seed, parents)
     _restore(run, start, same_chance, same_envs)

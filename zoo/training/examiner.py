@@ -36,18 +36,18 @@ class Examiner:
     def latest(self) -> dict[str, Any] | None:
         return self.history[max(self.history)].summary() if self.history else None
 
-    def evaluate(self) -> None:
+    def evaluate(self) -> dict[str, float]:
+        """Score the model, keep it if it is the best, and return the values to log."""
         model = self.run.model
         scores = score(model, self._env(None), self.episodes, self._seed())
         summary = scores.summary()
-        for key in ("mean_reward", "min_reward", "max_reward", "success_rate"):
-            if summary[key] is not None:
-                model.logger.record(f"eval/{key}", summary[key])
-        model.logger.record("eval/mean_ep_length", summary["mean_length"])
         if all(summary["mean_reward"] >= np.mean(earlier.rewards) for earlier in self.history.values()):
             self.save(self.folder / "best_model.zip")
         self.history[model.num_timesteps] = scores
         self._write()
+        keys = ("mean_reward", "min_reward", "max_reward", "success_rate")
+        values = {f"eval/{key}": summary[key] for key in keys if summary[key] is not None}
+        return values | {"eval/mean_ep_length": summary["mean_length"]}
 
     def film(self) -> None:
         path = self.folder / "videos" / f"{self.run.model.num_timesteps}_steps.gif"

@@ -64,8 +64,16 @@ class Journal:
         yield
         self._aside += time.perf_counter() - began
 
-    def write_row(self) -> None:
+    def write_evaluation(self, steps: int, values: dict[str, float]) -> None:
+        """A row of its own, for an evaluation in mid-rollout."""
+        values = values | {"time/total_timesteps": steps}
+        for output in self.model.logger.output_formats:
+            output.write(values, dict.fromkeys(values, ("",)), steps)
+
+    def write_row(self, evaluation: dict[str, float]) -> None:
         logger = self.model.logger
+        for key, value in evaluation.items():
+            logger.record(key, value)
         if rewards := [float(episode["r"]) for episode in self.model.ep_info_buffer or ()]:
             logger.record("rollout/ep_rew_min", min(rewards))
             logger.record("rollout/ep_rew_max", max(rewards))

@@ -127,9 +127,9 @@ class Events(TensorBoardOutputFormat):
     @classmethod
     def rewound(cls, run_folder: Path, run_id: str, mark: dict[str, Any]) -> "Events | None":
         folder = run_folder / mark["folder"]
-        if folder.is_dir() and _event_files(folder, run_id):
+        if mark["run"] == run_folder.resolve().name and folder.is_dir() and _event_files(folder, run_id):
             return cls(folder, run_folder, run_id, mark["sizes"])
-        note("the run's TensorBoard folder is gone; --tensorboard-log starts another")
+        note("the run was copied or parted from its TensorBoard folder; --tensorboard-log starts another")
         return None
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
@@ -142,7 +142,8 @@ class Events(TensorBoardOutputFormat):
         for path in files:
             sync(path)
         folder = os.path.relpath(self.folder.resolve(), self.run_folder.resolve())
-        return {"folder": folder, "sizes": {path.name: path.stat().st_size for path in files}}
+        sizes = {path.name: path.stat().st_size for path in files}
+        return {"run": self.run_folder.resolve().name, "folder": folder, "sizes": sizes}
 
 
 def _event_files(folder: Path, run_id: str) -> list[Path]:

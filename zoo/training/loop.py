@@ -1,10 +1,8 @@
-"""Carrying a run out: SB3 learns, and one callback does everything around it."""
+"""Carrying a run out: its folder, its engine, SB3's `learn`, and what to say when that ends early."""
 
 import errno
 import shlex
-import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,196 +11,39 @@ from sb3_contrib import ARS
 from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
-from zoo.agents.save import save_model
-from zoo.envs.statistics import statistics_of, write_vecnormalize
 from zoo.errors import FailureError
 from zoo.fast.engine import use_engine
-from zoo.files import atomic
 from zoo.notes import note, recording, say
 from zoo.training import state
-from zoo.training.callbacks import callback_counters, user_callbacks
-from zoo.training.examiner import Examiner
+from zoo.training.callbacks import user_callbacks
+from zoo.training.conductor import Conductor, OnPoint, StopError
 from zoo.training.folder import claim_folder, env_name, locked, write_companions
-from zoo.training.guard import Guard
-from zoo.training.journal import Journal
-from zoo.training.points import KEPT, write_point
-from zoo.training.progress import ProgressBar
 from zoo.training.run import Run
-from zoo.training.signals import deferred_signals, leave_by
-
-POINT_SECONDS = 120.0  # between resume points, unless that would cost too much
-POINT_SHARE = 0.02  # of the run's time, at most
-
-OnPoint = Callable[[Path], None]
-
-
-class _StopError(Exception):
-    """Ends `learn` between an update and the next rollout, where SB3 offers no way out."""
-
-
-class _Every:
-    """Tells when the step counter has passed a multiple of `period`. It needs no state but the counter."""
-
-    def __init__(self, period: int | None, steps: int) -> None:
-        self.period = period if period and period > 0 else None
-        self.next = float("inf") if self.period is None else 0
-        self.passed(steps)
-
-    def passed(self, steps: int) -> bool:
-        if self.period is None or steps < self.next:
-            return False
-        self.next = (steps // self.period + 1) * self.period
-        return True
-
-
-class _Conductor(BaseCallback):
-    """Evaluates and saves on the step, and logs, guards and writes resume points between rollouts."""
-
-    def __init__(
-        self, run: Run, folder: Path, callbacks: list[BaseCallback], stack: ExitStack, on_point: OnPoint | None
-    ) -> None:
-        super().__init__()
-        self.run, self.folder, self.model, self.on_point = run, folder, run.model, on_point
-        self.callbacks = callbacks
-        self.signals = stack.enter_context(deferred_signals())
-        self.journal = stack.enter_context(closing(Journal(run, folder, run.books.get("journal"))))
-        self.examiner = stack.enter_context(closing(Examiner(run, folder, self.save, run.books.get("evaluations"))))
-        self.guard = Guard(run.model)
-        self.bar: ProgressBar | None = None
-
-        steps, options = run.model.num_timesteps, run.options
-        self.evaluations = _Every(options.eval_freq, steps)
-        self.checkpoints = _Every(options.save_freq, steps)
-        self.videos = _Every(options.video_freq, steps)
-        self.rows = _Every(min(max((run.horizon - run.start_steps) // 200, 100), 10_000), steps)
-        self.row_due = self.point_due = False
-        self.point_time = time.monotonic() + POINT_SECONDS
-        self.chance: dict[str, Any] | None = None  # to restore once `learn` is under way
-
-    def _on_training_start(self) -> None:
-        self.journal.start_clock()
-        self.bar = ProgressBar(self.model, self.run.start_steps, self.run.stop, self.run.options.progress)
-
-    def _on_step(self) -> bool:
-        steps = self.model.num_timesteps
-        if self.bar:
-            self.bar.tick()
-        if steps < self.run.stop and self.evaluations.passed(steps):  # the last one follows the last update
-            with self.journal.aside():
-                self.evaluate()
-        if self.checkpoints.passed(steps):
-            with self.journal.aside():
-                self.save(self.folder / f"rl_model_{steps}_steps.zip")
-            self.point_due = True
-        if self.videos.passed(steps):
-            with self.journal.aside():
-                self.examiner.film()
-        return True
-
-    def _on_rollout_start(self) -> None:
-        if not isinstance(self.model, ARS):
-            self.between_rollouts()
-        self.journal.begin_acting()
-
-    def _on_rollout_end(self) -> None:
-        self.journal.end_acting()
-
-    def between_rollouts(self) -> None:
-        if self.chance is not None:
-            state.restore_chance(self.model, self.chance)
-            self.chance = None
-        if self.model.num_timesteps >= self.run.stop:
-            raise _StopError
-        self.guard.check_update()
-        if self.rows.passed(self.model.num_timesteps) or self.row_due:
-            self.write_row()
-        if self.point_due or self.signals or time.monotonic() >= self.point_time:
-            self.write_point()
-        if self.signals:
-            leave_by(self.signals[0])
-        self.draw_noise()  # SB3 drew this rollout's just before the point, so a resume would miss it
-
-    def draw_noise(self) -> None:
-        if self.model.use_sde:
-            policy: Any = self.model.policy
-            policy.reset_noise(self.model.n_envs)
-
-    def evaluate(self) -> None:
-        if self.row_due:  # two evaluations within one rollout
-            self.write_row()
-        self.guard.check_weights()
-        self.examiner.evaluate()
-        self.row_due = True
-
-    def write_row(self) -> None:
-        self.journal.write_row()
-        self.row_due = False
-
-    def save(self, path: Path) -> None:
-        self.guard.check_weights()
-        save_model(self.model, path, self.run.manifest)
-
-    def write_point(self, keep: int = KEPT) -> None:
-        began = time.monotonic()
-        self.guard.check_weights()
-        books = {
-            "journal": self.journal.mark(),
-            "evaluations": self.examiner.mark(),
-            "callbacks": callback_counters(self.callbacks),
-        }
-        path = write_point(self.run, self.folder, books, keep)
-        self.write_statistics()
-        self.point_due = False
-        self.point_time = began + max(POINT_SECONDS, (time.monotonic() - began) / POINT_SHARE)
-        if self.on_point:
-            self.on_point(path)
-
-    def write_statistics(self) -> None:
-        if normalize := self.model.get_vec_normalize_env():
-            path = self.folder / env_name(self.run.setup.id) / "vecnormalize.pkl"
-            write_vecnormalize(statistics_of(normalize), normalize.observation_space, normalize.action_space, path)
-
-    def finish(self) -> Path:
-        self.guard.check_update()
-        if self.evaluations.period and self.model.num_timesteps not in self.examiner.history:
-            self.examiner.evaluate()
-        self.write_row()
-        self.write_statistics()
-        if self.run.options.save_replay_buffer and hasattr(self.model, "save_replay_buffer"):
-            with atomic(self.folder / "replay_buffer.pkl") as partial, partial.open("wb") as file:
-                self.model.save_replay_buffer(file)
-        final = self.folder / f"{env_name(self.run.setup.id)}.zip"
-        self.save(final)
-        self.write_point(keep=1 if self.model.num_timesteps >= self.run.horizon else KEPT)
-        return final
 
 
 def carry_out(run: Run, on_point: OnPoint | None = None) -> dict[str, Any]:
     """Train `run` to its stop, and return what `--json` prints."""
     model, options = run.model, run.options
-    if options.eval_freq is None:
-        options = replace(options, eval_freq=max((run.horizon - run.start_steps) // 10, 1000))
     callbacks = user_callbacks(run)
     with ExitStack() as stack:
         engine = stack.enter_context(use_engine(model, options.engine or "auto", options.threads))
-        run.options = options
         folder = run.folder
         if folder is None:
             folder = claim_folder(Path(options.log_folder) / run.algorithm.name, env_name(run.setup.id))
             stack.enter_context(locked(folder))
-        conductor = _Conductor(run, folder, callbacks, stack, on_point)
+        conductor = Conductor(run, folder, callbacks, stack, on_point)
         span = f"from step {model.num_timesteps:,} to" if model.num_timesteps else "to step"
         how = f"seed {run.manifest.seed}, {engine} engine"
         say(f"Training {run.algorithm.name} on {run.setup.id} {span} {run.stop:,} ({how}) in {folder}")
         try:
             _learn(run, conductor)
-            final = conductor.finish()
+            conductor.finish()
         except BaseException as error:
             _explain(error, run, conductor)
             raise
     return {
         "run": str(folder),
-        "checkpoint": str(final),
+        "checkpoint": str(conductor.final),
         "algorithm": run.algorithm.name,
         "env": run.setup.id,
         "num_timesteps": model.num_timesteps,
@@ -213,7 +54,7 @@ def carry_out(run: Run, on_point: OnPoint | None = None) -> dict[str, Any]:
     }
 
 
-def _learn(run: Run, conductor: _Conductor) -> None:
+def _learn(run: Run, conductor: Conductor) -> None:
     model = run.model
     extra = {}
     if run.algorithm.masked and not is_masking_supported(run.venv):
@@ -240,14 +81,14 @@ def _learn(run: Run, conductor: _Conductor) -> None:
         else:
             model.learn(remaining, callback, log_interval=None, reset_num_timesteps=False, **extra)  # type: ignore[arg-type]
             conductor.draw_noise()  # as SB3 would have before the last point, had the run been longer
-    except _StopError:
+    except StopError:
         callback.on_training_end()
     finally:
         if conductor.bar:
             conductor.bar.close()
 
 
-def _learn_ars(model: ARS, run: Run, conductor: _Conductor, callback: BaseCallback) -> None:
+def _learn_ars(model: ARS, run: Run, conductor: Conductor, callback: BaseCallback) -> None:
     """ARS's own loop miscounts its schedules when continued, and draws its noise before a callback can save."""
     callback.init_callback(model)
     callback.on_training_start({"self": model, "total_timesteps": run.horizon}, {})
@@ -257,7 +98,7 @@ def _learn_ars(model: ARS, run: Run, conductor: _Conductor, callback: BaseCallba
         model._do_one_update(callback, None)
 
 
-def _explain(error: BaseException, run: Run, conductor: _Conductor) -> None:
+def _explain(error: BaseException, run: Run, conductor: Conductor) -> None:
     """Say how to go on after `error`, and raise a clearer error where there is one."""
     with suppress(OSError):
         conductor.journal.monitor.flush()

@@ -25,12 +25,10 @@ class Start:
 
 def find_start(lock: ExitStack, source: str | os.PathLike[str], load_best: bool) -> Start:
     """Resolve `source`. If it is a run folder of ours, `lock` holds its lock from here on."""
-    # Before anything is read: a live run deletes its old points.
-    if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 (it takes any text)
-        folder = Path(source)
-        if ((folder / LOCK).exists() or (folder / "resume").is_dir()) and is_writable(folder):
-            lock.enter_context(locked(folder))
     found = resolve(source, load_best=load_best, for_training=True)
+    folder = found.run_dir
+    if folder and ((folder / LOCK).exists() or found.resume_point) and is_writable(folder):
+        lock.enter_context(locked(folder))
     checkpoint = found.read()
     if found.resume_point is None:
         return Start(found, checkpoint, None, in_step=False)

@@ -1,0 +1,172 @@
+"""The one callback that does everything around learning: evaluating, logging, guarding and saving."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from sb3_contrib import ARS
+from stable_baselines3.common.callbacks import BaseCallback
+
+from zoo.agents.save import save_model
+from zoo.envs.statistics import statistics_of, write_vecnormalize
+from zoo.files import atomic
+from zoo.training import state
+from zoo.training.callbacks import callback_counters
+from zoo.training.examiner import Examiner
+from zoo.training.folder import env_name
+from zoo.training.guard import Guard
+from zoo.training.journal import Journal
+from zoo.training.points import KEPT, write_point
+from zoo.training.progress import ProgressBar
+from zoo.training.run import Run
+from zoo.training.signals import deferred_signals, leave_by
+
+POINT_SECONDS = 120.0  # between resume points, unless that would cost too much
+POINT_SHARE = 0.02  # of the run's time, at most
+
+OnPoint = Callable[[Path], None]
+
+
+class StopError(Exception):
+    """Ends `learn` between an update and the next rollout, where SB3 offers no way out."""
+
+
+class _Every:
+    """Tells when the step counter has passed a multiple of `period`. It needs no state but the counter."""
+
+    def __init__(self, period: int | None, steps: int) -> None:
+        self.period = period if period and period > 0 else None
+        self.next = float("inf") if self.period is None else 0
+        self.passed(steps)
+
+    def passed(self, steps: int) -> bool:
+        if self.period is None or steps < self.next:
+            return False
+        self.next = (steps // self.period + 1) * self.period
+        return True
+
+
+class Conductor(BaseCallback):
+    """Evaluates and saves on the step, and logs, guards and writes resume points between rollouts."""
+
+    def __init__(
+        self, run: Run, folder: Path, callbacks: list[BaseCallback], stack: ExitStack, on_point: OnPoint | None
+    ) -> None:
+        super().__init__()
+        self.run, self.folder, self.model, self.on_point = run, folder, run.model, on_point
+        self.callbacks = callbacks
+        self.signals = stack.enter_context(deferred_signals())
+        self.journal = stack.enter_context(closing(Journal(run, folder, run.books.get("journal"))))
+        self.examiner = stack.enter_context(closing(Examiner(run, folder, self.save, run.books.get("evaluations"))))
+        self.guard = Guard(run.model)
+        self.bar: ProgressBar | None = None
+
+        steps, options = run.model.num_timesteps, run.options
+        length = run.horizon - run.start_steps
+        self.evaluations = _Every(max(length // 10, 1000) if options.eval_freq is None else options.eval_freq, steps)
+        self.checkpoints = _Every(options.save_freq, steps)
+        self.videos = _Every(options.video_freq, steps)
+        self.rows = _Every(min(max(length // 200, 100), 10_000), steps)
+        self.evaluation: dict[str, float] = {}  # it joins the row of its step, if the rollout ends there
+        self.point_due = False
+        self.final = folder / f"{env_name(run.setup.id)}.zip"
+        self.point_time = time.monotonic() + POINT_SECONDS
+        self.chance: dict[str, Any] | None = None  # to restore once `learn` is under way
+
+    def _on_training_start(self) -> None:
+        self.journal.start_clock()
+        self.bar = ProgressBar(self.model, self.run.start_steps, self.run.stop, self.run.options.progress)
+
+    def _on_step(self) -> bool:
+        steps = self.model.num_timesteps
+        if self.bar:
+            self.bar.tick()
+        if self.evaluation:
+            self.journal.write_evaluation(max(self.examiner.history), self.evaluation)
+            self.evaluation = {}
+        if steps < self.run.stop and self.evaluations.passed(steps):  # the last one follows the last update
+            with self.journal.aside():
+                self.evaluate()
+        if self.checkpoints.passed(steps):
+            with self.journal.aside():
+                self.save(self.folder / f"rl_model_{steps}_steps.zip")
+            self.point_due = True
+        if self.videos.passed(steps):
+            with self.journal.aside():
+                self.examiner.film()
+        return True
+
+    def _on_rollout_start(self) -> None:
+        if not isinstance(self.model, ARS):
+            self.between_rollouts()
+        self.journal.begin_acting()
+
+    def _on_rollout_end(self) -> None:
+        self.journal.end_acting()
+
+    def between_rollouts(self) -> None:
+        if self.chance is not None:
+            state.restore_chance(self.model, self.chance)
+            self.chance = None
+        if self.model.num_timesteps >= self.run.stop:
+            raise StopError
+        self.guard.check_update()
+        if self.rows.passed(self.model.num_timesteps) or self.evaluation:
+            self.write_row()
+        if self.point_due or self.signals or time.monotonic() >= self.point_time:
+            self.write_point()
+            self.final.unlink(missing_ok=True)  # left by a pause, and now behind the run
+        if self.signals:
+            leave_by(self.signals[0])
+        self.draw_noise()  # SB3 drew this rollout's just before the point, so a resume would miss it
+
+    def draw_noise(self) -> None:
+        if self.model.use_sde:
+            policy: Any = self.model.policy
+            policy.reset_noise(self.model.n_envs)
+
+    def evaluate(self) -> None:
+        self.guard.check_weights()
+        self.evaluation = self.examiner.evaluate()
+
+    def write_row(self) -> None:
+        self.journal.write_row(self.evaluation)
+        self.evaluation = {}
+
+    def save(self, path: Path) -> None:
+        self.guard.check_weights()
+        save_model(self.model, path, self.run.manifest)
+
+    def write_point(self, keep: int = KEPT) -> None:
+        began = time.monotonic()
+        self.guard.check_weights()
+        books = {
+            "journal": self.journal.mark(),
+            "evaluations": self.examiner.mark(),
+            "callbacks": callback_counters(self.callbacks),
+        }
+        path = write_point(self.run, self.folder, books, keep)
+        self.write_statistics()
+        self.point_due = False
+        self.point_time = began + max(POINT_SECONDS, (time.monotonic() - began) / POINT_SHARE)
+        if self.on_point:
+            self.on_point(path)
+
+    def write_statistics(self) -> None:
+        if normalize := self.model.get_vec_normalize_env():
+            path = self.folder / env_name(self.run.setup.id) / "vecnormalize.pkl"
+            write_vecnormalize(statistics_of(normalize), normalize.observation_space, normalize.action_space, path)
+
+    def finish(self) -> None:
+        self.guard.check_update()
+        if self.evaluations.period and self.model.num_timesteps not in self.examiner.history:
+            self.evaluate()
+        self.write_row()
+        self.write_statistics()
+        if self.run.options.save_replay_buffer and hasattr(self.model, "save_replay_buffer"):
+            with atomic(self.folder / "replay_buffer.pkl") as partial, partial.open("wb") as file:
+                self.model.save_replay_buffer(file)
+        self.save(self.final)
+        self.write_point(keep=1 if self.model.num_timesteps >= self.run.horizon else KEPT)
