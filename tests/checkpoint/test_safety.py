@@ -12,6 +12,7 @@ import sys
 import zipfile
 
 import pytest
+import stable_baselines3
 import torch
 
 import zoo
@@ -31,6 +32,14 @@ from zoo.checkpoint.replay import read_replay_buffer
 from zoo.recipes import names
 
 SAC = old("0.8.0-sac-buffer-wrapped")
+
+
+def test_push_does_not_hand_on_a_stored_call(zoo_cli, ppo_run, tmp_path):
+    payload = call_pickle(os.mkdir, str(tmp_path / "marker"))
+    source = changed(tmp_path / "model.zip", ppo_run / "CartPole-v1.zip", _last_obs=pickled(payload))
+    assert zoo_cli("push", source, "me/x", "--dry-run", tmp_path / "repo", "--episodes", 1).status == 0
+    stable_baselines3.PPO.load(tmp_path / "repo/ppo-CartPole-v1.zip")
+    assert not (tmp_path / "marker").exists()
 
 
 def in_pth(payload, zipped):

@@ -2,12 +2,16 @@ import shutil
 
 import gymnasium as gym
 import imageio_ffmpeg
+import numpy as np
 import pytest
 from PIL import Image
 from stable_baselines3 import PPO
 
 import zoo
 from tests.support.runs import USER_CODE, final_zip
+from zoo.envs.build import build_env
+from zoo.envs.setup import EnvSetup
+from zoo.recipes.parse import parse_recipe
 from zoo.train import train
 
 
@@ -54,6 +58,23 @@ def test_without_an_env_on_record_the_matching_ones_are_listed(zoo_cli, tmp_path
     assert "--env CartPole-v1" in zoo_cli("eval", tmp_path / "model").stderr
     wrong = zoo_cli("eval", tmp_path / "model", "--env", "Acrobot")
     assert (wrong.status, "Box(4,), but Acrobot-v1's are Box(6,)" in wrong.stderr) == (2, True)
+
+
+def test_an_ant_from_before_v4_gets_its_contact_forces(zoo_cli, tmp_path):
+    PPO("MlpPolicy", gym.make("Ant-v4", use_contact_forces=True)).save(tmp_path / "Ant-v3")
+    outcome = zoo_cli("eval", tmp_path / "Ant-v3.zip", "--episodes", 1, "--env-kwargs", "max_episode_steps:3", "--json")
+    assert (outcome.json["env"], "use_contact_forces" in outcome.stderr) == ("Ant-v4", True)
+
+
+def test_the_cap_on_endless_episodes_does_not_show_in_observations():
+    wrappers = parse_recipe({"env_wrapper": "sb3_contrib.common.wrappers.TimeFeatureWrapper"}, "")
+    gym.register("EndlessLine-v0", entry_point=f"{USER_CODE}:Line")
+    seen = []
+    for training in (True, False):
+        venv = build_env(EnvSetup("EndlessLine-v0", recipe=wrappers), seed=0, training=training)
+        venv.reset()
+        seen.append(venv.step(np.zeros((1, 2), np.float32))[0].tolist())
+    assert seen[0] == seen[1]
 
 
 def test_a_recorded_wrapper_needs_trust(zoo_cli, tmp_path):

@@ -50,6 +50,33 @@ def test_extending_a_decayed_schedule_never_trains_at_zero(zoo_cli, ppo_run, tmp
     assert 0 < used[-1] <= used[0] < 0.001
 
 
+def test_reward_normalisation_that_an_upload_turned_off_comes_back(zoo_cli, tmp_path):
+    env = VecNormalize(DummyVecEnv([lambda: gym.make("CartPole-v1")]))
+    PPO("MlpPolicy", env, n_steps=64, n_epochs=1).learn(64).save(tmp_path / "repo/CartPole-v1")
+    env.norm_reward = False
+    env.save(tmp_path / "repo/vec_normalize.pkl")
+
+    def resumed(*more):
+        outcome = zoo_cli("resume", tmp_path / "repo", "-n", 64, "-f", tmp_path, "--eval-freq", -1, "--json", *more)
+        return zoo.inspect(outcome.json["run"])["normalization"]["norm_reward"], "norm_reward off" in outcome.stderr
+
+    assert resumed() == (False, True)
+    assert resumed("--hyperparams", "normalize:true") == (True, False)
+    (tmp_path / "repo/config.yml").write_text("n_timesteps: 64\nnormalize: true")
+    assert resumed() == (True, True)
+
+
+def test_a_clip_range_wrapped_at_each_of_many_loads_is_recovered(tmp_path):
+    def wrapped(schedule):
+        return lambda progress: float(schedule(progress))
+
+    model = PPO("MlpPolicy", "CartPole-v1", clip_range=0.3)
+    for _ in range(30):
+        model.clip_range = wrapped(model.clip_range)
+    model.save(tmp_path / "staged")
+    assert zoo.inspect(tmp_path / "staged")["hyperparameters"]["clip_range"] == 0.3
+
+
 def test_a_finished_run_asks_for_n(zoo_cli, ppo_run):
     outcome = zoo_cli("resume", ppo_run)
     assert (outcome.status, "pass -n" in outcome.stderr) == (2, True)

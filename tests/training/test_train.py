@@ -170,6 +170,7 @@ def test_action_masks_are_used_in_training_and_scoring(quick):
         ("ppo", "CartPole", ["--preset", "nope"], "envpool for HalfCheetah"),
         ("ppo", "CartPole", ["--device", "tpu"], "--device cpu"),
         ("ppo", "CartPole", ["--eval-frequency", "5"], "Did you mean --eval-freq"),
+        ("sac", "FetchReach", ["--hyperparams", "replay_buffer_kwargs:dict(n_sampled_goal=-2)"], "0 or more"),
         ("a2c", "CartPole", ["--engine", "fast"], "--engine sb3"),
         ("sac", "Pendulum", ["--hyperparams", "replay_buffer_class:HerReplayBuffer"], "HER needs goal"),
     ],

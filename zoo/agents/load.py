@@ -25,7 +25,7 @@ from zoo.envs.fit import shape_of
 from zoo.envs.spaces import build_space
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.recipes.names import trusted_as
+from zoo.recipes.names import trust_flags, trusted_as
 from zoo.recipes.parse import RUN_KEYS
 from zoo.recipes.values import Recipe
 
@@ -142,7 +142,7 @@ def _action_noise(model: Any, checkpoint: Checkpoint, overrides: Recipe, trust: 
     if isinstance(stored, Instance) and (stored.path in NOISES or trusted_as(stored.path, trust)):
         return revive_noise(stored, trust)
     if stored is not None:
-        flag = f"--trust {stored.path} or " if isinstance(stored, Instance) else ""
+        flag = f"{trust_flags([stored.path])} or " if isinstance(stored, Instance) else ""
         note(f"dropped the action noise {stored}, which only training uses; {flag}noise_type and noise_std give one")
     return None
 

@@ -10,7 +10,7 @@ from zoo.checkpoint.spaces import Space
 from zoo.checkpoint.upgrades import SCHEDULES, SPACES
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
-from zoo.recipes.names import require_trust, trusted_as
+from zoo.recipes.names import require_trust, trust_flags, trusted_as
 from zoo.recipes.values import Name, Recipe
 
 
@@ -42,7 +42,7 @@ def inert_arguments(
         arguments[key] = {**arguments[key], **value} if merges else value
     for key in SCHEDULES:
         if isinstance(name := arguments.get(key), Name) and not trusted_as(name.path, trust):
-            arguments[key] = Unknown(f"it is the function {name}, which --trust {name} would import")
+            arguments[key] = Unknown(f"it is the function {name}, which {trust_flags([name.path])} would import")
     unknown = {key: value for key in SCHEDULES if isinstance(value := arguments.get(key), Unknown)}
     require_trust(list(dict.fromkeys(names_needed(arguments))), trust)
     if unknown and need_schedules:

@@ -24,7 +24,7 @@ class Companions:
     env_id: str | None = None  # a hint from the card, or from the folder's or the file's name
 
 
-def read_settings(path: Path | None) -> dict[str, Any]:
+def read_settings(path: Path | None, *, keep_case: bool = False) -> dict[str, Any]:
     """One of RL Zoo's YAML files, its values still untyped."""
     if path is None:
         return {}
@@ -34,7 +34,7 @@ def read_settings(path: Path | None) -> dict[str, Any]:
     settings = read_yaml(path) or {}
     if not isinstance(settings, dict):
         raise ZooError(f"{path} should hold `key: value` lines. Correct or remove that file.")
-    return {str(key).strip().lower(): value for key, value in settings.items()}
+    return settings if keep_case else {str(key).strip().lower(): value for key, value in settings.items()}
 
 
 def configured_schedule(config: dict[str, Any], key: str) -> float | Linear | None:
@@ -56,7 +56,7 @@ def assemble_manifest(
     for origin, given in (
         (companions.config, recipe.pop("env_kwargs", None)),
         (companions.args, args.get("env_kwargs")),
-        (companions.env_kwargs, read_settings(companions.env_kwargs)),
+        (companions.env_kwargs, read_settings(companions.env_kwargs, keep_case=True)),
     ):
         with reading(origin):
             env_kwargs |= parse_recipe({"env_kwargs": given}, str(origin))["env_kwargs"] or {}

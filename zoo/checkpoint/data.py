@@ -18,6 +18,7 @@ from zoo.files import decode_text
 _SKIPPED = "skipped bytes: "
 _CHUNK = 1 << 20
 _TELLTALES = ("policy_class", "observation_space", "action_space")
+_REWRAPPED = ("clip_range", "clip_range_vf")
 _FIRST = (*_TELLTALES, "policy_kwargs", "learning_rate", "clip_range", "train_freq", "replay_buffer_class")
 
 
@@ -47,9 +48,10 @@ def read_data(stream: IO[bytes], origin: object) -> Data:
             data.values[key], data.sizes[key] = value, len(json.dumps(value))
         else:
             data.sizes[key] = len(text)
+            depth = limits.MAX_SCHEDULE_DEPTH if key in _REWRAPPED else limits.MAX_DEPTH
             try:
                 with reading("its pickle"):
-                    found = unpickle(binascii.a2b_base64(text), hooks, max(steps_left, 0))
+                    found = unpickle(binascii.a2b_base64(text), hooks, max(steps_left, 0), depth)
             except ZooError as error:
                 data.values[key] = Unknown(str(error).rpartition(". ")[0])
                 steps_left -= min(len(text), limits.MAX_PICKLE_STEPS // 2)

@@ -1,6 +1,7 @@
 """What is wrong with a checkpoint, each with its remedy."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ from zoo.recipes.values import Name
 
 OVERSIZED = 1 * MB
 _MIGRATE = "`zoo migrate` writes a zip that stock SB3 loads whole."
+_STORAGE = r"torch\.[\w.]*Storage"
 _BOOKKEEPING = (  # what SB3's own pickles refer to; the reader understands these without importing them
     *("cloudpickle.", "numpy.dtype", "numpy.ndarray", "numpy.core.", "numpy._core.", "numpy.random.", "numpy.float"),
     *("collections.", "gym.spaces.", "gymnasium.spaces.", "gym.utils.seeding.", "gymnasium.utils.seeding."),
@@ -57,6 +59,15 @@ def untrusted_names(checkpoint: Checkpoint) -> list[str]:
     return [name for name in dict.fromkeys(names) if not is_allowed(name)]
 
 
+def foreign_names(names: Iterable[str]) -> list[str]:
+    """Those of a pickle's names that nothing of SB3's own would have put there."""
+    return [
+        name
+        for name in names
+        if not (name.startswith(_BOOKKEEPING) or is_allowed(name) or name in NOISES or re.fullmatch(_STORAGE, name))
+    ]
+
+
 def _incomplete(checkpoint: Checkpoint) -> Iterator[Finding]:
     if not (checkpoint.weights or checkpoint.is_bare):
         yield Finding("no-weights", "It has no policy.pth, so no weights.", "Get the whole zip that SB3 wrote.")
@@ -89,8 +100,7 @@ def _untrusted(checkpoint: Checkpoint) -> Iterator[Finding]:
         remedy = f"If you have and trust that code, pass {trust_flags([name])}."
         yield Finding("untrusted-name", f"It needs the untrusted name {name}, which {where}.", remedy)
     for key, names in checkpoint.names.items():
-        foreign = [name for name in names if not (name.startswith(_BOOKKEEPING) or is_allowed(name) or name in NOISES)]
-        foreign = [name for name in foreign if name not in needed and not name.endswith("Storage")]
+        foreign = [name for name in foreign_names(names) if name not in needed]
         if foreign and key in (*checkpoint.data, *checkpoint.states, "lr_schedule", "exploration_schedule"):
             listed = ", ".join(foreign[:8]) + (", ..." if foreign[8:] else "")
             remedy = "zoo leaves that inert. Stock SB3 would import or run it: `zoo migrate` writes a zip without it."

@@ -21,6 +21,7 @@ MAX_SPACE_BYTES = 64 * MB  # ...unless it is a space, which stores its bounds in
 MAX_JSON_VALUES = 1_000_000
 MAX_PICKLE_STEPS = 300_000
 MAX_DEPTH = 64
+MAX_SCHEDULE_DEPTH = 256  # SB3 2.3 to 2.6 wrap a schedule in one more closure, six levels deep, at every load
 MAX_ELEMENTS = 2**28  # in a space, or in a layer's width
 MAX_ENVS = 2**20
 

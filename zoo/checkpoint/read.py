@@ -213,6 +213,15 @@ def _complete(checkpoint: Checkpoint) -> None:
     if not manifest.recipe.get("normalize") and (normalize := _normalization(checkpoint)):
         manifest = replace(manifest, recipe={**manifest.recipe, "normalize": normalize})
     checkpoint.manifest = manifest
+    _restore_reward_normalization(checkpoint, manifest.recipe.get("normalize"))
+
+
+def _restore_reward_normalization(checkpoint: Checkpoint, normalize: Any) -> None:
+    """People upload the statistics of their evaluation env, on which they have turned `norm_reward` off."""
+    trained_with = normalize.get("norm_reward", True) if isinstance(normalize, dict) else normalize
+    if trained_with and checkpoint.statistics and not checkpoint.statistics.norm_reward:
+        checkpoint.statistics = replace(checkpoint.statistics, norm_reward=True)
+        checkpoint.changes.append("the statistics have norm_reward off, but config.yml says that training had it on")
 
 
 def _normalization(checkpoint: Checkpoint) -> bool | dict[str, bool]:

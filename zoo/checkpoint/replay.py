@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from zoo.checkpoint.findings import foreign_names
 from zoo.checkpoint.inert import Instance, is_plain
 from zoo.checkpoint.limits import MAX_PICKLE_STEPS, reading
 from zoo.checkpoint.unpickle import unpickle
@@ -16,16 +17,22 @@ Arrays = dict[str, np.ndarray]
 _GOAL_KEYS = {"observation": "next_obs", "achieved_goal": "next_achieved_goal", "desired_goal": "next_desired_goal"}
 
 
-def read_replay_buffer(path: Path) -> Arrays:
-    """Each array has the shape (rows, n_envs, ...). A Dict observation's are named `observations/<key>`."""
+def read_replay_buffer(path: Path, *, only_a_buffer: bool = False) -> Arrays:
+    """Each array has the shape (rows, n_envs, ...). A Dict observation's are named `observations/<key>`.
+
+    `only_a_buffer` refuses a file that names anything more, which matters before it is handed on as it is.
+    """
     with reading(path), path.open("rb") as file:
         refuse_placeholder(file.read(4096), path)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stream:  # its reads stop at the file's end
-            stored = unpickle(stream, max_steps=MAX_PICKLE_STEPS + len(stream) // 4).value  # HER has a dict per row
+            found = unpickle(stream, max_steps=MAX_PICKLE_STEPS + len(stream) // 4)  # HER has a dict per row
+        stored = found.value
         state = stored.state if isinstance(stored, Instance) else None
         if not (isinstance(state, dict) and "pos" in state):
             what = f"it asks for {stored.path}, which is not run" if isinstance(stored, Instance) else "it has no rows"
             raise ZooError(f"{path} is not a replay buffer: {what}. Replace or remove that file.")
+        if only_a_buffer and (foreign := foreign_names(found.names)):
+            raise ZooError(f"{path} also names {foreign[0]}, which plain SB3 would run. Remove that file.")
         if isinstance(state.get("replay_buffer"), Instance):  # offline HER wraps an ordinary buffer
             state = state["replay_buffer"].state
         arrays = _episodes(state) if "episode_lengths" in state else _rows(state)

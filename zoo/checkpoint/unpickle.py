@@ -25,18 +25,20 @@ class Unpickled:
     steps: int
 
 
-def unpickle(source: Any, hooks: dict[str, Hook] | None = None, max_steps: int = MAX_PICKLE_STEPS) -> Unpickled:
+def unpickle(
+    source: Any, hooks: dict[str, Hook] | None = None, max_steps: int = MAX_PICKLE_STEPS, max_depth: int = MAX_DEPTH
+) -> Unpickled:
     """Read one pickle from bytes or a stream. `hooks` are our own functions that stand in for the names given."""
     root, names, steps = read_graph(io.BytesIO(source) if isinstance(source, bytes) else source, max_steps)
-    reader = _Reader(hooks or {}, max_values=20 * steps + 10_000)
+    reader = _Reader(hooks or {}, max_values=20 * steps + 10_000, max_depth=max_depth)
     return Unpickled(reader.read(root), list(dict.fromkeys([*names, *reader.by_value])), steps)
 
 
 class _Reader:
     """Turns the graph into a tree of bounded depth and size, so that later code can simply recurse."""
 
-    def __init__(self, hooks: dict[str, Hook], max_values: int) -> None:
-        self.hooks, self.max_values = hooks, max_values
+    def __init__(self, hooks: dict[str, Hook], max_values: int, max_depth: int) -> None:
+        self.hooks, self.max_values, self.max_depth = hooks, max_values, max_depth
         self.values = self.depth = self.deepest = 0
         self.seen: dict[int, tuple[Any, int, int]] = {}  # a node's value, size and height
         self.by_value: list[str] = []
@@ -64,8 +66,8 @@ class _Reader:
     def _count(self, size: int, height: int) -> None:
         self.values += size
         self.deepest = max(self.deepest, self.depth + height)
-        if self.deepest > MAX_DEPTH:
-            raise LimitError(f"it nests more than {MAX_DEPTH} levels deep")
+        if self.deepest > self.max_depth:
+            raise LimitError(f"it nests more than {self.max_depth} levels deep")
         if self.values > self.max_values:
             raise LimitError(f"a pickle in it expands to more than {self.max_values:,} values")
 

@@ -102,8 +102,6 @@ def _make_env(setup: EnvSetup, training: bool, render_mode: str | None) -> gym.E
     kwargs: dict[str, Any] = {"disable_env_checker": True, **setup.kwargs}
     if render_mode:
         kwargs["render_mode"] = render_mode
-    if not training and gym.spec(setup.id).max_episode_steps is None:
-        kwargs.setdefault("max_episode_steps", EPISODE_CAP)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*is out of date")
@@ -120,6 +118,8 @@ def _make_env(setup: EnvSetup, training: bool, render_mode: str | None) -> gym.E
     env = monitor = Monitor(env, info_keywords=tuple(monitor_kwargs.get("info_keywords", ())))
     for name, arguments in setup.recipe.get("env_wrapper") or ():
         env = construct(name, setup.trust, env, **arguments)
+    if not training and (monitor.spec is None or monitor.spec.max_episode_steps is None):
+        env = gym.wrappers.TimeLimit(env, EPISODE_CAP)  # outermost, since TimeFeatureWrapper would read it
     if env is not monitor:
         env = _ReportEarlyEnds(env, monitor)
     if isinstance(env.observation_space, spaces.Tuple):

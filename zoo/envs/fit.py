@@ -32,7 +32,8 @@ def check_fit(model: BaseAlgorithm, venv: VecEnv, env_id: str) -> None:
         if shape_of(ours) != shape_of(theirs):
             raise ZooError(
                 f"The agent's {kind}s are {shape_of(ours)}, but {env_id}'s are {shape_of(theirs)}. "
-                "Pass the env that it was trained on with --env and --env-kwargs."
+                "Pass its own env with --env and --env-kwargs, or record its wrappers with "
+                "`zoo migrate --hyperparams env_wrapper:NAME frame_stack:N`."
             )
         if not _same_bounds(ours, theirs):
             note(f"the bounds of {env_id}'s {kind}s differ from those that the agent was trained with")

@@ -45,7 +45,7 @@ def setup_for(
     manifest = checkpoint.manifest
     if manifest is None:
         raise ZooError(f"Can't tell which algorithm wrote {checkpoint.path}. `zoo inspect` shows what it holds.")
-    module, _, recorded_id = (manifest.env_id or "").rpartition(":")
+    module, _, recorded_id = (part.strip() for part in (manifest.env_id or "").rpartition(":"))
     if not (env or recorded_id):
         raise ZooError(f"{checkpoint.path} doesn't record its env. {ask_for_env(checkpoint)}")
     if not env and recorded_id.lower().startswith(_IMPORTS_ITS_ARGUMENT):
@@ -75,6 +75,13 @@ def setup_for(
     if kwargs.get("render_mode") == "human":
         note("dropped the recorded env argument render_mode: human")
         del kwargs["render_mode"]
+    if (
+        named.id == "Ant-v4" != recorded_id
+        and recorded_id.startswith("Ant-")
+        and str(checkpoint.observation_space) == "Box(111,)"
+    ):
+        kwargs["use_contact_forces"] = True
+        note(f"Ant-v4 gets use_contact_forces to match {recorded_id}; the forces may differ, and the score with them")
     return EnvSetup(named.id, {**kwargs, **(env_kwargs or {})}, named.packages, recipe, tuple(trust))
 
 

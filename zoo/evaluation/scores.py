@@ -67,7 +67,5 @@ def score(model: BaseAlgorithm, venv: VecEnv, episodes: int, seed: int, determin
             if not any(owed):
                 break
     if EPISODE_CAP in scores.lengths:
-        note(
-            f"an episode was cut at {EPISODE_CAP:,} steps; --env-kwargs max_episode_steps:N gives the env a time limit"
-        )
+        note(f"an episode was cut at {EPISODE_CAP:,} steps; --env-kwargs max_episode_steps:N sets a time limit")
     return scores

@@ -185,7 +185,10 @@ def transitions_for(model: Any, features: Features, size: int, statistics: Stati
     kind = kinds.get(type(buffer))
     if kind and not buffer.optimize_memory_usage and type(model._vec_normalize_env) in (VecNormalize, type(None)):
         tables = [*_parts(buffer.observations).values(), *_parts(buffer.next_observations).values(), buffer.actions]
-        boxes = all(isinstance(part, spaces.Box) for part in _parts(getattr(space, "spaces", space)).values())
-        if boxes and all(table.dtype.name in _TAKE and table.flags.c_contiguous for table in tables):
+        suits = all(isinstance(part, spaces.Box) for part in _parts(getattr(space, "spaces", space)).values())
+        same_order = statistics is None or statistics.features.columns == features.columns
+        if kind is _Hindsight:  # the kernels check no bounds, and these values may come from a checkpoint
+            suits = suits and 0 <= buffer.her_ratio <= 1 and space["achieved_goal"].shape == space["desired_goal"].shape
+        if suits and same_order and all(table.dtype.name in _TAKE and table.flags.c_contiguous for table in tables):
             return kind(model, features, size, statistics)
     return Transitions(model, features, size)

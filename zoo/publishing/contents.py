@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.agents.migrate import rewrite
+from zoo.checkpoint.findings import foreign_names
 from zoo.checkpoint.manifest import MEMBER
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.checkpoint.replay import read_replay_buffer
@@ -22,6 +23,7 @@ from zoo.evaluation.plot import draw_curves
 from zoo.notes import note
 from zoo.publishing import names
 from zoo.publishing.facts import manifest_of
+from zoo.recipes.names import trusted_as
 from zoo.recipes.values import Recipe
 from zoo.recipes.yaml_files import dump_yaml
 from zoo.sources import layout, peek
@@ -39,7 +41,7 @@ def write_agent(
     out = folder / names.zip_name(wanted.algorithm, setup.id)
     members = [member.filename for member in peek.members(checkpoint.path)]
     whole = MEMBER in members and (checkpoint.statistics is None or STATISTICS_MEMBER in members)
-    if not whole or checkpoint.changes or overrides or wanted != recorded:
+    if not whole or _has_foreign_names(checkpoint, trust) or checkpoint.changes or overrides or wanted != recorded:
         note(f"{checkpoint.path.name} is rewritten for today's libraries before it is published.")
         rewrite(replace(checkpoint, manifest=wanted), out, env_id=setup.id, overrides=overrides, trust=trust)
     elif any(map(_is_state, members)):
@@ -47,6 +49,11 @@ def write_agent(
     else:
         shutil.copyfile(checkpoint.path, out)
     return read_checkpoint(out)
+
+
+def _has_foreign_names(checkpoint: Checkpoint, trust: Collection[str]) -> bool:
+    """Whether plain SB3 would import or run something, for whoever downloads it, that the user didn't vouch for."""
+    return any(not trusted_as(name, trust) for names in checkpoint.names.values() for name in foreign_names(names))
 
 
 def _is_state(member: str) -> bool:
@@ -111,7 +118,7 @@ def resume_state(source: Source, checkpoint: Checkpoint) -> dict[str, Path]:
     if point and (point == source.path or read_checkpoint(point).num_timesteps == checkpoint.num_timesteps):
         return {layout.REPO_POINT: point}
     if buffer := source.companions.replay_buffer:
-        read_replay_buffer(buffer)  # never publish a pickle that is more than a buffer
+        read_replay_buffer(buffer, only_a_buffer=True)
         note(f"{source.name} has no resume point, so only its replay buffer goes with it: a resume won't be exact.")
         return {names.BUFFER: buffer}
     raise ZooError(

@@ -13,6 +13,7 @@ from zoo.publishing.facts import manifest_of, uses_her
 from zoo.publishing.names import STATISTICS, bare_env
 from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.names import import_name
+from zoo.recipes.realize import todays_arguments
 from zoo.recipes.values import Name
 
 
@@ -58,7 +59,8 @@ def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collect
 
     def wrapped(name: Name, arguments: dict[str, Any]) -> str:
         wrapper = import_name(name.path, trust)
-        return f"env = {imported(f'{wrapper.__module__}.{wrapper.__name__}')}(env{_keywords(arguments)})"
+        keywords = _keywords(todays_arguments(name, arguments))
+        return f"env = {imported(f'{wrapper.__module__}.{wrapper.__name__}')}(env{keywords})"
 
     def from_vec_env(name: str) -> str:
         return imported(f"stable_baselines3.common.vec_env.{name}")
@@ -67,6 +69,8 @@ def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collect
     body = [f"repo = {_literal(repo_id)}", f"env = gym.make({_literal(env_id)}{_keywords(manifest.env_kwargs)})"]
     body += [f"env = {imported('stable_baselines3.common.monitor.Monitor')}(env)"]
     body += [wrapped(*wrapper) for wrapper in recipe.get("env_wrapper") or ()]
+    if env_id.startswith("Blackjack"):  # SB3 has no policy for its tuples
+        body += ["env = gym.wrappers.FlattenObservation(env)"]
     body += [f"env = {from_vec_env('DummyVecEnv')}([lambda: env])"]
     body += [wrapped(*wrapper) for wrapper in recipe.get("vec_env_wrapper") or ()]
     if checkpoint.statistics is not None:

@@ -45,7 +45,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("learning_rate", "clip_range", "delta_std"), _SCHEDULE),
     "batch_size": _optional(_whole(1)),
     "clip_range_vf": _optional(_SCHEDULE),
-    "learning_starts": _whole(0),
+    **dict.fromkeys(("learning_starts", "n_sampled_goal"), _whole(0)),
     "gradient_steps": _whole(-1),
     "frame_stack": _optional(_whole(1)),
     "exploration_fraction": (lambda v: _number(v) and v > 0, "a number above 0"),
@@ -75,6 +75,8 @@ def check_values(recipe: Recipe, defaults: Mapping[str, Any]) -> None:
         rule = _RULES.get(key) or _rule_like(key, defaults.get(key))
         if rule and not rule[0](value):
             raise ZooError(f"{key} is {value}, but it must be {rule[1]}.")
+        if key == "replay_buffer_kwargs" and value:
+            check_values({name: item for name, item in value.items() if name in _RULES}, {})
 
 
 def _rule_like(key: str, default: Any) -> Rule | None:

@@ -21,6 +21,7 @@ PROVIDERS = (
     Provider("panda_gym", r"Panda", "pip install '.[panda]' in zoo's checkout, or pip install panda-gym"),
     Provider("ale_py", r"ALE/|\w+NoFrameskip", "pip install ale-py opencv-python-headless"),
     Provider("pybullet_envs_gymnasium", r"\w+BulletEnv", "pip install pybullet-envs-gymnasium"),
+    Provider("rl_zoo3.import_envs", r"\w+NoVel", "pip install rl_zoo3"),
     Provider("minigrid", r"MiniGrid-|BabyAI-", "pip install minigrid"),
     Provider("highway_env", r"(highway|parking|merge|roundabout|intersection|racetrack)\b", "pip install highway-env"),
 )
@@ -83,5 +84,5 @@ def matching_envs(observation: str, action: str, *, installed: bool = True) -> l
         env_id
         for env_id, spaces in SPACES.items()
         if spaces == (observation, action)
-        and not (installed and (provider := provider_of(env_id)) and not find_spec(provider.module))
+        and not (installed and (provider := provider_of(env_id)) and not find_spec(provider.module.partition(".")[0]))
     ]

@@ -81,6 +81,7 @@ _RENAMES = (  # classes that have moved
     (r"gym_minigrid\.", "minigrid."),
     (r"(utils|rl_zoo)\.wrappers\.", "rl_zoo3.wrappers."),
     (r"rl_zoo3\.wrappers\.(?=TimeFeatureWrapper$)", "sb3_contrib.common.wrappers."),
+    (r"rl_zoo3\.wrappers\.YAMLCompat(?=ResizeObservation$)", "gymnasium.wrappers."),
     (r"rl_zoo3\.wrappers\.DoneOnSuccessWrapper$", "rl_zoo3.wrappers.TruncatedOnSuccessWrapper"),
     (rf"{_SB3}\.common\.policies\.(?=FlattenExtractor$|NatureCNN$)", f"{_SB3}.common.torch_layers."),
     (rf"{_SB3}\.(ppo|a2c)\.policies\.(PPO|Mlp)Policy$", f"{_SB3}.common.policies.ActorCriticPolicy"),

@@ -105,7 +105,7 @@ def _load(
         n_envs=plan.recipe["n_envs"],
         seed=offset_seed,
         training=True,
-        statistics=checkpoint.statistics if plan.changes.get("normalize", True) else None,
+        statistics=plan.statistics,
         vec_env=options.vec_env or "dummy",
         threads=options.threads,
     )

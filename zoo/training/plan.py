@@ -1,11 +1,13 @@
 """How far a resumed run goes, and with which recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zoo.agents.build import check_recipe
 from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.statistics import SETTINGS, Statistics
 from zoo.envs.setup import missing_statistics
 from zoo.errors import ZooError
+from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.parse import RUN_KEYS
 from zoo.recipes.values import Recipe
@@ -17,6 +19,7 @@ from zoo.training.likeness import recipe_of
 class Plan:
     recipe: Recipe
     changes: Recipe  # what differs from the checkpoint's own recipe
+    statistics: Statistics | None
     done: int
     stop: int
     horizon: int
@@ -30,8 +33,7 @@ def make_plan(name: str, checkpoint: Checkpoint, algorithm: Algorithm, overrides
     before = recipe_of(checkpoint)
     changes = {key: value for key, value in overrides.items() if key not in before or before[key] != value}
     check_recipe(algorithm, {key: value for key, value in before.items() if key in RUN_KEYS} | changes)
-    if checkpoint.statistics is not None and changes.get("normalize"):
-        raise ZooError("The saved statistics keep their settings, so `normalize` can only be set to false.")
+    statistics = _statistics(checkpoint, changes)
 
     done, planned = checkpoint.num_timesteps or 0, checkpoint.total_timesteps or 0
     total = changes.pop("n_timesteps", planned)
@@ -55,4 +57,19 @@ def make_plan(name: str, checkpoint: Checkpoint, algorithm: Algorithm, overrides
     recipe = {**before, **changes, "n_timesteps": horizon}
     recipe["n_envs"] = defaults.env_count(algorithm, recipe)
     schedules.announce(recipe, done=done, stop=stop, horizon=horizon)
-    return Plan(recipe, changes, done, stop, horizon, extends=horizon > planned)
+    return Plan(recipe, changes, statistics, done, stop, horizon, extends=horizon > planned)
+
+
+def _statistics(checkpoint: Checkpoint, changes: Recipe) -> Statistics | None:
+    """The saved statistics, with the settings that the user changed."""
+    saved, wanted = checkpoint.statistics, changes.get("normalize")
+    if saved is None or ("normalize" in changes and not wanted):
+        return None
+    if not wanted:
+        if checkpoint.companions.statistics and not checkpoint.companions.config and not saved.norm_reward:
+            note("the statistics have norm_reward off; if training had it on, pass --hyperparams normalize:true")
+        return saved
+    settings = wanted if isinstance(wanted, dict) else {"norm_reward": True}
+    if settings.get("norm_obs", saved.norm_obs) != saved.norm_obs or settings.keys() - SETTINGS.keys():
+        raise ZooError("Which observations are normalised can't change on resume. Leave that out of `normalize`.")
+    return replace(saved, **settings)
