@@ -2,12 +2,24 @@
 
 import json
 import os
+import re
 import resource
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
+
+
+def megabytes() -> float:
+    """This process's peak resident memory, plus what its children hold and don't share with it."""
+    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**10 if sys.platform == "darwin" else 1)
+    for listing in Path("/proc/self/task").glob("*/children"):
+        for child in listing.read_text().split():
+            usage = Path(f"/proc/{child}/smaps_rollup").read_text()
+            kilobytes += sum(map(int, re.findall(r"Private_(?:Clean|Dirty): +(\d+)", usage)))
+    return kilobytes / 2**10
 
 
 class Turns:
@@ -26,10 +38,7 @@ class Turns:
     def reached(self, steps: int) -> None:
         if steps >= self._goal:
             rate = (steps - self._first) / (time.perf_counter() - self._began)
-            megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-                2**20 if sys.platform == "darwin" else 2**10
-            )
-            print(json.dumps({"rate": rate, "megabytes": megabytes}), file=self._reports, flush=True)
+            print(json.dumps({"rate": rate, "megabytes": megabytes()}), file=self._reports, flush=True)
             self._wait(steps)
 
 

@@ -44,9 +44,9 @@ class Entry:
 
 def zoo(name: str, work: str, callback: str, *flags: str) -> Entry:
     """The real command, less the evaluations that the peers don't run either."""
-    workload, hook = WORKLOADS[work], f"benchmarks.clock.{callback}"
-    command = [sys.executable, "-m", "zoo", "train", "--algo", workload.algo, "--env", workload.env, "--seed", "0"]
-    command += ["--device", "cpu", "--eval-freq", "-1", "--hyperparams", f"callback:{hook}", "--trust", hook, *flags]
+    workload = WORKLOADS[work]
+    command = [sys.executable, "-m", "benchmarks.timed_zoo", callback, "train", "--algo", workload.algo]
+    command += ["--env", workload.env, "--seed", "0", "--device", "cpu", "--eval-freq", "-1", *flags]
     if workload.preset:
         return Entry(name, " ".join(flags), [*command, "--preset", workload.preset])
     return Entry(

@@ -14,10 +14,12 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
 from zoo.checkpoint.statistics import Statistics
+from zoo.cores import usable_cores
 from zoo.envs.ids import import_packages, register
 from zoo.envs.recorder import Recorder
 from zoo.envs.serial import SerialVecEnv
 from zoo.envs.setup import EnvSetup
+from zoo.envs.split import SplitVecEnv
 from zoo.envs.statistics import normalized
 from zoo.envs.watch import Watch
 from zoo.errors import ZooError
@@ -26,6 +28,7 @@ from zoo.recipes.realize import construct
 
 VEC_ENVS = ("dummy", "subproc", "envpool")
 EPISODE_CAP = 108_000  # steps when scoring an env with no time limit; Atari's own limit, in frames
+_USER_CODE = ("callback", "env_wrapper", "vec_env_wrapper")  # it may reach into the envs, or share state between them
 
 Layer = TypeVar("Layer", bound=VecEnv)
 
@@ -56,7 +59,11 @@ def build_env(
         make = functools.partial(_make_env, setup, training, render_mode)
         if vec_env == "subproc":
             make().close()  # a mistake is reported here, not as a worker's traceback
-        venv = (SubprocVecEnv if vec_env == "subproc" else SerialVecEnv)([make] * n_envs)
+            venv = SubprocVecEnv([make] * n_envs)
+        elif training and n_envs > 1 and usable_cores(threads) > 1 and not any(map(recipe.get, _USER_CODE)):
+            venv = SplitVecEnv([make] * n_envs)
+        else:
+            venv = SerialVecEnv([make] * n_envs)
         venv.seed(seed)
     if training:
         venv = Watch(venv)

@@ -1,7 +1,6 @@
 """EnvPool's threaded simulators behind SB3's VecEnv interface."""
 
 import importlib
-import os
 import sys
 import time
 import warnings
@@ -16,6 +15,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
+from zoo.cores import allowed_cores, usable_cores
 from zoo.envs.ids import register
 from zoo.errors import ZooError, did_you_mean
 
@@ -64,8 +64,9 @@ def make_envpool(env_id: str, n_envs: int, seed: int, env_kwargs: dict[str, Any]
     except (ImportError, TypeError, ValueError, AssertionError, gym.error.Error) as error:
         cause = str(error).partition(" was raised from")[0]
         raise ZooError(f"Agents are scored on Gymnasium's {env_id}, which can't be made: {cause}") from None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    settings = {"num_envs": n_envs, "num_threads": min(n_envs, threads if threads and threads > 0 else cores)}
+    settings = {"num_envs": n_envs, "num_threads": min(n_envs, usable_cores(threads))}
+    if sys.platform == "linux" and allowed_cores() == set(range(settings["num_threads"])):
+        settings["thread_affinity_offset"] = 0  # a core each: otherwise Linux tends to wake them all on the same one
     if twin.spec and twin.spec.max_episode_steps:
         settings["max_episode_steps"] = twin.spec.max_episode_steps
     return EnvPoolVecEnv(envpool, env_id, twin, settings | env_kwargs, seed)

@@ -20,9 +20,14 @@ class SerialVecEnv(DummyVecEnv):
     """Gives what DummyVecEnv gives, but deep-copies only what could change later."""
 
     def step_wait(self) -> VecEnvStepReturn:
+        return self._results(self._step_envs(range(self.num_envs), self.actions))
+
+    def _step_envs(self, indices: range, actions: np.ndarray) -> list[dict[str, Any]]:
+        """Fill these envs' rows of the buffers, and return their infos."""
         rewards, dones, infos, flat = self.buf_rews, self.buf_dones, [], self.buf_obs.get(None)  # type: ignore[call-overload]
-        for index, (env, action) in enumerate(zip(self.envs, self.actions, strict=False)):
-            observation, rewards[index], terminated, truncated, info = env.step(action)
+        for index in indices:
+            env = self.envs[index]
+            observation, rewards[index], terminated, truncated, info = env.step(actions[index])
             dones[index] = done = terminated or truncated
             info["TimeLimit.truncated"] = truncated and not terminated
             if done:
@@ -34,7 +39,10 @@ class SerialVecEnv(DummyVecEnv):
                 flat[index] = observation
             self.buf_infos[index] = info
             infos.append(_copy(info))
-        return self._obs_from_buf(), rewards.copy(), dones.copy(), infos
+        return infos
+
+    def _results(self, infos: list[dict[str, Any]]) -> VecEnvStepReturn:
+        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), infos
 
     def _obs_from_buf(self) -> VecEnvObs:
         return dict_to_obs(self.observation_space, OrderedDict((k, v.copy()) for k, v in self.buf_obs.items()))

@@ -11,7 +11,7 @@ from zoo.fast.native.plan import Lane, Stage, aligned, single
 
 VECTOR = 16  # floats in the widest vector of any processor
 _WIDEST_TILE = 64
-_WORTH_TWO_LANES = 1_000_000  # samples times parameters
+_WORTH_TWO_LANES = 500_000  # samples times parameters
 
 
 def whole_vectors(n: int) -> int:

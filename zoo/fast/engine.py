@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from zoo.agents.probes import probed, replaced_methods
+from zoo.cores import usable_cores
 from zoo.errors import FailureError, ZooError
 from zoo.fast.native.library import library
-from zoo.fast.native.plan import Helper, available_cores
+from zoo.fast.native.plan import Helper
 from zoo.fast.support import engine_class, why_not_fast
 from zoo.notes import note
 
@@ -53,7 +54,7 @@ def use_engine(model: Any, engine: str = "auto", threads: int | None = None) -> 
             yield "sb3"
             return
         torch.set_num_threads(1)  # what is left to torch is small, and its idle threads would spin on our cores
-        helper = stack.enter_context(closing(Helper())) if min(threads or 2, available_cores()) > 1 else None
+        helper = stack.enter_context(closing(Helper())) if usable_cores(threads) > 1 else None
         fast = engine_class(model)(model, helper)
         stack.enter_context(replaced_methods(model, collect_rollouts=fast.collect_rollouts, train=fast.train))
         yield "fast"

@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from zoo.fast.native.plan import available_cores
+from zoo.cores import usable_cores
 from zoo.notes import say
 from zoo.sweeps.jobs import LOG, Job, Report
 from zoo.sweeps.work import work
@@ -22,7 +22,7 @@ _PRELOADED = [__name__, "torch._dynamo"]
 class LocalPool:
     def __init__(self, folder: Path, workers: int | None, threads: int) -> None:
         self.folder = folder
-        self._size = workers or max(available_cores() // threads, 1)
+        self._size = workers or max(usable_cores() // threads, 1)
         self._running: dict[Any, tuple[Job, BaseProcess]] = {}
         can_fork = "forkserver" in multiprocessing.get_all_start_methods()
         self._context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import inspect
-import os
 import struct
 import sys
 import threading
@@ -89,10 +88,6 @@ def _yield_address() -> int | None:
 
 def _native(name: str) -> Any:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address_of(name))
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Helper:
