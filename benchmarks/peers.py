@@ -57,14 +57,17 @@ def run_gymnasium(workload: Workload) -> None:
 
 
 def run_envpool(workload: Workload, threads: int) -> None:
+    """EnvPool alone, on random actions, and without the Python of its `step`."""
     import envpool
 
-    pool = envpool.make_gymnasium(workload.env, num_envs=workload.n_envs, num_threads=threads)
+    pool = envpool.make_gymnasium(workload.env, num_envs=workload.n_envs, num_threads=threads, thread_affinity_offset=0)
     pool.reset()
-    actions = [np.array([pool.action_space.sample() for _ in range(workload.n_envs)]) for _ in range(256)]
+    ids, kind = np.arange(workload.n_envs, dtype=np.int32), pool._spec._action_spec[-1][0]
+    actions = [np.array([pool.action_space.sample() for _ in ids], kind) for _ in range(256)]
     turns = clock.Turns()
     for steps, action in enumerate(itertools.cycle(actions), 1):
-        pool.step(action)
+        pool._send([ids, ids, action])
+        pool._recv()
         turns.reached(steps * workload.n_envs)
 
 

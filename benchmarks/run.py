@@ -70,7 +70,8 @@ def print_race(work: str, results: dict[str, Any]) -> None:
         rate, bare = statistics.median(ours["rates"]), statistics.median(results[simulator]["rates"])
         title = f"{workload.algo}{'+her' * workload.her} {workload.env}, {name}"
         print(f"\n{title}: {rate:,.0f} steps/s, {ours['megabytes']:.0f} MB")
-        print(f"  {rate / bare:.1%} of the bare simulator's {bare:,.0f} steps/s")
+        cores = "one core" if simulator == "gymnasium" else "two cores"
+        print(f"  {rate / bare:.1%} of the bare simulator's {bare:,.0f} steps/s on {cores}")
         for rival, label in LABELS.items():
             if theirs := results.get(rival):
                 ratios = [mine / other for mine, other in zip(ours["rates"], theirs["rates"], strict=True)]

@@ -48,7 +48,7 @@ FETCH_REACH = Workload(
     normalize=True,
     her=True,
     warm_up=1050,
-    turn=200,
+    turn=500,
 )
 PENDULUM = Workload("sac", "Pendulum-v1", 20_000, {"learning_rate": 1e-3, "policy_kwargs": {"net_arch": [256, 256]}})
 _WIDE = {"learning_rate": 1e-3, "gamma": 0.98, "policy_kwargs": {"net_arch": [400, 300]}}

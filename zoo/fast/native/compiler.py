@@ -58,6 +58,11 @@ def _translate(kernel: Callable[..., None], liberties: set[str]) -> tuple[llvm.M
     return llvm.parse_assembly("\n".join(lines)), name
 
 
+def _pause(triple: str) -> str:
+    instruction = {"x86_64": "pause", "aarch64": "isb", "arm64": "isb"}.get(triple.partition("-")[0], "")
+    return f'define internal void @pause() {{\n  call void asm sideeffect "{instruction}", ""()\n  ret void\n}}\n'
+
+
 def compile_kernels(processor: Processor) -> bytes:
     for found in pkgutil.iter_modules(kernels.__path__):
         importlib.import_module(f"{kernels.__name__}.{found.name}")
@@ -65,7 +70,8 @@ def compile_kernels(processor: Processor) -> bytes:
         register_jitable(forceinline=True, fastmath={"contract"}, **_OPTIONS)(helper)
 
     machine = processor.target_machine()
-    module = llvm.parse_assembly(Path(__file__).with_name("runtime.ll").read_text())
+    llvm.initialize_native_asmparser()
+    module = llvm.parse_assembly(Path(__file__).with_name("runtime.ll").read_text() + _pause(machine.triple))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     matrices = matrix_kernels(Registers.of(processor.features))
     matrices.triple, matrices.data_layout = module.triple, module.data_layout

@@ -18,7 +18,7 @@ Arguments = ParamSpec("Arguments")
 
 _ALIGNMENT = 64
 _WANTED = 1  # the mailbox's word that keeps the helper looking for work
-_PATIENCE = 10_000  # times that the helper looks for work before it sleeps: a few milliseconds
+_PATIENCE = 1000  # times that the helper looks for work before it sleeps: a few milliseconds
 
 
 def aligned(*shape: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 ; Runs plans. A lane is a list of calls, each stored as [kernel, number of arguments, arguments...], and ends with 0.
 ; A stage is two lanes that may run at the same time; the second may be null.
 ; The mailbox holds 0 when empty, a lane on offer to the helper thread, or 1 while the helper runs that lane.
-; The word after it is not 0 while the helper is wanted.
+; The word after it is not 0 while the helper is wanted. The compiler adds @pause, the processor's hint for a busy wait.
 
 define internal void @run_lane(ptr %lane) {
 start:
@@ -18,6 +18,23 @@ run:
   call void %kernel(ptr %arguments)
   %following = getelementptr i64, ptr %arguments, i64 %count
   br label %next
+end:
+  ret void
+}
+
+; Waits a few microseconds at most for the mailbox to change. Pausing leaves a shared core to its other hyperthread.
+define internal void @linger(ptr %mailbox, i64 %seen) {
+start:
+  br label %wait
+wait:
+  %spins = phi i64 [0, %start], [%more_spins, %wait]
+  call void @pause()
+  %state = load atomic i64, ptr %mailbox monotonic, align 8
+  %same = icmp eq i64 %state, %seen
+  %more_spins = add i64 %spins, 1
+  %early = icmp ult i64 %more_spins, 256
+  %again = and i1 %same, %early
+  br i1 %again, label %wait, label %end
 end:
   ret void
 }
@@ -41,8 +58,9 @@ wait:
   %finished = icmp eq i64 %state, 0
   br i1 %finished, label %end, label %busy
 busy:
+  call void @linger(ptr %mailbox, i64 %state)
   %more_spins = add i64 %spins, 1
-  %long = icmp ugt i64 %spins, 100000
+  %long = icmp ugt i64 %spins, 16
   br i1 %long, label %rest, label %wait
 rest:
   call void %yield()
@@ -96,6 +114,7 @@ run:
   br label %look
 rest:
   call void %yield()
+  call void @linger(ptr %mailbox, i64 0)
   %more_misses = add i64 %misses, 1
   %patient = icmp ult i64 %more_misses, %patience
   %flag_at = getelementptr i64, ptr %mailbox, i64 1
