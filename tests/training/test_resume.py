@@ -77,6 +77,14 @@ def test_a_clip_range_wrapped_at_each_of_many_loads_is_recovered(tmp_path):
     assert zoo.inspect(tmp_path / "staged")["hyperparameters"]["clip_range"] == 0.3
 
 
+def test_diff_sees_reward_statistics_move(zoo_cli, tmp_path):
+    settings = ["n_envs:1", "n_steps:64", "normalize:dict(norm_obs=False)"]
+    flags = ["-n", 64, "-f", tmp_path, "--eval-freq", -1, "--json"]
+    first = zoo_cli("train", "--algo", "ppo", "--env", "CartPole", *flags, "--hyperparams", *settings).json["run"]
+    second = zoo_cli("resume", first, *flags).json["run"]
+    assert zoo_cli("diff", first, second, "--json").json["same_statistics"] is False
+
+
 def test_a_finished_run_asks_for_n(zoo_cli, ppo_run):
     outcome = zoo_cli("resume", ppo_run)
     assert (outcome.status, "pass -n" in outcome.stderr) == (2, True)

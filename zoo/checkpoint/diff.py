@@ -75,7 +75,7 @@ def _distance(a: Tensor, b: Tensor) -> dict[str, float] | None:
 
 
 def _same_moments(a: Statistics, b: Statistics) -> bool:
-    return a.by_key.keys() == b.by_key.keys() and all(
-        np.array_equal([one.mean, one.var], [b.by_key[key].mean, b.by_key[key].var], equal_nan=True)
-        for key, one in a.by_key.items()
-    )
+    if a.by_key.keys() != b.by_key.keys():
+        return False
+    pairs = [(a.ret_rms, b.ret_rms), *((one, b.by_key[key]) for key, one in a.by_key.items())]
+    return all(np.array_equal([x.mean, x.var], [y.mean, y.var], equal_nan=True) for x, y in pairs)

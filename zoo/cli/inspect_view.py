@@ -85,7 +85,8 @@ def _progress(summary: Summary) -> str | None:
     if done is None:
         return None
     steps = f"{done:,} of {planned:,} steps ({done / planned:.0%})" if planned else f"{done:,} steps"
-    return steps + (f", {summary['n_updates']:,} updates" if summary["n_updates"] else "")
+    updates = summary["n_updates"]
+    return steps + (f", {updates:,} update{'s' * (updates != 1)}" if updates else "")
 
 
 def _episodes(recent: Summary) -> str | None:
