@@ -98,20 +98,19 @@ BipedalWalkerHardcore:
   learning_rate: lin_0.00025
   clip_range: lin_0.2
 
+# Ours. RL Zoo's, with one env and a million steps, reaches 5,819.
 HalfCheetah:
-  n_timesteps: 1_000_000
+  n_timesteps: 4_000_000
+  n_envs: 16
   normalize: true
-  batch_size: 64
-  n_steps: 512
+  n_steps: 256
+  batch_size: 256
+  n_epochs: 10
+  learning_rate: lin_0.0003
   gamma: 0.98
-  learning_rate: 2.0633e-05
-  ent_coef: 0.000401762
-  clip_range: 0.1
-  n_epochs: 20
   gae_lambda: 0.92
-  max_grad_norm: 0.8
-  vf_coef: 0.58096
-  policy_kwargs: dict(log_std_init=-2, ortho_init=False, activation_fn=nn.ReLU, net_arch=dict(pi=[256, 256], vf=[256, 256]))
+  clip_range: 0.2
+  policy_kwargs: dict(log_std_init=-1.5, ortho_init=False, activation_fn=nn.ReLU, net_arch=[128, 128])
 
 Ant:
   n_timesteps: 1_000_000
