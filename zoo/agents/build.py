@@ -2,8 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.agents.classes import accepted_keys, algorithm_class
+from zoo.agents.threads import one_thread
 from zoo.envs.fit import shape_of
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
@@ -66,7 +66,8 @@ def build_model(
     if buffer_class := arguments.get("replay_buffer_class"):
         _check_arguments(arguments.get("replay_buffer_kwargs") or {}, buffer_class, "replay_buffer_kwargs")
     try:
-        with _one_thread(), warnings.catch_warnings(record=True) as advice:
+        # Orthogonal initialisation rounds differently for each thread count, and a seed must mean the same weights.
+        with one_thread(), warnings.catch_warnings(record=True) as advice:
             model = model_class(policy, env, seed=seed, device=device, **arguments)
     except (AssertionError, ValueError, TypeError, AttributeError, NotImplementedError, MemoryError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
@@ -74,17 +75,6 @@ def build_model(
     for warning in advice:
         note(f"SB3 warns: {' '.join(str(warning.message).split())}")
     return model
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Orthogonal initialisation rounds differently for each thread count, and a seed must mean the same weights."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def model_arguments(
