@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalizati
 from benchmarks.stock import make_envs, make_model
 from benchmarks.workloads import FETCH_REACH, LUNAR_LANDER, Workload
 
-WORKLOADS = {"lunar": LUNAR_LANDER, "fetch": FETCH_REACH}
+WORKLOADS = {"lunar": LUNAR_LANDER, "fetch": replace(FETCH_REACH, steps=10_000)}
 ENGINES = ("sb3", "fast", "envpool")
 EPISODES = 100
 

@@ -70,7 +70,12 @@ LunarLander: &LunarLander
   gae_lambda: 0.98
   ent_coef: 0.005
 
-LunarLanderContinuous: *LunarLander
+# A shorter horizon and no entropy bonus end the hovering sooner.
+LunarLanderContinuous:
+  <<: *LunarLander
+  n_timesteps: 3_000_000
+  gamma: 0.995
+  ent_coef: 0.0
 
 BipedalWalker:
   n_timesteps: 5_000_000
