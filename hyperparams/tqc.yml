@@ -117,10 +117,10 @@ PandaReach:
   policy_kwargs: dict(net_arch=[64, 64], n_critics=1)
 
 # Ours, sized for a CPU: RL Zoo's recipe for these needs a GPU.
-PandaPickAndPlace: &PandaPickAndPlace
-  n_timesteps: 800_000
+PandaPush: &PandaPush
+  n_timesteps: 500_000
   n_envs: 4
-  normalize: dict(norm_obs=True, norm_reward=False, clip_obs=5.0)
+  normalize: dict(norm_obs=True, norm_reward=False, epsilon=0.0001)
   batch_size: 512
   gamma: 0.95
   learning_rate: 0.001
@@ -129,6 +129,9 @@ PandaPickAndPlace: &PandaPickAndPlace
   ent_coef: auto_0.05
   replay_buffer_class: HerReplayBuffer
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
-  policy_kwargs: dict(net_arch=[128, 128, 128])
+  top_quantiles_to_drop_per_net: 1
+  policy_kwargs: dict(net_arch=[128, 128, 128], n_quantiles=12)
 
-PandaPush: *PandaPickAndPlace
+PandaPickAndPlace:
+  <<: *PandaPush
+  head_start: 0.6

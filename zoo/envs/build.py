@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrappe
 
 from zoo.checkpoint.statistics import Statistics
 from zoo.cores import usable_cores
+from zoo.envs.head_start import HeadStart
 from zoo.envs.ids import import_packages, register
 from zoo.envs.recorder import Recorder
 from zoo.envs.serial import SerialVecEnv
@@ -121,6 +122,8 @@ def _make_env(setup: EnvSetup, training: bool, render_mode: str | None) -> gym.E
         cause = str(error).partition(" was raised from")[0]
         raise ZooError(f"Can't make {setup.id} with {setup.kwargs}: {cause}. Check --env-kwargs.") from None
 
+    if training and setup.recipe.get("head_start"):
+        env = HeadStart(env, setup.recipe["head_start"])
     monitor_kwargs = setup.recipe.get("monitor_kwargs") or {}
     env = monitor = Monitor(env, info_keywords=tuple(monitor_kwargs.get("info_keywords", ())))
     for name, arguments in setup.recipe.get("env_wrapper") or ():

@@ -43,6 +43,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("target_update_interval", "policy_delay", "stats_window_size"), _whole(1)),
     **dict.fromkeys(("gamma", "gae_lambda", "tau", "exploration_initial_eps", "exploration_final_eps"), _FRACTION),
     **dict.fromkeys(("learning_rate", "clip_range", "delta_std"), _SCHEDULE),
+    "head_start": _FRACTION,
     "batch_size": _optional(_whole(1)),
     "clip_range_vf": _optional(_SCHEDULE),
     **dict.fromkeys(("learning_starts", "n_sampled_goal"), _whole(0)),

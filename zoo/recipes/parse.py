@@ -12,7 +12,17 @@ from zoo.recipes.yaml_files import Tagged
 CLASS_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
 ENV_KEYS = ("env_wrapper", "vec_env_wrapper", "frame_stack", "normalize", "monitor_kwargs", "env_kwargs")
 """The keys that decide what the agent sees of its env."""
-RUN_KEYS = (*ENV_KEYS, "n_envs", "n_timesteps", "vec_env", "callback", "policy", "noise_type", "noise_std")
+RUN_KEYS = (
+    *ENV_KEYS,
+    "n_envs",
+    "n_timesteps",
+    "vec_env",
+    "callback",
+    "policy",
+    "noise_type",
+    "noise_std",
+    "head_start",
+)
 """The keys that are not keyword arguments of the algorithm's class."""
 
 _WHOLE_NUMBERS = re.compile(

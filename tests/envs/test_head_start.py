@@ -1,0 +1,23 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from zoo.envs.build import build_env
+from zoo.envs.setup import EnvSetup
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_only_training_starts_at_the_block(training):
+    pytest.importorskip("panda_gym")
+    setup = EnvSetup("PandaPickAndPlace-v3", recipe={"head_start": 1})
+    with closing(build_env(setup, seed=0, training=training)) as venv:
+        starts = np.concatenate([venv.reset()["observation"] for _ in range(8)])
+    gripper, block = starts[:, :3], starts[:, 7:10]
+    assert (np.abs(gripper - block)[:, :2].max() < 0.01) == training
+    assert (block[:, 2].max() > 0.03) == training
+
+
+def test_another_env_is_refused(zoo_cli, tmp_path):
+    outcome = zoo_cli("train", "--algo", "sac", "--env", "Pendulum", "-f", tmp_path, "--hyperparams", "head_start:0.5")
+    assert (outcome.status, "head_start:0" in outcome.stderr) == (2, True)

@@ -1,0 +1,44 @@
+"""Starting some of a Panda arm's training episodes at the block, which random actions almost never lift.
+
+The idea is from Andrychowicz et al., Hindsight Experience Replay (2017), who start half of theirs with the block held.
+"""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from zoo.errors import ZooError
+
+_POINTING_DOWN = np.array([1.0, 0.0, 0.0, 0.0])
+_UPRIGHT = np.array([0.0, 0.0, 0.0, 1.0])
+_OPEN = 0.04  # metres that a finger can travel
+_HIGHEST = 0.12  # metres above the resting block
+
+
+class HeadStart(gym.Wrapper):
+    """In `share` of the episodes the gripper begins above the block's place: holding the block, or open."""
+
+    def __init__(self, env: gym.Env, share: float) -> None:
+        super().__init__(env)
+        self._panda: Any = env.unwrapped
+        self._share = share
+        if type(self._panda).__name__ != "PandaPickAndPlaceEnv":
+            raise ZooError("head_start is for PandaPickAndPlace only. Pass --hyperparams head_start:0.")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        chance, panda = self.np_random, self._panda
+        chance.random(8)  # the task's generator has the same seed, and has spent these on the goal and the block
+        if chance.random() >= self._share:
+            return observation, info
+        holding = chance.random() < 0.5
+        place = observation["achieved_goal"] + [0, 0, chance.uniform(0, _HIGHEST)]
+        fingers = [panda.task.object_size / 2 if holding else _OPEN] * 2
+        for _ in range(3):  # inverse kinematics starts from the present pose, and stops short
+            arm = panda.robot.inverse_kinematics(panda.robot.ee_link, place, _POINTING_DOWN)[:7]
+            panda.robot.set_joint_angles(np.concatenate([arm, fingers]))
+        if holding:
+            panda.sim.set_base_pose("object", panda.robot.get_ee_position(), _UPRIGHT)
+        observation = panda._get_obs()
+        return observation, {"is_success": panda.task.is_success(observation["achieved_goal"], panda.task.get_goal())}
