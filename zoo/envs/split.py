@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, NoReturn
 
@@ -27,7 +28,8 @@ _SELF_CONTAINED = ("gymnasium.envs.", "gymnasium_robotics.", "panda_gym.")
 
 
 def can_split(env: gym.Env) -> bool:
-    return sys.platform == "linux" and type(env.unwrapped).__module__.startswith(_SELF_CONTAINED)
+    on_linux = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
+    return on_linux and type(env.unwrapped).__module__.startswith(_SELF_CONTAINED)
 
 
 class SplitVecEnv(SerialVecEnv):
@@ -140,8 +142,9 @@ class SplitVecEnv(SerialVecEnv):
         try:
             for number in (signal.SIGINT, signal.SIGTERM):  # the run still needs its envs in order to save
                 signal.signal(number, signal.SIG_IGN)
-            os.closerange(3, line.connection.fileno())  # the run's lock is among these
-            os.closerange(line.connection.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+            for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, line.connection.fileno()}:
+                with suppress(OSError):
+                    os.close(descriptor)  # the run's lock is among these
             while True:
                 method, args = line.receive()
                 try:
@@ -153,8 +156,9 @@ class SplitVecEnv(SerialVecEnv):
 
     def close(self) -> None:
         if self.worker:
-            os.kill(self.worker, signal.SIGKILL)
-            os.waitpid(self.worker, 0)
+            with suppress(OSError):  # a host program may have collected it
+                os.kill(self.worker, signal.SIGKILL)
+                os.waitpid(self.worker, 0)
             self._line.connection.close()
             self.worker = None
             gc.unfreeze()
