@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.logger import KVWriter, Logger
 
 from zoo.envs.fit import is_goal_space
@@ -77,6 +78,9 @@ class Journal:
         if rewards := [float(episode["r"]) for episode in self.model.ep_info_buffer or ()]:
             logger.record("rollout/ep_rew_min", min(rewards))
             logger.record("rollout/ep_rew_max", max(rewards))
+        if successes := self.model.ep_success_buffer:  # a resume reads these as floats, and float32 averages otherwise
+            for index in range(len(successes)):
+                successes[index] = float(np.mean(successes[index]))
         totals = self._totals()
         steps, *spans = (now - before for now, before in zip(totals, self._previous, strict=True))
         self._previous = totals
