@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any, NoReturn
 
 import gymnasium as gym
@@ -23,12 +24,13 @@ from zoo.errors import FailureError
 TRIAL_STEPS = 16  # timed in one process
 WORTH_SPLITTING = 400e-6  # seconds for a step of all the envs
 
+_DESCRIPTORS = Path("/proc/self/fd")
 # These keep all their state and randomness in the env object, and hold no thread, socket or device until they render.
 _SELF_CONTAINED = ("gymnasium.envs.", "gymnasium_robotics.", "panda_gym.")
 
 
 def can_split(env: gym.Env) -> bool:
-    on_linux = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
+    on_linux = sys.platform == "linux" and _DESCRIPTORS.is_dir()
     return on_linux and type(env.unwrapped).__module__.startswith(_SELF_CONTAINED)
 
 
@@ -142,7 +144,12 @@ class SplitVecEnv(SerialVecEnv):
         try:
             for number in (signal.SIGINT, signal.SIGTERM):  # the run still needs its envs in order to save
                 signal.signal(number, signal.SIG_IGN)
-            for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, line.connection.fileno()}:
+            for descriptor in {int(entry.name) for entry in _DESCRIPTORS.iterdir()} - {
+                0,
+                1,
+                2,
+                line.connection.fileno(),
+            }:
                 with suppress(OSError):
                     os.close(descriptor)  # the run's lock is among these
             while True:
