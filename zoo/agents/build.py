@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.agents.classes import accepted_keys, algorithm_class
-from zoo.agents.threads import one_thread
+from zoo.agents.threads import torch_threads
 from zoo.envs.fit import shape_of
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
@@ -67,7 +67,7 @@ def build_model(
         _check_arguments(arguments.get("replay_buffer_kwargs") or {}, buffer_class, "replay_buffer_kwargs")
     try:
         # Orthogonal initialisation rounds differently for each thread count, and a seed must mean the same weights.
-        with one_thread(), warnings.catch_warnings(record=True) as advice:
+        with torch_threads(1), warnings.catch_warnings(record=True) as advice:
             model = model_class(policy, env, seed=seed, device=device, **arguments)
     except (AssertionError, ValueError, TypeError, AttributeError, NotImplementedError, MemoryError) as error:
         cause = " ".join(str(error).split()).rstrip(".")

@@ -1,4 +1,4 @@
-"""Keeping torch to one thread for a while."""
+"""Setting torch's thread count for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +7,10 @@ import torch
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
+def torch_threads(count: int | None) -> Iterator[None]:
+    """None keeps the present count."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(count or threads)
     try:
         yield
     finally:

@@ -25,11 +25,11 @@ from zoo.envs.statistics import normalized
 from zoo.envs.watch import Watch
 from zoo.errors import ZooError
 from zoo.notes import note
+from zoo.recipes.parse import CLASS_LISTS
 from zoo.recipes.realize import construct
 
 VEC_ENVS = ("dummy", "subproc", "envpool")
 EPISODE_CAP = 108_000  # steps when scoring an env with no time limit; Atari's own limit, in frames
-_USER_CODE = ("callback", "env_wrapper", "vec_env_wrapper")  # it may reach into the envs, or share state between them
 
 Layer = TypeVar("Layer", bound=VecEnv)
 
@@ -61,8 +61,8 @@ def build_env(
         if vec_env == "subproc":
             make().close()  # a mistake is reported here, not as a worker's traceback
             venv = SubprocVecEnv([make] * n_envs)
-        elif training and n_envs > 1 and usable_cores(threads) > 1 and not any(map(recipe.get, _USER_CODE)):
-            venv = SplitVecEnv([make] * n_envs)
+        elif training and n_envs > 1 and usable_cores(threads) > 1 and not any(map(recipe.get, CLASS_LISTS)):
+            venv = SplitVecEnv([make] * n_envs)  # a user's classes might reach into the envs, or share state
         else:
             venv = SerialVecEnv([make] * n_envs)
         venv.seed(seed)

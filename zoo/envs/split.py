@@ -41,7 +41,7 @@ class SplitVecEnv(SerialVecEnv):
     """
 
     def __init__(self, env_fns: list[Callable[[], gym.Env]]) -> None:
-        self._near, self._far = range(len(env_fns)), range(0)
+        self._near = range(len(env_fns))  # the envs that this process steps
         self.worker: int | None = None  # its process id
         super().__init__(env_fns)
         self._trials_left = TRIAL_STEPS if can_split(self.envs[0]) and self.render_mode is None else 0
@@ -88,7 +88,7 @@ class SplitVecEnv(SerialVecEnv):
 
     def _ask(self, method: str, indices: VecEnvIndices, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         wanted = [index % self.num_envs for index in self._get_indices(indices)]
-        if not any(index in self._far for index in wanted):
+        if all(index in self._near for index in wanted):
             return getattr(super(), method)(*args, indices=wanted, **kwargs)
         answers = dict(self._on_both_sides("_answer", method, wanted, args, kwargs))
         return [answers.get(index) for index in wanted]
@@ -137,19 +137,15 @@ class SplitVecEnv(SerialVecEnv):
                 return
             if not self.worker:
                 self._serve(Line(theirs), range(half, self.num_envs))
-        self._near, self._far = range(half), range(half, self.num_envs)
+        self._near = range(half)
 
     def _serve(self, line: Line, side: range) -> NoReturn:
         """The worker's life, which ends with the line."""
         try:
             for number in (signal.SIGINT, signal.SIGTERM):  # the run still needs its envs in order to save
                 signal.signal(number, signal.SIG_IGN)
-            for descriptor in {int(entry.name) for entry in _DESCRIPTORS.iterdir()} - {
-                0,
-                1,
-                2,
-                line.connection.fileno(),
-            }:
+            inherited = {int(entry.name) for entry in _DESCRIPTORS.iterdir()}
+            for descriptor in inherited - {0, 1, 2, line.connection.fileno()}:
                 with suppress(OSError):
                     os.close(descriptor)  # the run's lock is among these
             while True:

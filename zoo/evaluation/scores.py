@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.randomness import own_randomness
-from zoo.agents.threads import one_thread
+from zoo.agents.threads import torch_threads
 from zoo.envs.build import EPISODE_CAP
 from zoo.notes import note
 
@@ -56,7 +56,7 @@ def score(model: BaseAlgorithm, venv: VecEnv, episodes: int, seed: int, determin
     # Each env has its share fixed beforehand: taking episodes as they finish would favour short ones.
     owed = [(episodes + rank) // venv.num_envs for rank in reversed(range(venv.num_envs))]
     scores = Scores()
-    with own_randomness(seed), one_thread():  # more gain nothing on so few observations, and stall on a busy machine
+    with own_randomness(seed), torch_threads(1):  # more gain nothing here, and stall on a busy machine
         for infos in play(model, venv, seed, deterministic):
             for rank, info in enumerate(infos):
                 if "episode" in info and owed[rank]:

@@ -10,7 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.randomness import own_randomness
-from zoo.agents.threads import one_thread
+from zoo.agents.threads import torch_threads
 from zoo.errors import FailureError, ZooError
 from zoo.evaluation.display import RenderError
 from zoo.evaluation.scores import play
@@ -44,7 +44,7 @@ def record_video(
     import imageio_ffmpeg
 
     fps: Any = venv.metadata.get("render_fps") or 25
-    with own_randomness(seed), one_thread(), atomic(path) as partial:
+    with own_randomness(seed), torch_threads(1), atomic(path) as partial:
         frames = _frames(venv, play(model, venv, seed, deterministic), episodes, ENOUGH_SECONDS * fps)
         first = next(frames)
         size = first.shape[1], first.shape[0]

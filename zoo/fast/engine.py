@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-import torch
-
 from zoo.agents.probes import probed, replaced_methods
+from zoo.agents.threads import torch_threads
 from zoo.cores import usable_cores
 from zoo.errors import FailureError, ZooError
 from zoo.fast.native.library import library
@@ -47,13 +46,12 @@ def use_engine(model: Any, engine: str = "auto", threads: int | None = None) -> 
     """
     threads = threads if threads and threads > 0 else None
     with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
         if not _runs_fast(model, engine):
-            torch.set_num_threads(threads or torch.get_num_threads())
+            stack.enter_context(torch_threads(threads))
             stack.enter_context(probed(model))
             yield "sb3"
             return
-        torch.set_num_threads(1)  # what is left to torch is small, and its idle threads would spin on our cores
+        stack.enter_context(torch_threads(1))  # little is left to torch, and its idle threads would spin on our cores
         helper = stack.enter_context(closing(Helper())) if usable_cores(threads) > 1 else None
         fast = engine_class(model)(model, helper)
         stack.enter_context(replaced_methods(model, collect_rollouts=fast.collect_rollouts, train=fast.train))
