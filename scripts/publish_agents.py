@@ -15,10 +15,10 @@ from typing import Any
 import zoo
 from zoo.files import atomic, write_text
 from zoo.recipes.lookup import shipped_recipe, split_version
-from zoo.recipes.spell import plain
+from zoo.recipes.serialize import plain
 from zoo.recipes.yaml_files import read_yaml
-from zoo.sources.catalogue import RECORDS, agent_records
 from zoo.sources.resolve import resolve
+from zoo.sources.shipped import RECORDS, agent_records
 
 FOLDER = Path(__file__).parent.parent / "checkpoints"
 DOC = FOLDER.parent / "docs/agents.md"

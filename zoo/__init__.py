@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from zoo.api import resume
     from zoo.evaluation.evaluate import evaluate
     from zoo.publishing.push import push
-    from zoo.sources.inspect import inspect
     from zoo.sources.pull import pull
+    from zoo.sources.resolve import inspect
 
 __version__ = "0.1.0"
 __all__ = ["ZooError", "evaluate", "inspect", "load", "migrate", "pull", "push", "resume"]
 
 _HOMES = {
     "evaluate": "zoo.evaluation.evaluate",
-    "inspect": "zoo.sources.inspect",
+    "inspect": "zoo.sources.resolve",
     "load": "zoo.agents.agent",
     "migrate": "zoo.agents.migrate",
     "pull": "zoo.sources.pull",

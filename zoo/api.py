@@ -102,7 +102,7 @@ def _publish(run: Run, folder: str, repo_id: str, private: bool, flags: list[str
     from zoo.publishing.push import push
 
     try:
-        return push(folder, repo_id, private=private, gym_packages=run.setup.packages, trust=run.setup.trust)
+        return push(folder, repo_id, private=private, gym_packages=run.setup.packages, trust=run.setup.trust.names)
     except ZooError as error:
         command = shlex.join(["zoo", "push", folder, repo_id, *flags, *["--private"] * private])
         message = f"The run is finished and saved in {folder}, but not pushed. {error} To push it, run: {command}"

@@ -12,10 +12,11 @@ import torch
 
 import zoo
 from tests.support.checkpoints import PPO, changed, members_of, old, pickled, write_zip
-from zoo.checkpoint import archive, limits
+from zoo.checkpoint.formats import archive
+from zoo.checkpoint.formats import damage as limits
+from zoo.checkpoint.formats.tensors import read_pth
+from zoo.checkpoint.formats.unpickle import unpickle
 from zoo.checkpoint.read import read_checkpoint
-from zoo.checkpoint.tensors import read_pth
-from zoo.checkpoint.unpickle import unpickle
 
 MEMBERS = members_of(PPO)
 DATA = MEMBERS["data"].decode()

@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import zoo
 from tests.support.checkpoints import EXPECTED, OLD, assert_same_actions, members_of, observation, old
+from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.checkpoint.read import read_checkpoint
-from zoo.checkpoint.replay import read_replay_buffer
 from zoo.envs.spaces import build_space
 from zoo.recipes.algorithms import find_algorithm
 

@@ -28,8 +28,9 @@ from tests.support.checkpoints import (
     pickled,
     write_zip,
 )
-from zoo.checkpoint.replay import read_replay_buffer
+from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.recipes import names
+from zoo.recipes.trust import Trust
 
 SAC = old("0.8.0-sac-buffer-wrapped")
 
@@ -131,7 +132,7 @@ def test_a_trusted_class_stands_in_for_one_pickled_by_value(tmp_path, monkeypatc
 
 def test_every_allowed_name_of_an_installed_package_is_a_class():
     installed = [name for name in names._ALLOWED if not name.startswith(("minigrid.", "rl_zoo3."))]
-    assert [name for name in installed if not isinstance(names.import_name(name, ()), type)] == []
+    assert [name for name in installed if not isinstance(Trust().import_name(name), type)] == []
 
 
 @pytest.mark.parametrize(

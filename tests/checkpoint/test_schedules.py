@@ -12,9 +12,9 @@ from stable_baselines3.common import utils
 
 import zoo
 from tests.support.checkpoints import changed, old, pickled
-from zoo.checkpoint.inert import Unknown
-from zoo.checkpoint.schedules import read_schedule
-from zoo.checkpoint.unpickle import unpickle
+from zoo.checkpoint.formats.inert import Unknown
+from zoo.checkpoint.formats.schedules import read_schedule
+from zoo.checkpoint.formats.unpickle import unpickle
 from zoo.recipes.values import Linear
 
 

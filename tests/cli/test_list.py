@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import zoo
-from zoo.sources.catalogue import agent_records
+from zoo.sources.shipped import agent_records
 
 ROOT = Path(__file__).parents[2]
 

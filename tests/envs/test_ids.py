@@ -5,9 +5,9 @@ import pytest
 
 from zoo import ZooError
 from zoo.envs.build import build_env
-from zoo.envs.fit import shape_of
 from zoo.envs.ids import resolve_env_id
 from zoo.envs.setup import EnvSetup
+from zoo.envs.spaces import shape_of
 from zoo.recipes.known_envs import SPACES, matching_envs
 
 

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 from zoo.errors import ZooError
-from zoo.evaluation.curves import trials_of
+from zoo.evaluation.curves import seed_groups
 from zoo.evaluation.plot import draw_curves
-from zoo.evaluation.runs import find_runs, read_run
 from zoo.recipes.yaml_files import dump_yaml
+from zoo.runs.history import find_runs, read_run
 
 
 def write_run(folder, rewards, *, algo="ppo", env="Maze-v0", length=10, ranks=1, header=None, success=None, **recipe):
@@ -28,7 +28,7 @@ def write_run(folder, rewards, *, algo="ppo", env="Maze-v0", length=10, ranks=1,
 
 
 def trials(*paths, **axes):
-    return trials_of([read_run(folder) for folder in find_runs(paths)], **axes)
+    return seed_groups([read_run(folder) for folder in find_runs(paths)], **axes)
 
 
 def svg_text(path):
@@ -145,7 +145,7 @@ def test_a_hub_repos_zipped_logs(tmp_path):
 
 def test_rl_zoos_curves_end_where_their_runs_did(shared):
     runs = [read_run(folder) for folder in find_runs([shared / "checkpoints/rl-zoo"])]
-    assert len(trials_of(runs)) == len(runs) > 10
+    assert len(seed_groups(runs)) == len(runs) > 10
     for run in runs:
         if run.training:
             assert run.training.steps[-1] == pytest.approx(run.evaluations.steps[-1], rel=0.03), run.folder

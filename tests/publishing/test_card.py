@@ -43,7 +43,7 @@ def card_with(checkpoint, text):
     recipe = {f"x{text}": text}
     manifest = replace(checkpoint.manifest, env_id=text, env_kwargs={"key": text}, recipe=recipe, parents=(parent,))
     score = {**SCORE, "env": text, "deterministic": True}
-    return make_card("me/agent", replace(checkpoint, manifest=manifest), score, [], []).text()
+    return make_card("me/agent", replace(checkpoint, manifest=manifest), score, []).text()
 
 
 def structure(body):

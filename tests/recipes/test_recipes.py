@@ -8,7 +8,7 @@ from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.lookup import file_recipe, shipped_entries
 from zoo.recipes.names import is_allowed
 from zoo.recipes.parse import names_in, parse_literal, parse_recipe
-from zoo.recipes.spell import spell_recipe
+from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.values import Linear, Name
 from zoo.recipes.yaml_files import dump_yaml, parse_yaml
 
@@ -30,7 +30,7 @@ def test_every_shipped_recipe_is_valid_and_survives_a_config_file(algorithm):
         recipe = parse_recipe(entry, env)
         check_recipe(ALGORITHMS[algorithm], recipe)
         assert all(map(is_allowed, names_in(recipe)))
-        assert parse_recipe(parse_yaml(dump_yaml(spell_recipe(recipe)), env), env) == recipe
+        assert parse_recipe(parse_yaml(dump_yaml(serialize_recipe(recipe)), env), env) == recipe
 
 
 @pytest.mark.parametrize(
@@ -116,4 +116,4 @@ def test_any_text_gives_a_recipe_or_a_zoo_error(key, pieces):
         check_recipe(ALGORITHMS["sac"], recipe)
     except ZooError:
         return
-    assert key in spell_recipe(recipe)
+    assert key in serialize_recipe(recipe)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zoo.agents.loadable import inert_arguments
-from zoo.checkpoint.statistics import Moments, Statistics
+from zoo.checkpoint.formats.statistics import Moments, Statistics
 from zoo.errors import ZooError
 from zoo.notes import note, recording
+from zoo.recipes.trust import Trust
 from zoo.sources.resolve import resolve
 
 if TYPE_CHECKING:
@@ -48,13 +49,12 @@ def load(
     source: str | os.PathLike[str], *, trust: Collection[str] = (), device: str = "auto", load_best: bool = False
 ) -> Agent:
     """Load an agent from any SOURCE, running nothing that is stored in it. `.model` is the SB3 object."""
-    trust = (trust,) if isinstance(trust, str) else trust
     with recording():
-        checkpoint = resolve(source, load_best=load_best).read()
-        inert_arguments(checkpoint, {}, trust, need_schedules=False)
+        checkpoint = resolve(source, load_best=load_best).read(Trust.of(trust))
+        inert_arguments(checkpoint, {}, need_schedules=False)
         from zoo.agents.load import load_model  # torch takes seconds to import, so refusals come first
 
-        model = load_model(checkpoint, device=device, trust=trust)
+        model = load_model(checkpoint, device=device)
         if checkpoint.lacks_statistics:
             note("it was trained with VecNormalize, but its vecnormalize.pkl is missing: expect poor actions")
     return Agent(model, checkpoint.statistics)

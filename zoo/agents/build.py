@@ -15,14 +15,14 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.agents.classes import accepted_keys, algorithm_class
-from zoo.agents.threads import torch_threads
-from zoo.envs.fit import shape_of
+from zoo.agents.global_state import torch_threads
+from zoo.envs.spaces import shape_of
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.checks import check_keys, check_values
 from zoo.recipes.parse import RUN_KEYS
-from zoo.recipes.realize import realize
+from zoo.recipes.trust import Trust
 from zoo.recipes.values import Linear, Name, Recipe
 
 _SET_BY_THE_MODEL = ("self", "venv", "env", "observation_space", "action_space", "lr_schedule", "device")
@@ -52,7 +52,7 @@ def check_recipe(algorithm: Algorithm, recipe: Recipe) -> None:
 
 
 def build_model(
-    algorithm: Algorithm, recipe: Recipe, env: VecEnv, *, seed: int, device: str, trust: Collection[str]
+    algorithm: Algorithm, recipe: Recipe, env: VecEnv, *, seed: int, device: str, trust: Trust
 ) -> BaseAlgorithm:
     if type(env.action_space).__name__ not in algorithm.actions:
         raise ZooError(
@@ -77,13 +77,11 @@ def build_model(
     return model
 
 
-def model_arguments(
-    recipe: Recipe, trust: Collection[str], *, action_space: spaces.Space | None = None, n_envs: int = 1
-) -> dict[str, Any]:
+def model_arguments(recipe: Recipe, trust: Trust, *, action_space: spaces.Space | None = None) -> dict[str, Any]:
     """A recipe's model keys as the arguments that SB3's constructors take."""
     arguments = {
         key: LinearSchedule(value.start, value.end, value.end_fraction) if isinstance(value, Linear) else value
-        for key, value in realize({k: v for k, v in recipe.items() if k not in RUN_KEYS}, trust).items()
+        for key, value in trust.resolve_names({k: v for k, v in recipe.items() if k not in RUN_KEYS}).items()
     }
     if "noise_type" in recipe and action_space is not None:
         arguments["action_noise"] = _action_noise(recipe, action_space)
@@ -116,9 +114,9 @@ def _action_noise(recipe: Recipe, action_space: spaces.Space) -> ActionNoise | N
     return kind(mean, mean + recipe["noise_std"])
 
 
-def _policy_class(model_class: type[BaseAlgorithm], policy: str | Name, trust: Collection[str]) -> Any:
+def _policy_class(model_class: type[BaseAlgorithm], policy: str | Name, trust: Trust) -> Any:
     if isinstance(policy, Name):
-        return realize(policy, trust)
+        return trust.resolve_names(policy)
     aliases = model_class.policy_aliases
     for alias, policy_class in aliases.items():
         if alias.lower() == policy.lower():

@@ -16,7 +16,7 @@ from sb3_contrib.tqc.policies import LOG_STD_MAX, LOG_STD_MIN
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
-from zoo.agents.checks import require_positive
+from zoo.agents.classes import require_positive
 from zoo.notes import note
 
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,19 +13,18 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from zoo.agents.build import model_arguments
 from zoo.agents.classes import algorithm_class
+from zoo.agents.instantiate import MissingSchedule, instantiate, instantiate_noise
 from zoo.agents.loadable import inert_arguments, loadable_algorithm
-from zoo.agents.revive import MissingSchedule, revive, revive_noise
 from zoo.agents.weights import load_weights, no_larger_than
+from zoo.checkpoint.formats.damage import MB, cause_of
+from zoo.checkpoint.formats.inert import Instance, Unknown, is_number, is_plain
 from zoo.checkpoint.hyperparameters import NOISES, argument_keys, base_noise
-from zoo.checkpoint.inert import Instance, Unknown, is_number, is_plain
-from zoo.checkpoint.limits import MB, cause_of
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.upgrades import SPACES
-from zoo.envs.fit import shape_of
-from zoo.envs.spaces import build_space
+from zoo.checkpoint.upgrades.attributes import SPACES
+from zoo.envs.spaces import build_space, shape_of
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.recipes.names import trust_flags, trusted_as
+from zoo.recipes.names import trust_flags
 from zoo.recipes.parse import RUN_KEYS
 from zoo.recipes.values import Recipe
 
@@ -44,27 +43,26 @@ def load_model(
     *,
     env: VecEnv | None = None,
     device: str = "auto",
-    trust: Collection[str] = (),
     overrides: Recipe | None = None,
     for_training: bool = False,
 ) -> BaseAlgorithm:
     """Build the model and load its weights strictly. No random generator is seeded or advanced."""
     overrides = overrides or {}
     own = {key: value for key, value in overrides.items() if key not in RUN_KEYS}
-    arguments = inert_arguments(checkpoint, own, trust, need_schedules=for_training)
+    arguments = inert_arguments(checkpoint, own, need_schedules=for_training)
     missing = [key for key, value in arguments.items() if isinstance(value, Unknown)]
     for change in checkpoint.changes:
         note(change)
     with _building(checkpoint), torch.random.fork_rng(devices=[]):
         model_class = algorithm_class(loadable_algorithm(checkpoint), arguments)
-        real = revive(arguments | dict.fromkeys(missing, 1.0), trust)
+        real = instantiate(arguments | dict.fromkeys(missing, 1.0), checkpoint.trust)
         # Old releases took batch sizes that today's PPO refuses when it is built, but not when it is loaded.
         odd = {"batch_size": real.pop("batch_size")} if real.get("batch_size", 2) in (None, 1) else {}
         model = model_class(env=None, device=device, _init_setup_model=False, **real)
         vars(model).update(odd)
         _set_spaces(model, checkpoint, env)
         _restore_attributes(model, checkpoint)
-        model.action_noise = _action_noise(model, checkpoint, overrides, trust)
+        model.action_noise = _action_noise(model, checkpoint, overrides)
         with no_larger_than(checkpoint):
             _set_up(model, checkpoint, for_training)
         load_weights(model, checkpoint, own)
@@ -124,23 +122,25 @@ def _restore_attributes(model: Any, checkpoint: Checkpoint) -> None:
             if value is not None:
                 raise ValueError(f"its {key} is not a number")
         else:
-            setattr(model, key, revive(value, ()))
+            setattr(model, key, instantiate(value))
     for key in ("ep_info_buffer", "ep_success_buffer"):
         if isinstance(checkpoint.data.get("ep_info_buffer"), list):
             stored = checkpoint.data.get(key)
-            setattr(model, key, deque(revive(stored if isinstance(stored, list) else [], ()), model._stats_window_size))
+            setattr(
+                model, key, deque(instantiate(stored if isinstance(stored, list) else []), model._stats_window_size)
+            )
 
 
-def _action_noise(model: Any, checkpoint: Checkpoint, overrides: Recipe, trust: Collection[str]) -> Any:
+def _action_noise(model: Any, checkpoint: Checkpoint, overrides: Recipe) -> Any:
     if given := {key: value for key, value in overrides.items() if key.startswith("noise_")}:
         saved = {key: value for key, value in checkpoint.hyperparameters.items() if key.startswith("noise_")}
         recipe = {"noise_type": "normal", **saved, **given}
         if recipe["noise_type"] and "noise_std" not in recipe:
             raise ZooError("noise_type needs its noise_std. Add one, such as noise_std:0.1.")
-        return model_arguments(recipe, trust, action_space=model.action_space)["action_noise"]
+        return model_arguments(recipe, checkpoint.trust, action_space=model.action_space)["action_noise"]
     stored = base_noise(checkpoint.data.get("action_noise"))
-    if isinstance(stored, Instance) and (stored.path in NOISES or trusted_as(stored.path, trust)):
-        return revive_noise(stored, trust)
+    if isinstance(stored, Instance) and (stored.path in NOISES or checkpoint.trust.import_path(stored.path)):
+        return instantiate_noise(stored, checkpoint.trust)
     if stored is not None:
         flag = f"{trust_flags([stored.path])} or " if isinstance(stored, Instance) else ""
         note(f"dropped the action noise {stored}, which only training uses; {flag}noise_type and noise_std give one")

@@ -1,17 +1,16 @@
 """Whether a checkpoint can be loaded at all. It imports no torch, so a refusal comes at once."""
 
-from collections.abc import Collection
 from typing import Any
 
+from zoo.checkpoint.formats.inert import Unknown, leaves, names_needed
+from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.hyperparameters import stored_arguments
-from zoo.checkpoint.inert import Unknown, leaves, names_needed
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.spaces import Space
-from zoo.checkpoint.upgrades import SCHEDULES, SPACES
+from zoo.checkpoint.upgrades.attributes import SCHEDULES, SPACES
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
-from zoo.recipes.names import require_trust, trust_flags, trusted_as
-from zoo.recipes.values import Name, Recipe
+from zoo.recipes.names import trust_flags
+from zoo.recipes.values import Name, Recipe, merge_recipes
 
 
 def loadable_algorithm(checkpoint: Checkpoint) -> Algorithm:
@@ -31,20 +30,17 @@ def loadable_algorithm(checkpoint: Checkpoint) -> Algorithm:
     return ALGORITHMS[checkpoint.algorithm]
 
 
-def inert_arguments(
-    checkpoint: Checkpoint, overrides: Recipe, trust: Collection[str], *, need_schedules: bool
-) -> dict[str, Any]:
+def inert_arguments(checkpoint: Checkpoint, overrides: Recipe, *, need_schedules: bool) -> dict[str, Any]:
     """The constructor's arguments, with the user's on top, once all the names in them are allowed or trusted."""
     algorithm = loadable_algorithm(checkpoint)
-    arguments = {"policy": checkpoint.data.get("policy_class"), **stored_arguments(algorithm.name, checkpoint.data)}
-    for key, value in overrides.items():
-        merges = isinstance(value, dict) and isinstance(arguments.get(key), dict)
-        arguments[key] = {**arguments[key], **value} if merges else value
+    arguments = merge_recipes(
+        {"policy": checkpoint.data.get("policy_class"), **stored_arguments(algorithm.name, checkpoint.data)}, overrides
+    )
     for key in SCHEDULES:
-        if isinstance(name := arguments.get(key), Name) and not trusted_as(name.path, trust):
+        if isinstance(name := arguments.get(key), Name) and not checkpoint.trust.import_path(name.path):
             arguments[key] = Unknown(f"it is the function {name}, which {trust_flags([name.path])} would import")
     unknown = {key: value for key in SCHEDULES if isinstance(value := arguments.get(key), Unknown)}
-    require_trust(list(dict.fromkeys(names_needed(arguments))), trust)
+    checkpoint.trust.require(dict.fromkeys(names_needed(arguments)))
     if unknown and need_schedules:
         reasons = "; ".join(f"{key} ({value.reason})" for key, value in unknown.items())
         raise ZooError(

@@ -14,9 +14,9 @@ from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.errors import FailureError, ZooError
 from zoo.files import atomic, refuse_overwrite
 from zoo.notes import note, recording
-from zoo.recipes.names import trusted_as
 from zoo.recipes.parse import RUN_KEYS, parse_recipe
-from zoo.recipes.values import Name, Recipe
+from zoo.recipes.trust import Trust
+from zoo.recipes.values import Name, Recipe, merge_recipes
 from zoo.sources.resolve import resolve
 
 
@@ -31,18 +31,17 @@ def migrate(
     load_best: bool = False,
 ) -> dict[str, Any]:
     """Write `source` as a zip that stock SB3 loads, with its statistics beside it. Return what was done."""
-    trust = (trust,) if isinstance(trust, str) else trust
     out = Path(out).expanduser()
     if out.suffix.lower() != ".zip" and not out.is_dir():
         out = out.with_name(f"{out.name}.zip")
     with recording() as notes:
-        checkpoint = resolve(source, load_best=load_best).read()
+        checkpoint = resolve(source, load_best=load_best).read(Trust.of(trust))
         overrides = parse_recipe(hyperparams or {}, "--hyperparams")
         beside = out.with_name(f"{out.stem}_vecnormalize.pkl") if checkpoint.statistics else None
         for target in filter(None, (out, beside)):
             _refuse_source(target, checkpoint)
             refuse_overwrite(target, force)
-        manifest = rewrite(checkpoint, out, env_id=env, overrides=overrides, trust=trust)
+        manifest = rewrite(checkpoint, out, env_id=env, overrides=overrides)
         if beside and checkpoint.statistics:
             from zoo.envs.spaces import build_space
             from zoo.envs.statistics import write_vecnormalize
@@ -66,7 +65,6 @@ def rewrite(
     *,
     env_id: str | None = None,
     overrides: Recipe | None = None,
-    trust: Collection[str] = (),
 ) -> Manifest:
     """Load, save, and read back. `out` appears only once its weights are known to be the source's."""
     overrides = overrides or {}
@@ -76,24 +74,21 @@ def rewrite(
         from zoo.agents.build import check_recipe
 
         check_recipe(algorithm, overrides)
-    inert_arguments(checkpoint, own, trust, need_schedules=True)
+    inert_arguments(checkpoint, own, need_schedules=True)
     from zoo.agents.load import load_model  # torch takes seconds to import, so refusals come first
     from zoo.agents.save import save_model
 
     with recording() as notes, atomic(out) as partial:
-        model = load_model(checkpoint, device="cpu", trust=trust, overrides=overrides)
+        model = load_model(checkpoint, device="cpu", overrides=overrides)
         if checkpoint.lacks_statistics:
             note("it was trained with VecNormalize, but its vecnormalize.pkl is missing")
         for key, value in overrides.items():
             note(f"{key} is now {value}")
         old = checkpoint.manifest or Manifest(algorithm.name)
-        merged = {
-            key: {**old.recipe[key], **value} for key, value in own.items() if _both_dicts(old.recipe, key, value)
-        }
         manifest = replace(
             old,
             env_id=env_id or old.env_id,
-            recipe=_with_stand_ins({**old.recipe, **overrides, **merged}, trust),
+            recipe=_with_stand_ins(merge_recipes(old.recipe, overrides), checkpoint.trust),
             notes=tuple(dict.fromkeys([*old.notes, *notes])),
         )
         save_model(model, partial, manifest, checkpoint.statistics)
@@ -101,15 +96,11 @@ def rewrite(
     return manifest
 
 
-def _with_stand_ins(value: Any, trust: Collection[str]) -> Any:
+def _with_stand_ins(value: Any, trust: Trust) -> Any:
     """The recipe with the user's own class in place of each one from a script's `__main__`."""
     if isinstance(value, dict):
         return {key: _with_stand_ins(item, trust) for key, item in value.items()}
-    return Name(trusted_as(value.path, trust) or value.path) if isinstance(value, Name) else value
-
-
-def _both_dicts(recipe: Recipe, key: str, value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(recipe.get(key), dict)
+    return Name(trust.import_path(value.path) or value.path) if isinstance(value, Name) else value
 
 
 def _refuse_source(target: Path, checkpoint: Checkpoint) -> None:

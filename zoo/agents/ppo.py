@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 from torch import Tensor, nn
 
-from zoo.agents.checks import require_positive
+from zoo.agents.classes import require_positive
 from zoo.errors import ZooError
 from zoo.notes import note
 

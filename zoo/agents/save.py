@@ -9,9 +9,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import NStepReplayBuffer
 
 from zoo.checkpoint import manifest as manifests
-from zoo.checkpoint import statistics as stored_statistics
+from zoo.checkpoint.formats import statistics as stored_statistics
+from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.statistics import Statistics
 from zoo.envs.statistics import detached, statistics_of
 from zoo.files import atomic
 

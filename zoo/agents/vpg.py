@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
 from torch import Tensor, nn
 
-from zoo.agents.checks import require_positive
+from zoo.agents.classes import require_positive
 
 
 class VPG(A2C):

@@ -8,9 +8,9 @@ import torch
 from stable_baselines3.common.save_util import recursive_getattr
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from zoo.agents.revive import revive
+from zoo.agents.instantiate import instantiate
+from zoo.checkpoint.formats.tensors import Tensor
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.tensors import Tensor
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.values import Recipe
@@ -50,7 +50,7 @@ def load_weights(model: Any, checkpoint: Checkpoint, overrides: Recipe) -> None:
         check = _check_optimizer if isinstance(target, torch.optim.Optimizer) else _check_network
         if problem := check(target, checkpoint.states[name]):
             raise _misfit(checkpoint, f"in {name}.pth, {problem}")
-        states[name] = revive(checkpoint.states[name], ())
+        states[name] = instantiate(checkpoint.states[name])
         for group in states[name]["param_groups"] if check is _check_optimizer else ():
             if new_optimizer and name.endswith(".optimizer"):
                 group.update(model.policy.optimizer_kwargs)
@@ -99,7 +99,7 @@ def _load_variables(model: Any, checkpoint: Checkpoint, names: list[str]) -> Non
     for name in names:
         if isinstance(tensor := stored.get(name), Tensor):
             variable = recursive_getattr(model, name)
-            variable.data.copy_(revive(tensor, ()).reshape(variable.shape))
+            variable.data.copy_(instantiate(tensor).reshape(variable.shape))
         elif name != "ent_coef_tensor":  # which follows from ent_coef
             raise ZooError(f"{checkpoint.path} lacks {name} in pytorch_variables.pth. Get the whole zip.")
 
@@ -109,7 +109,7 @@ def _load_search_centre(model: Any, checkpoint: Checkpoint) -> None:
     stored = checkpoint.data.get("weights")
     model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
     if isinstance(stored, Tensor) and stored.shape == tuple(model.weights.shape):
-        model.weights.copy_(revive(stored, ()))
+        model.weights.copy_(instantiate(stored))
 
 
 def _some(names: Collection[str]) -> str:

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zoo.checkpoint.inert import is_number
-from zoo.checkpoint.limits import reading
+from zoo.checkpoint.formats.damage import reading, refuse_placeholder
+from zoo.checkpoint.formats.inert import is_number
 from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.wrong_files import refuse_placeholder
 from zoo.errors import ZooError
 from zoo.recipes.parse import RUN_KEYS, parse_recipe, parse_value
 from zoo.recipes.values import Linear, Recipe

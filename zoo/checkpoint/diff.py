@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.limits import reading
+from zoo.checkpoint.formats.damage import reading
+from zoo.checkpoint.formats.statistics import Statistics
+from zoo.checkpoint.formats.tensors import Tensor
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.statistics import Statistics
 from zoo.checkpoint.summary import summarize
-from zoo.checkpoint.tensors import Tensor
 
 _SECTIONS = {
     "agent": ("algorithm", "policy", "env", "env_kwargs", "env_setup", "normalization", "seed"),

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from zoo.checkpoint.formats.damage import MB, size_text
+from zoo.checkpoint.formats.inert import Unknown, leaves, names_needed
+from zoo.checkpoint.formats.tensors import Tensor
 from zoo.checkpoint.hyperparameters import NOISES, stored_arguments
-from zoo.checkpoint.inert import Unknown, leaves, names_needed
-from zoo.checkpoint.limits import MB, size_text
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.tensors import Tensor
-from zoo.checkpoint.upgrades import SCHEDULES, SPACES
+from zoo.checkpoint.upgrades.attributes import SCHEDULES, SPACES
 from zoo.recipes.known_envs import PROVIDERS
 from zoo.recipes.names import is_allowed, trust_flags
 from zoo.recipes.parse import names_in

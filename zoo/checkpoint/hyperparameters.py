@@ -1,10 +1,11 @@
-"""What a checkpoint's attributes say about how it was trained, as a recipe."""
+"""What a checkpoint's attributes say about how it was trained: its algorithm, and its recipe."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.inert import Instance, Unknown, is_plain, leaves
+from zoo.checkpoint.formats.inert import Instance, Unknown, is_plain, leaves
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.names import is_allowed
 from zoo.recipes.values import Linear, Name, Recipe
@@ -89,8 +90,8 @@ def hyperparameters(algorithm: str | None, data: dict[str, Any]) -> Recipe:
         recipe["n_envs"] = data["n_envs"]
     for key, value in stored_arguments(algorithm, data).items():
         if isinstance(value, dict):
-            value = {name: item for name, item in value.items() if _is_spellable(item)}
-        if _is_spellable(value):
+            value = {name: item for name, item in value.items() if _is_serializable(item)}
+        if _is_serializable(value):
             recipe[key] = value
     noise = base_noise(data.get("action_noise"))
     if isinstance(noise, Instance) and noise.path in NOISES:
@@ -115,5 +116,40 @@ def policy_alias(algorithm: str, policy: Name) -> str | Name:
     return f"{kind}{'Lstm' if ALGORITHMS[algorithm].recurrent else ''}Policy"
 
 
-def _is_spellable(value: Any) -> bool:
+def _is_serializable(value: Any) -> bool:
     return all(isinstance(leaf, str | int | float | Name | Linear | None) for leaf in leaves(value))
+
+
+_TELLTALES = {
+    "n_delta": "ars",
+    "cg_max_steps": "trpo",
+    "vf_steps": "vpg",
+    "max_ent_coef": "dsac",
+    "top_quantiles_to_drop_per_net": "tqc",
+}
+
+
+def identify(data: dict[str, Any], names: Iterable[str], weights: Iterable[str]) -> str | None:
+    """`names` are those that the policy's and the buffer's classes refer to, so a user's subclass shows its base."""
+    clues = " ".join((*names, *weights))
+    if algorithm := next((algorithm for key, algorithm in _TELLTALES.items() if key in data), None):
+        return algorithm
+    if "exploration_fraction" in data:
+        return "qrdqn" if "n_quantiles" in data or "qrdqn" in clues or "quantile_net" in clues else "dqn"
+    if "target_entropy" in data:
+        return "crossq" if "policy_delay" in data else "sac"
+    if "policy_delay" in data:
+        return "ddpg" if data["policy_delay"] == 1 and data.get("target_noise_clip") == 0 else "td3"
+    if "clip_range" in data:
+        if "sb3_contrib.common.recurrent" in clues or "lstm_actor." in clues or "_last_lstm_states" in data:
+            return "ppo_lstm"
+        return "ppo_mask" if "sb3_contrib.common.maskable" in clues else "ppo"
+    return "a2c" if "gae_lambda" in data else None
+
+
+def foreign_library(data: dict[str, Any], names: Iterable[str], members: Iterable[str]) -> str | None:
+    """The library that wrote a zip which looks like SB3's and isn't."""
+    packages = {name.partition(".")[0] for name in names}
+    if "stable_baselines" in packages or "parameter_list" in members or "_vectorize_action" in data:
+        return "the TensorFlow stable-baselines"
+    return "SBX (JAX)" if "sbx" in packages else None

@@ -8,7 +8,7 @@ from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.parse import parse_recipe, parse_value
-from zoo.recipes.spell import spell_recipe
+from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.values import Recipe
 
 MEMBER = "zoo.json"
@@ -38,8 +38,8 @@ class Manifest:
 
 
 def dump_manifest(manifest: Manifest) -> str:
-    fields = {**vars(manifest), **spell_recipe({"env_kwargs": manifest.env_kwargs})}
-    fields["recipe"] = spell_recipe(manifest.recipe)
+    fields = {**vars(manifest), **serialize_recipe({"env_kwargs": manifest.env_kwargs})}
+    fields["recipe"] = serialize_recipe(manifest.recipe)
     return json.dumps({"format": FORMAT, **fields}, indent=2, default=_plain)
 
 

@@ -8,58 +8,66 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint import manifest as manifests
-from zoo.checkpoint import statistics as stored_statistics
-from zoo.checkpoint import upgrades, weight_upgrades
-from zoo.checkpoint.archive import Archive
 from zoo.checkpoint.companions import Companions, assemble_manifest, configured_schedule, read_settings
-from zoo.checkpoint.contents import Contents
-from zoo.checkpoint.data import read_data
-from zoo.checkpoint.her_upgrade import her_class
-from zoo.checkpoint.hyperparameters import hyperparameters
-from zoo.checkpoint.identify import foreign_library, identify
-from zoo.checkpoint.inert import Instance, Unknown, is_number, leaves
-from zoo.checkpoint.limits import MAX_DATA_BYTES, MAX_ELEMENTS, MAX_ENVS, LimitError, reading
+from zoo.checkpoint.formats import statistics as stored_statistics
+from zoo.checkpoint.formats.archive import Archive
+from zoo.checkpoint.formats.damage import (
+    MAX_DATA_BYTES,
+    MAX_ELEMENTS,
+    MAX_ENVS,
+    LimitError,
+    reading,
+    refuse_placeholder,
+)
+from zoo.checkpoint.formats.data import read_data
+from zoo.checkpoint.formats.inert import Instance, Unknown, is_number, leaves
+from zoo.checkpoint.formats.spaces import Space
+from zoo.checkpoint.formats.tensors import Tensor, read_pth
+from zoo.checkpoint.hyperparameters import foreign_library, hyperparameters, identify
 from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.spaces import Space
-from zoo.checkpoint.tensors import Tensor, read_pth
-from zoo.checkpoint.wrong_files import refuse_placeholder
+from zoo.checkpoint.upgrades import attributes, weights
+from zoo.checkpoint.upgrades.contents import Contents
+from zoo.checkpoint.upgrades.her import her_class
 from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.recipes.algorithms import ALGORITHMS
+from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.recipes.values import Name, Recipe
 
 __all__ = ["Checkpoint", "Companions", "read_checkpoint"]
 
 STEPS = (
-    upgrades.gymnasium_spaces,
-    upgrades.schedules_as_data,
-    upgrades.train_freq_pair,
-    upgrades.frugal_buffer,
-    upgrades.target_update_interval,
-    upgrades.policy_arguments,
-    upgrades.moved_classes,
-    weight_upgrades.variables_member,
-    weight_upgrades.compiled_prefixes,
-    weight_upgrades.ars_layer_names,
-    weight_upgrades.sde_network,
-    weight_upgrades.shared_layers,
-    weight_upgrades.extractor_aliases,
-    weight_upgrades.policy_extractor,
-    weight_upgrades.critic_lstm,
-    weight_upgrades.extractor_sharing,
-    weight_upgrades.default_layers,
-    weight_upgrades.target_in_optimizer,
+    attributes.gymnasium_spaces,
+    attributes.schedules_as_data,
+    attributes.train_freq_pair,
+    attributes.frugal_buffer,
+    attributes.target_update_interval,
+    attributes.policy_arguments,
+    attributes.moved_classes,
+    weights.variables_member,
+    weights.compiled_prefixes,
+    weights.ars_layer_names,
+    weights.sde_network,
+    weights.shared_layers,
+    weights.extractor_aliases,
+    weights.policy_extractor,
+    weights.critic_lstm,
+    weights.extractor_sharing,
+    weights.default_layers,
+    weights.target_in_optimizer,
     her_class,
-    upgrades.her_settings,
-    upgrades.episode_buffers,
+    attributes.her_settings,
+    attributes.episode_buffers,
 )
 _MAX_STATES = 32
+_ALONE = Companions()
 
 
 @dataclass
 class Checkpoint(Contents):
     path: Path = Path()
     companions: Companions = field(default_factory=Companions)
+    trust: Trust = NO_TRUST  # what the user lets it import
     manifest: Manifest | None = None
     hyperparameters: Recipe = field(default_factory=dict)
     changes: list[str] = field(default_factory=list)
@@ -105,13 +113,14 @@ class Checkpoint(Contents):
         return digest.hexdigest()
 
 
-def read_checkpoint(path: Path, companions: Companions = Companions()) -> Checkpoint:  # noqa: B008
+def read_checkpoint(path: Path, companions: Companions = _ALONE, trust: Trust = NO_TRUST) -> Checkpoint:
     """Read a zip, an unzipped folder or a bare `data` file. Nothing in it is imported or run."""
     with reading(path), np.errstate(all="ignore"):
         checkpoint = _read_members(Archive(Path(path)), companions)
+        checkpoint.trust = trust
         if checkpoint.library:
             checkpoint.hyperparameters = hyperparameters(None, checkpoint.data)
-            list(upgrades.gymnasium_spaces(checkpoint))
+            list(attributes.gymnasium_spaces(checkpoint))
             return checkpoint
         _check_declared(checkpoint)
         for step in STEPS:
@@ -126,7 +135,7 @@ def _read_members(archive: Archive, companions: Companions) -> Checkpoint:
         data = read_data(stream, path)
     found = Checkpoint(data.values, path=path, companions=companions, names=data.names, sizes=data.sizes)
     found.is_bare = archive.is_bare
-    found.bytecode = tuple(key for key in upgrades.SCHEDULES if upgrades.holds_bytecode(found.data.get(key)))
+    found.bytecode = tuple(key for key in attributes.SCHEDULES if attributes.holds_bytecode(found.data.get(key)))
     found.system = _system(archive, found.data.pop("system_info", None))
     found.sb3_version = found.system.get("Stable-Baselines3")
     classes = [name for key in ("policy", "policy_class", "rollout_buffer_class") for name in data.names.get(key, ())]
@@ -201,7 +210,7 @@ def _complete(checkpoint: Checkpoint) -> None:
     """Add what the companions know."""
     data, manifest = checkpoint.data, checkpoint.manifest
     config = {} if manifest else read_settings(checkpoint.companions.config)
-    for key in upgrades.SCHEDULES:
+    for key in attributes.SCHEDULES:
         if isinstance(data.get(key), Unknown | Name) and (schedule := configured_schedule(config, key)) is not None:
             data[key] = schedule
             checkpoint.changes.append(f"{key} can't be read from the zip, and is taken from config.yml: {schedule}")

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint.findings import find, untrusted_names
-from zoo.checkpoint.inert import Unknown, is_number
-from zoo.checkpoint.limits import reading
+from zoo.checkpoint.formats.damage import reading
+from zoo.checkpoint.formats.inert import Unknown, is_number
+from zoo.checkpoint.formats.spaces import describe_space
+from zoo.checkpoint.formats.tensors import Tensor
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.spaces import describe_space
-from zoo.checkpoint.tensors import Tensor
-from zoo.checkpoint.upgrades import SCHEDULES
+from zoo.checkpoint.upgrades.attributes import SCHEDULES
 from zoo.recipes.known_envs import matching_envs
 from zoo.recipes.parse import ENV_KEYS
-from zoo.recipes.spell import spell_recipe
+from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.values import Name
 
 _ON_POLICY_PARTS = {
@@ -47,7 +47,7 @@ def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
         "policy": checkpoint.hyperparameters.get("policy") or (policy if isinstance(policy, Name) else None),
         "env": env,
         "env_kwargs": manifest.env_kwargs if manifest else {},
-        "env_setup": spell_recipe({key: recipe[key] for key in ENV_KEYS if recipe.get(key)}),
+        "env_setup": serialize_recipe({key: recipe[key] for key in ENV_KEYS if recipe.get(key)}),
         "matching_envs": [] if env else matching_envs(str(observation), str(action), installed=False),
         "library": checkpoint.library or "Stable-Baselines3",
         "sb3_version": checkpoint.sb3_version,
@@ -76,7 +76,9 @@ def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _spelt(recipe: dict[str, Any]) -> dict[str, Any]:
     """Schedules as a recipe spells them, while dicts stay dicts."""
-    return {key: value if isinstance(value, dict) else spell_recipe({key: value})[key] for key, value in recipe.items()}
+    return {
+        key: value if isinstance(value, dict) else serialize_recipe({key: value})[key] for key, value in recipe.items()
+    }
 
 
 def _her(checkpoint: Checkpoint) -> dict[str, Any] | None:

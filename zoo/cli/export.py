@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from zoo.evaluation.export.export import export
+    from zoo.export.export import export
 
     names = ("env", "env_kwargs", "gym_packages", "trust", "load_best", "force")
     result = export(args.source, args.out, **{name: getattr(args, name) for name in names})

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from zoo.cli.inspect_view import overview_table, report
     from zoo.cli.layout import show
-    from zoo.sources.inspect import inspect
+    from zoo.sources.resolve import inspect
 
     sources = [found for source in args.sources for found in _expand(source)]
     if len(sources) == 1:

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from zoo.recipes.algorithms import find_algorithm
     from zoo.recipes.lookup import split_version
-    from zoo.sources.catalogue import agent_records, recipe_records
+    from zoo.sources.shipped import agent_records, recipe_records
 
     algorithm = args.algo and find_algorithm(args.algo).name
     name = split_version(args.env or "")[0].lower()

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from zoo.sources.origin import read_origin
     from zoo.sources.pull import pull
+    from zoo.sources.source import read_origin
 
     folder = pull(args.repo_id, args.output, force=args.force)
     if args.json and (origin := read_origin(folder)):

@@ -13,8 +13,9 @@ from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
-from zoo.checkpoint.statistics import Statistics
+from zoo.checkpoint.formats.statistics import Statistics
 from zoo.cores import usable_cores
+from zoo.envs.finite_check import VecFiniteCheck
 from zoo.envs.head_start import HeadStart
 from zoo.envs.ids import import_packages, register
 from zoo.envs.recorder import Recorder
@@ -22,11 +23,9 @@ from zoo.envs.serial import SerialVecEnv
 from zoo.envs.setup import EnvSetup
 from zoo.envs.split import SplitVecEnv
 from zoo.envs.statistics import normalized
-from zoo.envs.watch import Watch
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.parse import CLASS_LISTS
-from zoo.recipes.realize import construct
 
 VEC_ENVS = ("dummy", "subproc", "envpool")
 EPISODE_CAP = 108_000  # steps when scoring an env with no time limit; Atari's own limit, in frames
@@ -67,9 +66,9 @@ def build_env(
             venv = SerialVecEnv([make] * n_envs)
         venv.seed(seed)
     if training:
-        venv = Watch(venv)
+        venv = VecFiniteCheck(venv)
     for name, arguments in recipe.get("vec_env_wrapper") or ():
-        venv = construct(name, setup.trust, venv, **arguments)
+        venv = setup.trust.construct(name, venv, **arguments)
     if statistics is not None:
         venv = normalized(venv, statistics, training=training)
     elif training and recipe.get("normalize"):
@@ -127,7 +126,7 @@ def _make_env(setup: EnvSetup, training: bool, render_mode: str | None) -> gym.E
     monitor_kwargs = setup.recipe.get("monitor_kwargs") or {}
     env = monitor = Monitor(env, info_keywords=tuple(monitor_kwargs.get("info_keywords", ())))
     for name, arguments in setup.recipe.get("env_wrapper") or ():
-        env = construct(name, setup.trust, env, **arguments)
+        env = setup.trust.construct(name, env, **arguments)
     if not training and (monitor.spec is None or monitor.spec.max_episode_steps is None):
         env = gym.wrappers.TimeLimit(env, EPISODE_CAP)  # outermost, since TimeFeatureWrapper would read it
     if env is not monitor:

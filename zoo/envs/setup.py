@@ -1,6 +1,6 @@
 """What it takes to build an agent's env again, and how much of that a checkpoint may decide."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from zoo.notes import note
 from zoo.recipes.known_envs import PROVIDERS, matching_envs, provider_of
 from zoo.recipes.names import trust_flags
 from zoo.recipes.parse import ENV_KEYS
+from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.recipes.values import Recipe
 
 _IMPORTS_ITS_ARGUMENT = ("gymv21environment", "gymv26environment")
@@ -22,7 +23,7 @@ class EnvSetup:
     kwargs: dict[str, Any] = field(default_factory=dict)
     packages: tuple[str, ...] = ()  # only modules that the user named or trusts
     recipe: Recipe = field(default_factory=dict)  # its wrappers, frame stack and normalisation apply
-    trust: tuple[str, ...] = ()
+    trust: Trust = NO_TRUST
 
 
 def named_setup(env: str, gym_packages: Sequence[str] = ()) -> EnvSetup:
@@ -39,10 +40,9 @@ def setup_for(
     env: str | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     gym_packages: Sequence[str] = (),
-    trust: Collection[str] = (),
 ) -> EnvSetup:
     """The env that `checkpoint` was trained on, with the user's changes."""
-    manifest = checkpoint.manifest
+    manifest, trust = checkpoint.manifest, checkpoint.trust.names
     if manifest is None:
         raise ZooError(f"Can't tell which algorithm wrote {checkpoint.path}. `zoo inspect` shows what it holds.")
     module, _, recorded_id = (part.strip() for part in (manifest.env_id or "").rpartition(":"))
@@ -82,7 +82,7 @@ def setup_for(
     ):
         kwargs["use_contact_forces"] = True
         note(f"Ant-v4 gets use_contact_forces to match {recorded_id}; the forces may differ, and the score with them")
-    return EnvSetup(named.id, {**kwargs, **(env_kwargs or {})}, named.packages, recipe, tuple(trust))
+    return EnvSetup(named.id, {**kwargs, **(env_kwargs or {})}, named.packages, recipe, checkpoint.trust)
 
 
 def envs_that_fit(checkpoint: Checkpoint, *, installed: bool = True) -> list[str]:

@@ -3,6 +3,8 @@
 import gc
 import mmap
 import os
+import pickle
+import select
 import signal
 import sys
 import time
@@ -10,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,9 +20,36 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from zoo.envs.line import Line
 from zoo.envs.serial import SerialVecEnv
 from zoo.errors import FailureError
+
+PATIENCE = 3e-3  # seconds to watch for a message before sleeping
+CROWDED = 1e-3  # a yield that takes this long has let other work onto the core
+REST = 0.25  # seconds without watching after that
+
+
+class SpinPipe:
+    """Waking a sleeping core can take as long as the work, so it watches first, unless the machine is busy."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._poll = select.poll()
+        self._poll.register(connection.fileno(), select.POLLIN)
+        self._resting_until = 0.0
+
+    def send(self, message: Any) -> None:
+        self.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def receive(self) -> Any:
+        now = time.perf_counter()
+        deadline = now + PATIENCE
+        while self._resting_until < now < deadline and not self._poll.poll(0):
+            os.sched_yield()
+            before, now = now, time.perf_counter()
+            if now - before > CROWDED:
+                self._resting_until = now + REST
+        return pickle.loads(self.connection.recv_bytes())
+
 
 TRIAL_STEPS = 16  # timed in one process
 WORTH_SPLITTING = 400e-6  # seconds for a step of all the envs
@@ -103,14 +133,14 @@ class SplitVecEnv(SerialVecEnv):
         if not self.worker:
             return getattr(self, method)(self._near, *args)
         try:
-            self._line.send((method, args))
+            self._pipe.send((method, args))
         except OSError:
             raise self._lost() from None
         try:
             near = getattr(self, method)(self._near, *args)
         finally:
             try:
-                far = self._line.receive()
+                far = self._pipe.receive()
             except (EOFError, OSError):
                 raise self._lost() from None
         if isinstance(far, Exception):
@@ -126,7 +156,7 @@ class SplitVecEnv(SerialVecEnv):
         self.buf_rews, self.buf_dones = _shared(self.buf_rews), _shared(self.buf_dones)
         half = (self.num_envs + 1) // 2
         ours, theirs = Pipe()
-        self._line = Line(ours)
+        self._pipe = SpinPipe(ours)
         gc.freeze()  # or collecting would copy the shared memory, and the worker would finalise the run's objects
         with theirs, warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of other threads' locks, which the worker never takes
@@ -136,10 +166,10 @@ class SplitVecEnv(SerialVecEnv):
                 gc.unfreeze()
                 return
             if not self.worker:
-                self._serve(Line(theirs), range(half, self.num_envs))
+                self._serve(SpinPipe(theirs), range(half, self.num_envs))
         self._near = range(half)
 
-    def _serve(self, line: Line, side: range) -> NoReturn:
+    def _serve(self, line: SpinPipe, side: range) -> NoReturn:
         """The worker's life, which ends with the line."""
         try:
             for number in (signal.SIGINT, signal.SIGTERM):  # the run still needs its envs in order to save
@@ -162,7 +192,7 @@ class SplitVecEnv(SerialVecEnv):
             with suppress(OSError):  # a host program may have collected it
                 os.kill(self.worker, signal.SIGKILL)
                 os.waitpid(self.worker, 0)
-            self._line.connection.close()
+            self._pipe.connection.close()
             self.worker = None
             gc.unfreeze()
         super().close()

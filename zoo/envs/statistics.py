@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from zoo.checkpoint.statistics import SETTINGS, Moments, Statistics
+from zoo.checkpoint.formats.statistics import SETTINGS, Moments, Statistics
 from zoo.envs.spaces import build_space, inert_space
 from zoo.errors import ZooError
 from zoo.files import atomic

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from zoo.errors import ZooError
-from zoo.evaluation.logs import Scores
-from zoo.evaluation.runs import Run
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS
+from zoo.runs.history import RunHistory
+from zoo.runs.logs import Series
 
 POINTS = 250
 SMOOTHING = 0.018  # the Gaussian window's standard deviation, as a share of the run
@@ -33,7 +33,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Trial:
+class SeedGroup:
     """The seeds of one algorithm and recipe on one env."""
 
     env_id: str | None
@@ -44,12 +44,12 @@ class Trial:
     episodes: Points | None  # a lone seed's, unsmoothed
 
 
-def trials_of(runs: Sequence[Run], metric: str = "reward", x: str = "steps") -> list[Trial]:
+def seed_groups(runs: Sequence[RunHistory], metric: str = "reward", x: str = "steps") -> list[SeedGroup]:
     """Group the runs that have something to show. Stop if none has."""
     shown = [bool(_points(run.training, metric, x) or _points(run.evaluations, metric, x)) for run in runs]
     if not any(shown):
         raise ZooError(_nothing_to_draw(runs, metric, x))
-    groups: dict[str | None, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[str | None, dict[str, list[RunHistory]]] = defaultdict(lambda: defaultdict(list))
     for run, is_shown in zip(runs, shown, strict=True):
         if is_shown:
             groups[run.env_id][repr((run.algorithm, run.start_steps, sorted(run.settings.items())))].append(run)
@@ -91,7 +91,7 @@ def averaged(seeds: Sequence[Points]) -> Curve:
     return Curve(grid, mean.filled(np.nan), low.filled(np.nan), high.filled(np.nan))
 
 
-def _points(scores: Scores | None, metric: str, x: str) -> Points | None:
+def _points(scores: Series | None, metric: str, x: str) -> Points | None:
     if scores is None:
         return None
     across, up = getattr(scores, x), getattr(scores, metric)
@@ -100,12 +100,12 @@ def _points(scores: Scores | None, metric: str, x: str) -> Points | None:
     return Points(across[known], up[known]) if len(known) else None
 
 
-def _trial(runs: list[Run], label: str, metric: str, x: str) -> Trial:
+def _trial(runs: list[RunHistory], label: str, metric: str, x: str) -> SeedGroup:
     training = [points for run in runs if (points := _points(run.training, metric, x))]
     evaluations = [points for run in runs if (points := _points(run.evaluations, metric, x))]
     if 0 < len(training) < len(runs):
         note(f"{len(runs) - len(training)} of the runs of {label} logged no training episodes, and are not in its band")
-    return Trial(
+    return SeedGroup(
         env_id=runs[0].env_id,
         label=label,
         seeds=len(training or evaluations),
@@ -115,7 +115,7 @@ def _trial(runs: list[Run], label: str, metric: str, x: str) -> Trial:
     )
 
 
-def _labels(runs: list[Run]) -> list[str]:
+def _labels(runs: list[RunHistory]) -> list[str]:
     """Name each trial of an env by its algorithm, and by what sets it apart from that algorithm's other trials."""
     labels = []
     for run in runs:
@@ -136,7 +136,7 @@ def _labels(runs: list[Run]) -> list[str]:
     ]
 
 
-def _nothing_to_draw(runs: Sequence[Run], metric: str, x: str) -> str:
+def _nothing_to_draw(runs: Sequence[RunHistory], metric: str, x: str) -> str:
     subject = f"{runs[0].folder} has" if len(runs) == 1 else "These runs have"
     logs = [scores for run in runs for scores in (run.training, run.evaluations)]
     if not any(_points(scores, "reward", "steps") for scores in logs):

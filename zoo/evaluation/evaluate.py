@@ -10,14 +10,14 @@ from zoo.agents.build import check_device
 from zoo.agents.load import load_model
 from zoo.checkpoint.read import Checkpoint
 from zoo.envs.build import build_env
-from zoo.envs.fit import check_fit
 from zoo.envs.setup import missing_statistics, setup_for
+from zoo.envs.spaces import check_fit
 from zoo.errors import ZooError
-from zoo.evaluation.display import prepare_drawing
 from zoo.evaluation.scores import MAX_ENVS, score
-from zoo.evaluation.video import check_video_name, record_video
+from zoo.evaluation.video import check_video_name, prepare_drawing, record_video
 from zoo.files import refuse_overwrite
 from zoo.notes import note, recording
+from zoo.recipes.trust import Trust
 from zoo.sources.resolve import resolve
 
 
@@ -43,7 +43,7 @@ def evaluate(
         refuse_overwrite(Path(video), force)
     with recording():
         return evaluate_checkpoint(
-            resolve(source, load_best=load_best).read(),
+            resolve(source, load_best=load_best).read(Trust.of(trust)),
             env=env,
             env_kwargs=env_kwargs,
             gym_packages=gym_packages,
@@ -52,7 +52,6 @@ def evaluate(
             deterministic=deterministic,
             video=None if video is None else Path(video),
             render=render,
-            trust=trust,
             device=device,
         )
 
@@ -68,14 +67,13 @@ def evaluate_checkpoint(
     deterministic: bool = True,
     video: Path | None = None,
     render: bool = False,
-    trust: Collection[str] = (),
     device: str = "auto",
 ) -> dict[str, Any]:
     if episodes < 1 or seed < 0:
         raise ZooError("--episodes must be 1 or more, and --seed 0 or more.")
     check_device(device)
-    model = load_model(checkpoint, device=device, trust=trust)
-    setup = setup_for(checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages, trust=trust)
+    model = load_model(checkpoint, device=device)
+    setup = setup_for(checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages)
     if checkpoint.lacks_statistics:  # only a note: VecNormalize may have been for the rewards alone
         note(f"{missing_statistics(checkpoint)}, or expect a poor score.")
     if render:

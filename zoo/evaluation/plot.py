@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from zoo.errors import ZooError
-from zoo.evaluation.curves import Curve, Trial, trials_of
-from zoo.evaluation.runs import find_runs, read_run
+from zoo.evaluation.curves import Curve, SeedGroup, seed_groups
 from zoo.files import atomic, refuse_overwrite
 from zoo.notes import printable
+from zoo.runs.history import find_runs, read_run
 
 METRICS = {"reward": "Episode return", "success": "Success rate"}
 X_AXES = ("steps", "time")
@@ -59,7 +59,7 @@ def draw_curves(
     metric: str = "reward",
     x: str = "steps",
     force: bool = False,
-) -> list[Trial]:
+) -> list[SeedGroup]:
     """Draw the runs in and below the given folders into a PNG, PDF or SVG file. Return what was drawn."""
     out = Path(out)
     kind = out.suffix.lower().lstrip(".")
@@ -68,14 +68,14 @@ def draw_curves(
     if kind not in _METADATA and not out.is_dir():
         raise ZooError(f"Can't tell which kind of picture {out} should be. End its name in .png, .pdf or .svg.")
     refuse_overwrite(out, force)
-    trials = trials_of([read_run(folder) for folder in find_runs(runs)], metric, x)
+    trials = seed_groups([read_run(folder) for folder in find_runs(runs)], metric, x)
     with mpl.rc_context(STYLE), warnings.catch_warnings(), atomic(out) as partial:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         _figure(trials, metric, x).savefig(partial, format=kind, metadata=_METADATA[kind])
     return trials
 
 
-def _figure(trials: list[Trial], metric: str, x: str) -> Figure:
+def _figure(trials: list[SeedGroup], metric: str, x: str) -> Figure:
     envs = sorted({trial.env_id for trial in trials}, key=str)
     panels = [[trial for trial in trials if trial.env_id == env] for env in envs]
     columns = 2 if len(envs) == 4 else min(len(envs), max(3, math.ceil(math.sqrt(len(envs)))))
@@ -100,12 +100,12 @@ def line_style(number: int) -> dict[str, Any]:
     return {"color": _COLOURS[colour], "linestyle": _DASHES[lap % len(_DASHES)]}
 
 
-def _is_crowded(trials: list[Trial]) -> bool:
+def _is_crowded(trials: list[SeedGroup]) -> bool:
     """Whether the legend would hide the curves, and so goes below them."""
     return len(trials) > 5 or any(len(trial.label) > 32 for trial in trials)
 
 
-def _draw_panel(axes: Axes, trials: list[Trial], styles: dict[str, Any], metric: str, x: str) -> None:
+def _draw_panel(axes: Axes, trials: list[SeedGroup], styles: dict[str, Any], metric: str, x: str) -> None:
     """Draw training curves. A trial that has the panel to itself also shows its evaluations and episodes."""
     alone = len(trials) == 1
     ends = [max(curve.x[-1] for curve in (trial.training, trial.evaluations) if curve) for trial in trials]

@@ -10,8 +10,7 @@ from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_suppo
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from zoo.agents.randomness import own_randomness
-from zoo.agents.threads import torch_threads
+from zoo.agents.global_state import own_randomness, torch_threads
 from zoo.envs.build import EPISODE_CAP
 from zoo.notes import note
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import Features
 from zoo.fast.kernels import distributions
-from zoo.fast.native.plan import Helper, Plan
+from zoo.fast.native.plan import Plan, WorkerThread
 from zoo.fast.networks import infer, network
 from zoo.fast.parameters import Parameters
 
@@ -94,14 +94,14 @@ class ActorCritic:
 class Acting:
     """Samples an action in each env, drawing the noise that SB3 would draw."""
 
-    def __init__(self, policy: ActorCritic, n_envs: int, helper: Helper | None) -> None:
+    def __init__(self, policy: ActorCritic, n_envs: int, worker: WorkerThread | None) -> None:
         self._policy = policy
         self._observations = np.zeros((n_envs, policy.features.size), np.float32)
         self._noise = torch.ones(n_envs, len(policy.actor[-1].bias))
         self._actions = np.zeros((n_envs, policy.distribution.action_size), np.float32)
         self._values, self._log_probs = np.zeros((2, n_envs), np.float32)
         batch = Batch(n_envs, lanes_for(n_envs // 4, policy.parameters.size))
-        self._act = Plan(batch.stage(self._record_acting), helper=helper)
+        self._act = Plan(batch.stage(self._record_acting), worker=worker)
         self._evaluate = Plan(batch.stage(self._record_values))
 
     def _record_values(self, tile: Tile) -> np.ndarray:

@@ -32,7 +32,7 @@ class Critics:
         self.adam = Adam(model.critic.optimizer, model.critic.parameters())
         self.target = Target(model.critic_target.parameters(), self.adam.parameters, tau)
         self.online = [network(self.adam.parameters, module) for module in model.critic.q_networks]
-        self._trailing = [network(self.target.parameters, module) for module in model.critic_target.q_networks]
+        self._target = [network(self.target.parameters, module) for module in model.critic_target.q_networks]
         self.n_outputs = len(self.online[0][-1].bias)
         self.action_size = model.action_space.low.size
         self._loss_weight = loss_weight
@@ -68,8 +68,8 @@ class Critics:
         return q, [forward(tile, layers, x, block) for layers, block in blocks]
 
     def next_values(self, tile: Tile, x: np.ndarray) -> np.ndarray:
-        q = tile.new(len(self._trailing) * self.n_outputs)
-        for layers, block in zip(self._trailing, np.split(q, len(self._trailing)), strict=True):
+        q = tile.new(len(self._target) * self.n_outputs)
+        for layers, block in zip(self._target, np.split(q, len(self._target)), strict=True):
             infer(tile, layers, x, block)
         return self._combine(tile, q)
 
@@ -86,14 +86,14 @@ class Critics:
         ):
             backward(tile, layers, values, d_block)
 
-    def judge(self, tile: Tile, x: np.ndarray, first_only: bool = False) -> np.ndarray:
+    def actor_gradient(self, tile: Tile, x: np.ndarray, first_only: bool = False) -> np.ndarray:
         """Record minus the actions' value as the actor's loss, and return its gradient for the actions."""
         d_actions = tile.new(self.action_size)
         with tile.scope():
             q, passes = self._forward(tile, x, 1 if first_only else len(self.online))
             d_q = tile.new(len(q))
             weights = np.ones((1, tile.width), np.float32) if first_only else self._weights_for_actor(tile, q)
-            tile.call(kernels.ascend, d_q, tile.tallies, q, weights, tile.share)
+            tile.call(kernels.actor_loss, d_q, tile.tallies, q, weights, tile.share)
             for index, d_block in reversed(list(enumerate(np.split(d_q, len(passes))))):
                 last = index == len(passes) - 1
                 backward(tile, self.online[index], passes[index], d_block, d_actions, add=not last, learn=False)

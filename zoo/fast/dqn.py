@@ -18,7 +18,7 @@ class FastDQN(OffPolicy):
         self.acting = self._adam.parameters
         target = Target(model.q_net_target.parameters(), self.acting, self.tau)
         self._online = network(self.acting, model.q_net.q_net)
-        self._trailing = network(target.parameters, model.q_net_target.q_net)
+        self._target = network(target.parameters, model.q_net_target.q_net)
         self.optimizers, self.targets = [self._adam], [target]
         self._move_target = Plan(*target.follow([[Lane()]]))
 
@@ -42,7 +42,7 @@ class FastDQN(OffPolicy):
 
     def _record_gradient(self, tile: Tile) -> None:
         transitions, target = self.transitions, tile.new(1)
-        tile.call(maximum, target[0], infer(tile, self._trailing, tile.load(transitions.next_observations)))
+        tile.call(maximum, target[0], infer(tile, self._target, tile.load(transitions.next_observations)))
         tile.call(bellman, target, tile.load(transitions.rewards), tile.load(transitions.discounts))
         values = forward(tile, self._online, tile.load(transitions.observations))
         d_q = tile.new(len(values[-1]))
@@ -52,7 +52,7 @@ class FastDQN(OffPolicy):
     def plan_updates(self) -> None:
         batch = self.batch
         step = self._adam.stages(batch.lanes, clip=True)
-        self._update = Plan(batch.stage(self._record_gradient), *step, batch.total_stage(), helper=self.helper)
+        self._update = Plan(batch.stage(self._record_gradient), *step, batch.total_stage(), worker=self.worker)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         model, record = self.model, self.model.logger.record

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from zoo.agents.global_state import torch_threads
 from zoo.agents.probes import probed, replaced_methods
-from zoo.agents.threads import torch_threads
 from zoo.cores import usable_cores
 from zoo.errors import FailureError, ZooError
 from zoo.fast.native.library import library
-from zoo.fast.native.plan import Helper
+from zoo.fast.native.plan import WorkerThread
 from zoo.fast.support import engine_class, why_not_fast
 from zoo.notes import note
 
@@ -52,7 +52,7 @@ def use_engine(model: Any, engine: str = "auto", threads: int | None = None) -> 
             yield "sb3"
             return
         stack.enter_context(torch_threads(1))  # little is left to torch, and its idle threads would spin on our cores
-        helper = stack.enter_context(closing(Helper())) if usable_cores(threads) > 1 else None
-        fast = engine_class(model)(model, helper)
+        worker = stack.enter_context(closing(WorkerThread())) if usable_cores(threads) > 1 else None
+        fast = engine_class(model)(model, worker)
         stack.enter_context(replaced_methods(model, collect_rollouts=fast.collect_rollouts, train=fast.train))
         yield "fast"

@@ -17,7 +17,7 @@ def empty_moments(width: int) -> np.ndarray:
     return np.zeros((7, width))
 
 
-class Statistics:
+class Normalizer:
     """The kernels' copy of a VecNormalize's statistics and settings."""
 
     def __init__(self, env: VecNormalize) -> None:
@@ -67,7 +67,7 @@ class Statistics:
 class _NormalizedStep:
     """`VecNormalize.step`."""
 
-    def __init__(self, statistics: Statistics) -> None:
+    def __init__(self, statistics: Normalizer) -> None:
         self._statistics, n_envs = statistics, statistics.env.num_envs
         self._raw = np.zeros((n_envs, statistics.features.size))
         self._raw_rewards, self._returns = np.zeros((2, n_envs))
@@ -111,8 +111,8 @@ class _NormalizedStep:
         )
 
 
-def stepper(env: VecEnv, statistics: Statistics | None = None) -> Callable[[np.ndarray], Any]:
+def stepper(env: VecEnv, statistics: Normalizer | None = None) -> Callable[[np.ndarray], Any]:
     """The quickest function that does what `env.step` does."""
     if type(env) is not VecNormalize:
         return env.step
-    return _NormalizedStep(statistics if statistics and statistics.env is env else Statistics(env))
+    return _NormalizedStep(statistics if statistics and statistics.env is env else Normalizer(env))

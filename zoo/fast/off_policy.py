@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import Features, apply
-from zoo.fast.native.plan import Helper, Plan, aligned
-from zoo.fast.normalization import Statistics, stepper
+from zoo.fast.native.plan import Plan, WorkerThread, aligned
+from zoo.fast.normalization import Normalizer, stepper
 from zoo.fast.parameters import Adam, Parameters, Target
 from zoo.fast.replay import Transitions, transitions_for
 
@@ -26,14 +26,14 @@ class OffPolicy(ABC):
     transitions: Transitions
     batch: Batch
 
-    def __init__(self, model: Any, helper: Helper | None) -> None:
-        self.model, self.helper = model, helper
+    def __init__(self, model: Any, worker: WorkerThread | None) -> None:
+        self.model, self.worker = model, worker
         self.features = Features(model.observation_space)
         self.tau = aligned(1)
         self.observations = np.zeros((model.n_envs, self.features.size), np.float32)
         self.outputs = np.zeros((model.n_envs, spaces.flatdim(model.action_space)), np.float32)
         self._env: VecEnv | None = None
-        self._statistics: Statistics | None = None
+        self._statistics: Normalizer | None = None
         self.adopt()
         self._act = Plan(Batch(model.n_envs).stage(self.record_acting))
 
@@ -69,12 +69,12 @@ class OffPolicy(ABC):
             target.parameters.attach()
         self.tau[0] = self.model.tau
 
-    def _current_statistics(self) -> Statistics | None:
+    def _current_statistics(self) -> Normalizer | None:
         env = self.model._vec_normalize_env
         if type(env) is not VecNormalize:
             return None
         if self._statistics is None or self._statistics.env is not env:
-            self._statistics = Statistics(env)
+            self._statistics = Normalizer(env)
         return self._statistics
 
     def begin_training(self, batch_size: int) -> None:

@@ -1,27 +1,22 @@
-"""PPO's rollouts and updates, with the options of `zoo.agents.ppo`."""
+"""PPO's update, with the options of `zoo.agents.ppo`."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import explained_variance
-from stable_baselines3.common.vec_env import VecEnv
 
-from zoo.agents.ppo import PPO, adapt_rate
+from zoo.agents.ppo import adapt_rate
 from zoo.agents.probes import record_gradients, rollout_td_error
-from zoo.fast.actor_critic import Acting, ActorCritic
+from zoo.fast.actor_critic import ActorCritic
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import apply
 from zoo.fast.kernels import ppo as losses
-from zoo.fast.kernels.rollouts import estimate_advantages
-from zoo.fast.native.plan import Helper, Plan, single
+from zoo.fast.native.plan import Plan, WorkerThread, single
 from zoo.fast.networks import backward_heads, forward
-from zoo.fast.normalization import stepper
+from zoo.fast.on_policy import OnPolicy
 from zoo.fast.parameters import Adam
 
 
@@ -50,74 +45,14 @@ class Minibatch:
     step: Plan
 
 
-class FastPPO:
-    def __init__(self, model: Any, helper: Helper | None) -> None:
-        self.model, self._helper = model, helper
+class FastPPO(OnPolicy):
+    def __init__(self, model: Any, worker: WorkerThread | None) -> None:
         self._adam = Adam(model.policy.optimizer, model.policy.parameters())
-        self._policy = ActorCritic(model.policy, self._adam.parameters)
-        self._acting = Acting(self._policy, model.n_envs, helper)
-        self._acting_once = Acting(self._policy, 1, None)
+        super().__init__(model, ActorCritic(model.policy, self._adam.parameters), worker)
         self._samples = Samples(0, self._policy)
         self._minibatches: dict[int, Minibatch] = {}
         self._settings = np.zeros(6, np.float32)
         self._standardize = np.zeros(2, np.float32)
-
-    def _option(self, name: str, stock: Any) -> Any:
-        return getattr(self.model, name) if isinstance(self.model, PPO) else stock
-
-    def collect_rollouts(
-        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
-    ) -> bool:
-        model, buffer, space = self.model, rollout_buffer, self.model.action_space
-        model.policy.set_training_mode(False)
-        buffer.reset()
-        callback.on_rollout_start()
-        step_env, reward_scale = stepper(env), self._option("reward_scale", 1)
-        visible = {"self": model, "env": env, "callback": callback, "rollout_buffer": buffer}
-        visible["n_rollout_steps"] = n_rollout_steps
-        for n_steps in range(n_rollout_steps):
-            actions, values, log_probs = self._acting.act(model._last_obs)
-            if isinstance(space, spaces.Box):
-                actions = actions.reshape(-1, *space.shape)
-                clipped_actions = np.minimum(np.maximum(actions, space.low), space.high)
-            else:
-                clipped_actions = actions = actions[:, 0].astype(np.int64)
-            new_obs, rewards, dones, infos = step_env(clipped_actions)
-            if reward_scale != 1:
-                rewards = rewards * reward_scale
-            model.num_timesteps += env.num_envs
-
-            visible.update(  # what SB3's loop shows to callbacks
-                n_steps=n_steps,
-                obs_tensor=apply(torch.from_numpy, model._last_obs),
-                actions=actions,
-                clipped_actions=clipped_actions,
-                values=torch.from_numpy(values[:, None]),
-                log_probs=torch.from_numpy(log_probs),
-                new_obs=new_obs,
-                rewards=rewards,
-                dones=dones,
-                infos=infos,
-            )
-            callback.update_locals(visible)
-            if not callback.on_step():
-                return False
-
-            model._update_info_buffer(infos, dones)
-            for index in dones.nonzero()[0]:
-                last = infos[index].get("terminal_observation")
-                if last is not None and infos[index].get("TimeLimit.truncated", False):
-                    rewards[index] += model.gamma * self._acting_once.values(last)[0]
-            _add(buffer, model._last_obs, actions, rewards, model._last_episode_starts, values, log_probs)
-            model._last_obs, model._last_episode_starts = new_obs, dones
-
-        values = self._acting.values(new_obs)
-        tables = (buffer.advantages, buffer.rewards, buffer.values, buffer.episode_starts)
-        Plan(single(estimate_advantages, *tables, values, dones.astype(np.float32), buffer.gamma, buffer.gae_lambda))()
-        buffer.returns = buffer.advantages + buffer.values
-        callback.update_locals(visible | {"n_steps": n_rollout_steps, "values": torch.from_numpy(values[:, None])})
-        callback.on_rollout_end()
-        return True
 
     def _record_gradient(self, tile: Tile) -> None:
         policy, samples, distribution = self._policy, self._samples, self._policy.distribution
@@ -147,8 +82,8 @@ class FastPPO:
                 losses.standardizer, self._standardize, self._samples.advantages, batch.rows, self._settings
             )
             stages = (standardize, batch.stage(self._record_gradient), batch.total_stage())
-            step = Plan(*self._adam.stages(batch.lanes, clip=True), helper=self._helper)
-            self._minibatches[size] = Minibatch(batch, Plan(*stages, helper=self._helper), step)
+            step = Plan(*self._adam.stages(batch.lanes, clip=True), worker=self._worker)
+            self._minibatches[size] = Minibatch(batch, Plan(*stages, worker=self._worker), step)
         return self._minibatches[size]
 
     def _run_epoch(self, means: list[np.ndarray], gradients: list[tuple[float, float]]) -> bool:
@@ -215,17 +150,3 @@ class FastPPO:
         record("train/entropy", entropy.mean())
         record("train/td_error", rollout_td_error(buffer))
         record_gradients(model.logger, gradients)
-
-
-def _add(buffer: Any, observations: Any, actions: np.ndarray, *columns: np.ndarray) -> None:
-    """`RolloutBuffer.add`, without its copies."""
-    row = buffer.pos
-    if isinstance(observations, dict):
-        for key, table in buffer.observations.items():
-            table[row] = observations[key].reshape(table.shape[1:])
-    else:
-        buffer.observations[row] = observations.reshape(buffer.observations.shape[1:])
-    buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
-    buffer.rewards[row], buffer.episode_starts[row], buffer.values[row], buffer.log_probs[row] = columns
-    buffer.pos += 1
-    buffer.full = buffer.pos == buffer.buffer_size

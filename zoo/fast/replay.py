@@ -14,7 +14,7 @@ from zoo.fast.features import Features, apply
 from zoo.fast.kernels import replay as kernels
 from zoo.fast.kernels.rollouts import normalize
 from zoo.fast.native.plan import Lane, Plan
-from zoo.fast.normalization import Statistics, empty_moments
+from zoo.fast.normalization import Normalizer, empty_moments
 
 _TAKE = {"float32": kernels.take_float32, "float64": kernels.take_float64, "int64": kernels.take_int64}
 
@@ -72,7 +72,7 @@ class Transitions:
 class _Uniform(Transitions):
     """Compiled sampling from a stock buffer."""
 
-    def __init__(self, model: Any, features: Features, size: int, statistics: Statistics | None) -> None:
+    def __init__(self, model: Any, features: Features, size: int, statistics: Normalizer | None) -> None:
         super().__init__(model, features, size)
         self._statistics, self._sources = statistics, _sources(model)
         self._bounds = np.zeros(size, np.int64)
@@ -174,7 +174,7 @@ class _Hindsight(_Uniform):
         self._normalize()
 
 
-def transitions_for(model: Any, features: Features, size: int, statistics: Statistics | None) -> Transitions:
+def transitions_for(model: Any, features: Features, size: int, statistics: Normalizer | None) -> Transitions:
     """Compiled sampling where the buffer is a stock one of plain vectors."""
     buffer, space = model.replay_buffer, model.observation_space
     kinds: dict[type, type[_Uniform]] = {

@@ -69,7 +69,7 @@ class FastSAC(OffPolicy):
         noise, (log_prob, d_log_prob) = tile.load(self._noise.numpy()), tile.new(2)
         tile.call(squashed_sample, actions, log_prob, mean[-1], log_std[-1], noise)
         tile.call(entropy_loss, d_log_prob, tile.tallies, log_prob, self._alpha, tile.share)
-        d_actions = self._critics.judge(tile, x)
+        d_actions = self._critics.actor_gradient(tile, x)
         d_mean, d_log_std = tile.new(len(actions)), tile.new(len(actions))
         tile.call(squashed_backward, d_mean, d_log_std, d_actions, d_log_prob, actions, log_std[-1], noise)
         backward_heads(tile, self._trunk, trunk, (self._mean, mean, d_mean), (self._log_std, log_std, d_log_std))
@@ -79,9 +79,9 @@ class FastSAC(OffPolicy):
         self._noise, self._next_noise = (torch.zeros(self.transitions.actions.shape) for _ in range(2))
         for_critics, for_actor = batch.stage(self._record_critics), batch.stage(self._record_actor)
         finish = (for_actor, *self._actor.stages(batch.lanes), batch.total_stage())
-        self._update = Plan(for_critics, *critics.adam.stages(batch.lanes), *finish, helper=self.helper)
+        self._update = Plan(for_critics, *critics.adam.stages(batch.lanes), *finish, worker=self.worker)
         following = critics.target.follow(critics.adam.stages(batch.lanes))
-        self._update_with_target = Plan(for_critics, *following, *finish, helper=self.helper)
+        self._update_with_target = Plan(for_critics, *following, *finish, worker=self.worker)
 
     def _learn_temperature(self, temperature: Adam, log_prob: float) -> float:
         """Step the entropy coefficient, and return its loss."""

@@ -21,7 +21,7 @@ class FastTD3(OffPolicy):
         self.acting = self._actor.parameters
         self._actor_target = Target(model.actor_target.parameters(), self.acting, self.tau)
         self._online = network(self.acting, model.actor.mu)
-        self._trailing = network(self._actor_target.parameters, model.actor_target.mu)
+        self._target = network(self._actor_target.parameters, model.actor_target.mu)
         self.optimizers = [self._actor, self._critics.adam]
         self.targets = [self._actor_target, self._critics.target]
         self._noise_limit = aligned(1)
@@ -31,21 +31,21 @@ class FastTD3(OffPolicy):
 
     def _record_critics(self, tile: Tile) -> None:
         x, observations, actions = self._critics.inputs(tile, self.transitions.next_observations)
-        chosen, noise = infer(tile, self._trailing, observations), tile.load(self._noise.numpy())
+        chosen, noise = infer(tile, self._target, observations), tile.load(self._noise.numpy())
         tile.call(smooth_action, actions.reshape(-1), chosen.reshape(-1), noise.reshape(-1), self._noise_limit)
         self._critics.learn(tile, self.transitions, self._critics.next_values(tile, x))
 
     def _record_actor(self, tile: Tile) -> None:
         x, observations, actions = self._critics.inputs(tile, self.transitions.observations)
         values = forward(tile, self._online, observations, actions)
-        backward(tile, self._online, values, self._critics.judge(tile, x, first_only=True))
+        backward(tile, self._online, values, self._critics.actor_gradient(tile, x, first_only=True))
 
     def plan_updates(self) -> None:
         batch, critics = self.batch, self._critics
         self._noise = torch.zeros(self.transitions.actions.shape)
         for_critics = batch.stage(self._record_critics)
         self._update_critics = Plan(
-            for_critics, *critics.adam.stages(batch.lanes), batch.total_stage(), helper=self.helper
+            for_critics, *critics.adam.stages(batch.lanes), batch.total_stage(), worker=self.worker
         )
         self._update_all = Plan(
             for_critics,
@@ -53,7 +53,7 @@ class FastTD3(OffPolicy):
             batch.stage(self._record_actor),
             *self._actor_target.follow(self._actor.stages(batch.lanes)),
             batch.total_stage(),
-            helper=self.helper,
+            worker=self.worker,
         )
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:

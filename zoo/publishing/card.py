@@ -11,15 +11,15 @@ import yaml
 
 from zoo.checkpoint.read import Checkpoint
 from zoo.publishing import snippets
-from zoo.publishing.facts import manifest_of, uses_her
 from zoo.publishing.markdown import code, fenced, table, word
-from zoo.publishing.names import CURVE, STATISTICS, VIDEO, bare_env
+from zoo.publishing.names import CURVE, STATISTICS, VIDEO, bare_env, manifest_of
 from zoo.recipes.algorithms import find_algorithm
-from zoo.recipes.spell import spell_recipe
+from zoo.recipes.serialize import serialize_recipe
+from zoo.recipes.values import uses_her
+from zoo.runs.layout import REPO_POINT
 from zoo.sources.address import is_repo_id
 from zoo.sources.hints import split_card
-from zoo.sources.layout import REPO_POINT
-from zoo.sources.origin import COMMIT
+from zoo.sources.source import COMMIT
 
 BEGIN = "<!-- Written by `zoo push`, which replaces everything down to the closing mark. -->"
 END = "<!-- End of what `zoo push` writes. Text below this mark is kept. -->"
@@ -53,13 +53,11 @@ def is_ours(card: str) -> bool:
     return END in card.partition(BEGIN)[2]
 
 
-def make_card(
-    repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files: Collection[str], trust: Collection[str]
-) -> Card:
+def make_card(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files: Collection[str]) -> Card:
     """Describe the agent in `checkpoint`, whose repo holds `files`."""
     sections = [
         *_headline(repo_id, checkpoint, score, files),
-        *_usage(repo_id, checkpoint, files, trust),
+        *_usage(repo_id, checkpoint, files),
         *_training(checkpoint, files),
     ]
     return Card(_metadata(repo_id, checkpoint, score), "\n\n".join(sections))
@@ -90,7 +88,7 @@ def _metadata(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any]) -> di
 
 def _headline(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files: Collection[str]) -> list[str]:
     name, env = find_algorithm(manifest_of(checkpoint).algorithm).class_name, word(bare_env(score["env"]))
-    if uses_her(checkpoint):
+    if uses_her(checkpoint.hyperparameters):
         name += " + HER"
     figures = {
         "Mean reward": f"**{score['mean_reward']:,.2f} ± {score['std_reward']:,.2f}**",
@@ -111,7 +109,8 @@ def _headline(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files
     ]
 
 
-def _usage(repo_id: str, checkpoint: Checkpoint, files: Collection[str], trust: Collection[str]) -> list[str]:
+def _usage(repo_id: str, checkpoint: Checkpoint, files: Collection[str]) -> list[str]:
+    trust = checkpoint.trust.names
     exact = (
         " The repo holds the whole training state, so training goes on where it stopped." if REPO_POINT in files else ""
     )
@@ -123,7 +122,7 @@ def _usage(repo_id: str, checkpoint: Checkpoint, files: Collection[str], trust: 
     ]
     if trust:
         sections.append(f"The agent needs {', '.join(map(code, trust))}, which you must be able to import.")
-    if lines := snippets.stock_lines(repo_id, checkpoint.path.name, checkpoint, trust):
+    if lines := snippets.stock_lines(repo_id, checkpoint.path.name, checkpoint):
         statistics = f" The agent needs the statistics in {code(STATISTICS)}." if STATISTICS in files else ""
         sections += [f"With Stable-Baselines3 alone.{statistics}", fenced("python", lines)]
     return sections
@@ -131,7 +130,7 @@ def _usage(repo_id: str, checkpoint: Checkpoint, files: Collection[str], trust: 
 
 def _training(checkpoint: Checkpoint, files: Collection[str]) -> list[str]:
     manifest = manifest_of(checkpoint)
-    settings = spell_recipe({**checkpoint.hyperparameters, **manifest.recipe})
+    settings = serialize_recipe({**checkpoint.hyperparameters, **manifest.recipe})
     settings |= {"env_kwargs": manifest.env_kwargs or None, "seed": manifest.seed}
     shown = {key: value for key, value in settings.items() if value not in (None, {}, [], "dict()")}
     sections = ["## Training"]

@@ -3,7 +3,6 @@
 import json
 import shutil
 import zipfile
-from collections.abc import Collection
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,10 +10,10 @@ from typing import Any
 
 from zoo.agents.migrate import rewrite
 from zoo.checkpoint.findings import foreign_names
+from zoo.checkpoint.formats.buffers import read_replay_buffer
+from zoo.checkpoint.formats.statistics import MEMBER as STATISTICS_MEMBER
 from zoo.checkpoint.manifest import MEMBER
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
-from zoo.checkpoint.replay import read_replay_buffer
-from zoo.checkpoint.statistics import MEMBER as STATISTICS_MEMBER
 from zoo.envs.setup import EnvSetup
 from zoo.envs.spaces import build_space
 from zoo.envs.statistics import write_vecnormalize
@@ -22,28 +21,26 @@ from zoo.errors import ZooError
 from zoo.evaluation.plot import draw_curves
 from zoo.notes import note
 from zoo.publishing import names
-from zoo.publishing.facts import manifest_of
-from zoo.recipes.names import trusted_as
+from zoo.publishing.names import manifest_of
 from zoo.recipes.values import Recipe
 from zoo.recipes.yaml_files import dump_yaml
-from zoo.sources import layout, peek
-from zoo.sources.listing import entries, is_folder
+from zoo.runs import layout
+from zoo.runs.folder import write_companions
+from zoo.runs.listing import entries, is_folder
+from zoo.sources import peek
 from zoo.sources.source import Source
-from zoo.training.folder import write_companions
 
 
-def write_agent(
-    checkpoint: Checkpoint, setup: EnvSetup, folder: Path, *, overrides: Recipe | None, trust: Collection[str]
-) -> Checkpoint:
+def write_agent(checkpoint: Checkpoint, setup: EnvSetup, folder: Path, *, overrides: Recipe | None) -> Checkpoint:
     """Write the zip to upload, and read it back. One that is old, foreign or changed by a flag is rewritten."""
     recorded = manifest_of(checkpoint)
     wanted = replace(recorded, env_id=setup.id, env_kwargs=setup.kwargs, gym_packages=setup.packages)
     out = folder / names.zip_name(wanted.algorithm, setup.id)
     members = [member.filename for member in peek.members(checkpoint.path)]
     whole = MEMBER in members and (checkpoint.statistics is None or STATISTICS_MEMBER in members)
-    if not whole or _has_foreign_names(checkpoint, trust) or checkpoint.changes or overrides or wanted != recorded:
+    if not whole or _has_foreign_names(checkpoint) or checkpoint.changes or overrides or wanted != recorded:
         note(f"{checkpoint.path.name} is rewritten for today's libraries before it is published.")
-        rewrite(replace(checkpoint, manifest=wanted), out, env_id=setup.id, overrides=overrides, trust=trust)
+        rewrite(replace(checkpoint, manifest=wanted), out, env_id=setup.id, overrides=overrides)
     elif any(map(_is_state, members)):
         _copy_without_state(checkpoint.path, out)
     else:
@@ -51,9 +48,11 @@ def write_agent(
     return read_checkpoint(out)
 
 
-def _has_foreign_names(checkpoint: Checkpoint, trust: Collection[str]) -> bool:
+def _has_foreign_names(checkpoint: Checkpoint) -> bool:
     """Whether plain SB3 would import or run something, for whoever downloads it, that the user didn't vouch for."""
-    return any(not trusted_as(name, trust) for names in checkpoint.names.values() for name in foreign_names(names))
+    return any(
+        not checkpoint.trust.import_path(name) for names in checkpoint.names.values() for name in foreign_names(names)
+    )
 
 
 def _is_state(member: str) -> bool:

@@ -2,10 +2,12 @@
 
 import re
 
+from zoo.checkpoint.manifest import Manifest
+from zoo.checkpoint.read import Checkpoint
 from zoo.errors import ZooError
+from zoo.runs.layout import METRICS_ZIP
 from zoo.sources.address import parse_address
-from zoo.sources.layout import METRICS_ZIP
-from zoo.sources.place import COMPANION_NAMES
+from zoo.sources.pull import COMPANION_NAMES
 
 CARD = "README.md"
 VIDEO = "replay.mp4"
@@ -34,3 +36,9 @@ def target_repo(text: str) -> str:
     if address.file or address.revision not in (None, "main"):
         raise ZooError(f"A push goes to the top of a repo's main branch. Give {address.repo_id} alone.")
     return address.repo_id
+
+
+def manifest_of(checkpoint: Checkpoint) -> Manifest:
+    if checkpoint.manifest is None:
+        raise ZooError(f"Can't tell which algorithm wrote {checkpoint.path}. `zoo inspect` shows what it holds.")
+    return checkpoint.manifest

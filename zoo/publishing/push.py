@@ -19,12 +19,13 @@ from zoo.evaluation.video import RenderError
 from zoo.notes import note, recording, say
 from zoo.publishing import contents, names, repo
 from zoo.publishing.card import Card, make_card
-from zoo.publishing.facts import manifest_of
+from zoo.publishing.names import manifest_of
 from zoo.recipes.known_envs import PROVIDERS
 from zoo.recipes.parse import parse_recipe
+from zoo.recipes.trust import Trust
+from zoo.runs.layout import REPO_POINT
 from zoo.sources.client import call, require_token
-from zoo.sources.layout import REPO_POINT
-from zoo.sources.place import place
+from zoo.sources.pull import place
 from zoo.sources.resolve import resolve
 
 
@@ -52,7 +53,6 @@ def push(
     Replacing anything else takes `force`.
     """
     repo_id = names.target_repo(repo_id)
-    trust = (trust,) if isinstance(trust, str) else trust
     if resumable and (load_best or hyperparams or env_kwargs):
         raise ZooError(
             "--resumable publishes a run as it stands. Leave out --load-best, --hyperparams and --env-kwargs."
@@ -64,25 +64,25 @@ def push(
     with recording(), tempfile.TemporaryDirectory(prefix="zoo-push-") as scratch:
         folder = Path(scratch)
         resolved = resolve(source, load_best=load_best, for_training=resumable)
-        checkpoint = resolved.read()
+        checkpoint = resolved.read(Trust.of(trust))
         state = contents.resume_state(resolved, checkpoint) if resumable else {}
-        setup = setup_for(checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages, trust=trust)
+        setup = setup_for(checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages)
         if checkpoint.lacks_statistics and not force:
             raise ZooError(f"{missing_statistics(checkpoint)}, or pass --force to publish the agent without them.")
         overrides = parse_recipe(hyperparams, "--hyperparams") if hyperparams else None
-        agent = contents.write_agent(checkpoint, setup, folder, overrides=overrides, trust=trust)
+        agent = contents.write_agent(checkpoint, setup, folder, overrides=overrides)
         # An agent that goes back to the repo it came from may replace itself there, as its descendants may.
         lineage = replace(manifest_of(agent), parents=({"repo": resolved.repo_id}, *manifest_of(agent).parents))
         if dry_run is None:  # refuse before the evaluation, which can take long
             call(lambda: repo.survey(repo_id, lineage, private=private, force=force), repo_id)
 
         known = {provider.module for provider in PROVIDERS}
-        trust = list(dict.fromkeys([*trust, *(name for name in setup.packages if name not in known)]))
-        score = _score(agent, folder / names.VIDEO, episodes=episodes, seed=seed, trust=trust, device=device)
+        agent = replace(agent, trust=checkpoint.trust.plus(name for name in setup.packages if name not in known))
+        score = _score(agent, folder / names.VIDEO, episodes=episodes, seed=seed, device=device)
         contents.write_descriptions(agent, score, folder)
         contents.write_history(resolved, folder)
         files = {**{path.name: path for path in sorted(folder.iterdir())}, **state}
-        card = make_card(repo_id, agent, score, files, trust)
+        card = make_card(repo_id, agent, score, files)
         files[names.CARD] = folder / names.CARD
 
         result = {"repo": repo_id, "url": None, "commit": None, "folder": None, "files": sorted(files), **score}

@@ -15,9 +15,9 @@ from zoo.files import decode_text
 from zoo.notes import printable
 from zoo.publishing.card import is_ours
 from zoo.publishing.names import AGENT_FILES, CARD, zip_name
-from zoo.sources import layout
+from zoo.runs import layout
+from zoo.runs.listing import entries
 from zoo.sources.client import NoRepoError, NoRevisionError, call
-from zoo.sources.listing import entries
 from zoo.sources.snapshot import Snapshot, fetch_snapshot, worth_a_bar
 
 _LISTED = 8

@@ -9,12 +9,10 @@ from typing import Any
 import gymnasium
 
 from zoo.checkpoint.read import Checkpoint
-from zoo.publishing.facts import manifest_of, uses_her
-from zoo.publishing.names import STATISTICS, bare_env
+from zoo.publishing.names import STATISTICS, bare_env, manifest_of
 from zoo.recipes.algorithms import find_algorithm
-from zoo.recipes.names import import_name
-from zoo.recipes.realize import todays_arguments
-from zoo.recipes.values import Name
+from zoo.recipes.names import todays_arguments
+from zoo.recipes.values import Name, uses_her
 
 
 class _NotWritable(Exception):
@@ -39,15 +37,15 @@ def zoo_lines(repo_id: str, trust: Collection[str]) -> list[str]:
     ]
 
 
-def stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collection[str]) -> list[str] | None:
+def stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str] | None:
     """A script that needs no `zoo`; None when the env can't be rebuilt without it."""
     try:
-        return _stock_lines(repo_id, file, checkpoint, trust)
+        return _stock_lines(repo_id, file, checkpoint)
     except _NotWritable:
         return None
 
 
-def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collection[str]) -> list[str]:
+def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str]:
     manifest = manifest_of(checkpoint)
     imports: dict[str, set[str]] = {}
     algorithm, recipe, env_id = find_algorithm(manifest.algorithm), manifest.recipe, manifest.env_id or ""
@@ -58,7 +56,7 @@ def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collect
         return name
 
     def wrapped(name: Name, arguments: dict[str, Any]) -> str:
-        wrapper = import_name(name.path, trust)
+        wrapper = checkpoint.trust.import_name(name.path)
         keywords = _keywords(todays_arguments(name, arguments))
         return f"env = {imported(f'{wrapper.__module__}.{wrapper.__name__}')}(env{keywords})"
 
@@ -80,7 +78,11 @@ def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint, trust: Collect
         body += [f"env = {from_vec_env('VecFrameStack')}(env, {_literal(frames)})"]
     body += ["", f"path = {download}(repo, {_literal(file)})"]
     # Only HER needs an env to load. SB3 then compares bounds too, which change between an env's versions.
-    her = ', env=env, custom_objects={"observation_space": env.observation_space}' if uses_her(checkpoint) else ""
+    her = (
+        ', env=env, custom_objects={"observation_space": env.observation_space}'
+        if uses_her(checkpoint.hyperparameters)
+        else ""
+    )
     body += [f"model = {imported(algorithm.stock_path)}.load(path{her})"]
     package, masking = "stable_baselines3.common", ""
     if algorithm.masked:

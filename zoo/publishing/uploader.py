@@ -11,8 +11,8 @@ from zoo.errors import ZooError
 from zoo.notes import say
 from zoo.publishing import repo
 from zoo.publishing.names import target_repo
+from zoo.runs.layout import REPO_POINT
 from zoo.sources.client import OutageError, call, require_token
-from zoo.sources.layout import REPO_POINT
 
 CHECK_SECONDS = 5.0
 CLOSE_SECONDS = 30.0

@@ -1,15 +1,21 @@
 """Finding an env's recipe in a shipped file or in the user's own."""
 
 import re
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.parse import RUN_KEYS, parse_recipe
-from zoo.recipes.shipped import shipped_folder
 from zoo.recipes.values import Recipe
 from zoo.recipes.yaml_files import read_yaml
+
+
+def shipped_folder(name: str) -> Path:
+    """The folder `hyperparams` or `checkpoints`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(str(files("zoo")))
+    return package / name if (package / name).is_dir() else package.parent / name
 
 
 def split_version(env_id: str) -> tuple[str, int | None]:

@@ -5,14 +5,10 @@ A name is listed only if calling it, with any plain arguments, touches no file, 
 
 import re
 import shlex
-import sys
 from collections.abc import Collection
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
-from zoo.errors import ZooError
-from zoo.notes import note
+from zoo.recipes.values import Name
 
 _ACTIVATIONS = (
     "CELU ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid LogSoftmax Mish PReLU RReLU ReLU "
@@ -105,44 +101,24 @@ def is_allowed(path: str) -> bool:
     return current_name(path) in _ALLOWED
 
 
-def trusted_as(path: str, trust: Collection[str]) -> str | None:
-    """The name to import for `path`: itself, or the user's stand-in for a class from a script's `__main__`."""
-    if is_allowed(path):
-        return current_name(path)
-    if path in trust:
-        return path
-    if path.startswith("__main__."):
-        return next((name for name in trust if name.rpartition(".")[2] == path.rpartition(".")[2]), None)
-    return None
+def is_renamed(path: str, target: str) -> bool:
+    """Whether `target` is another name than `path`, and not just another spelling of it."""
+    return target not in (path, _rewrite(path, _ALIASES))
+
+
+def todays_arguments(name: Name, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A Gymnasium wrapper's arguments, where gym took others or YAML has no tuple."""
+    arguments = dict(arguments)
+    match current_name(name.path).removeprefix("gymnasium.wrappers."), arguments:
+        case "ResizeObservation", {"shape": int(side)}:
+            arguments["shape"] = (side, side)
+        case "ResizeObservation" | "ReshapeObservation", {"shape": list(shape)}:
+            arguments["shape"] = tuple(shape)
+        case "FrameStackObservation", {"num_stack": _}:
+            arguments["stack_size"] = arguments.pop("num_stack")
+    return arguments
 
 
 def trust_flags(paths: Collection[str]) -> str:
     """The flags that would let `paths` through."""
     return " ".join(f"--trust {shlex.quote(path.replace('__main__.', 'your_module.', 1))}" for path in paths)
-
-
-def require_trust(paths: Collection[str], trust: Collection[str]) -> None:
-    """Stop, naming them all at once, unless every path is allowed or trusted."""
-    if refused := [path for path in paths if trusted_as(path, trust) is None]:
-        it = "it" if len(refused) == 1 else "them"
-        raise ZooError(
-            f"The source names {', '.join(refused)}, outside the allow-list, and nothing stored in it is run. "
-            f"If you have and trust that code, pass {trust_flags(refused)} to import {it} from your own machine."
-        )
-
-
-def import_name(path: str, trust: Collection[str]) -> Any:
-    """Import an allowed or trusted class or function."""
-    require_trust([path], trust)
-    target = trusted_as(path, trust) or path
-    if target not in (path, _rewrite(path, _ALIASES)):
-        note(f"using {target} for {path}")
-    if target not in _ALLOWED and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # last, so that a file there never hides an installed package
-    try:
-        return resolve_name(target)
-    except Exception as error:  # a user's module can raise anything
-        remedy = "Install its package, or run zoo in the folder that holds it."
-        if target.startswith("__main__."):
-            remedy = f"Put it in a module and pass {trust_flags([target])}."
-        raise ZooError(f"Can't import {target}: {error}. {remedy}") from None

@@ -137,9 +137,9 @@ def _inert(value: Any) -> Any:
 
 def _name(value: Any) -> Name:
     if isinstance(value, type):
-        return Name(f"{value.__module__}.{value.__qualname__}")
+        return Name(f"{value.__module__}.{value.__qualname__}", value)
     if isinstance(_inert(value), str | Name):
-        return full_name(str(value))
+        return value if getattr(value, "target", None) else full_name(str(value))
     raise ValueError("it should name a class, such as gymnasium.wrappers.ClipAction")
 
 

@@ -1,6 +1,7 @@
 """The typed values of a recipe that YAML has no type for."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 Recipe = dict[str, Any]
@@ -9,9 +10,10 @@ Recipe = dict[str, Any]
 
 @dataclass(frozen=True)
 class Name:
-    """The dotted name of a class or function. It stays text until `names.import_name` is asked for it."""
+    """The dotted name of a class or function. It stays text until a `Trust` is asked for it."""
 
     path: str
+    target: Any = field(default=None, compare=False, repr=False)  # the object itself, where Python code passed it
 
     def __str__(self) -> str:
         return self.path
@@ -37,3 +39,14 @@ class Linear:
     def __str__(self) -> str:
         span = "" if self.end_fraction == 1 else f" over the first {self.end_fraction * 100:g}%"
         return f"linear from {self.start:g} to {self.end:g}{span}"
+
+
+def merge_recipes(base: Recipe, overrides: Recipe) -> Recipe:
+    """`overrides` laid over `base`. Where both have a mapping, such as `policy_kwargs`, its other entries stay."""
+    both = [key for key, value in overrides.items() if isinstance(value, dict) and isinstance(base.get(key), dict)]
+    return {**base, **overrides, **{key: {**base[key], **overrides[key]} for key in both}}
+
+
+def uses_her(settings: Mapping[str, Any]) -> bool:
+    """Whether a recipe, or a checkpoint's attributes, ask for hindsight experience replay."""
+    return str(settings.get("replay_buffer_class")).endswith("HerReplayBuffer")

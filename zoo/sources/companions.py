@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from zoo.checkpoint.formats.statistics import MEMBER as STATISTICS_MEMBER
 from zoo.checkpoint.manifest import MEMBER
 from zoo.checkpoint.read import Companions, read_checkpoint
-from zoo.checkpoint.statistics import MEMBER as STATISTICS_MEMBER
 from zoo.notes import note
+from zoo.runs.layout import SidecarFiles, is_snapshot, stem
 from zoo.sources import peek
 from zoo.sources.hints import env_in_card, env_in_name
-from zoo.sources.layout import Beside, is_snapshot, stem
 
 
-def companions_of(checkpoint: Path, found: Beside[Path], names: Iterable[str]) -> Companions:
+def companions_of(checkpoint: Path, found: SidecarFiles[Path], names: Iterable[str]) -> Companions:
     """Keep the files that really are the checkpoint's. `names` are those of its folder or repo, for the env id."""
     whole = peek.holds(checkpoint, MEMBER)
     config, args, statistics = found.config, found.args, found.statistics
@@ -39,7 +39,7 @@ def companions_of(checkpoint: Path, found: Beside[Path], names: Iterable[str]) -
     )
 
 
-def _env_hint(checkpoint: Path, found: Beside[Path], names: Iterable[str], quiet: bool) -> str | None:
+def _env_hint(checkpoint: Path, found: SidecarFiles[Path], names: Iterable[str], quiet: bool) -> str | None:
     # One card can't speak for several agents, so there a zip's own name comes first.
     if found.card and (found.alone or not env_in_name(stem(checkpoint))) and (env_id := env_in_card(found.card)):
         return env_id

@@ -2,17 +2,18 @@
 
 import os
 import unicodedata
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from zoo.errors import ZooError
-from zoo.notes import note
-from zoo.sources import layout, peek
-from zoo.sources.choice import choose
+from zoo.notes import note, printable
+from zoo.runs import layout
+from zoo.runs.layout import is_snapshot
+from zoo.runs.listing import E, child, entries, is_folder
+from zoo.sources import peek
 from zoo.sources.companions import companions_of
-from zoo.sources.listing import child, entries, is_folder
-from zoo.sources.origin import read_origin
-from zoo.sources.source import Source
+from zoo.sources.source import Source, read_origin
 
 
 def find_path(text: str) -> Path | None:
@@ -165,3 +166,23 @@ def _with_origin(source: Source, folder: Path) -> Source:
 
 def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
+
+
+_LISTED = 20
+
+
+def choose(found: list[E], where: str, spell: Callable[[E], str], *, best: bool) -> E:
+    """Return the only candidate, or stop with a list in which `spell` writes each one as a SOURCE."""
+    if not found and best:
+        raise ZooError(f"{where} has no best_model.zip. Leave out --load-best, or name the zip that you want.")
+    if not found:
+        raise ZooError(
+            f"{where} holds no checkpoint. Give a SOURCE with a zip that Stable-Baselines3's `model.save` wrote."
+        )
+    if len(found) > 1:
+        lines = [f"  {printable(spell(entry))}" for entry in found[:_LISTED]]
+        lines += [f"  and {len(found) - _LISTED} more"] if len(found) > _LISTED else []
+        raise ZooError("\n".join([f"{where} holds several checkpoints. Name one of them:", *lines]))
+    if not best and is_snapshot(found[0]):
+        note(f"{where} has no final checkpoint, so {found[0].name} is used.")
+    return found[0]

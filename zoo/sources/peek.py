@@ -4,9 +4,9 @@ import hashlib
 import zipfile
 from pathlib import Path
 
-from zoo.checkpoint.zips import check_sizes, open_zip
+from zoo.checkpoint.formats.archive import check_sizes, open_zip
 from zoo.files import decode_text
-from zoo.sources.layout import RESUME_FOLDER
+from zoo.runs.layout import RESUME_FOLDER
 
 _CHUNK = 1 << 20
 _TEXT_LIMIT = 1 << 16

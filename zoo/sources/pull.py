@@ -1,16 +1,71 @@
-"""Copy an agent from the Hub into a folder."""
+"""Copying a repo's files into a folder of the user's, without losing anything that is there."""
 
+import hashlib
 import os
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from zoo.errors import ZooError
-from zoo.notes import recording
+from zoo.files import atomic
+from zoo.notes import note, printable, recording
+from zoo.runs.layout import REPO_POINT
 from zoo.sources import peek
 from zoo.sources.address import checked_revision, parse_address
-from zoo.sources.origin import Origin, read_origin, write_origin
-from zoo.sources.place import COMPANION_NAMES, digest, place
 from zoo.sources.remote import fetch
+from zoo.sources.source import Origin, read_origin, write_origin
+
+COMPANION_NAMES = (
+    "config.yml",
+    "args.yml",
+    "env_kwargs.yml",
+    "vec_normalize.pkl",
+    "vecnormalize.pkl",
+    "replay_buffer.pkl",
+    REPO_POINT,
+)
+"""The files that would be taken for a new agent's if an earlier one left them behind."""
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def place(
+    files: Mapping[str, Path], folder: Path, *, stale: Collection[str], ours: Mapping[str, str], force: bool
+) -> None:
+    """Copy `files` into `folder` and remove the `stale` ones. Nothing changes until every copy is complete.
+
+    Without `force`, a file may only go if it still has the digest that `ours` gives for it.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise ZooError(f"{folder} is a file. Give the name of a folder to write.")
+    if blocked := [name for name in files if (folder / name).is_dir()]:
+        raise ZooError(f"{folder / blocked[0]} is a folder, where a file must go. Choose another place.")
+    held = {name: digest(folder / name) for name in {*files, *stale} if (folder / name).is_file()}
+    changed = [name for name in files if name not in held or held[name] != digest(files[name])]
+    removed = [name for name in held if name not in files]
+    lost = sorted(name for name in (*changed, *removed) if name in held and held[name] != ours.get(name))
+    if lost and not force:
+        raise ZooError(
+            f"{folder} already holds {printable(', '.join(lost))}. Choose another folder, or pass --force to replace."
+        )
+    if not folder.exists():
+        with atomic(folder) as partial:
+            for name, path in files.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, partial / name)
+        return
+    with ExitStack() as pending:
+        for name in changed:
+            shutil.copyfile(files[name], pending.enter_context(atomic(folder / name)))
+    for name in removed:
+        (folder / name).unlink()
+    if removed:
+        note(f"Removed {', '.join(sorted(removed))} from {folder}, where they belonged to the earlier agent.")
 
 
 def pull(

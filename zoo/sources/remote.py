@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
-from zoo.sources import layout
+from zoo.runs import layout
+from zoo.runs.layout import SidecarFiles
+from zoo.runs.listing import child, entries
 from zoo.sources.address import Address
-from zoo.sources.choice import choose
 from zoo.sources.companions import companions_of
-from zoo.sources.layout import Beside
-from zoo.sources.listing import child, entries
-from zoo.sources.local import with_repo_point
+from zoo.sources.local import choose, with_repo_point
 from zoo.sources.snapshot import RepoPath, Snapshot, open_snapshot
 from zoo.sources.source import Source
 
@@ -99,6 +98,6 @@ def _members(checkpoint: RepoPath) -> list[RepoPath]:
     return [entry for entry in members if not entry.is_dir()]
 
 
-def _files(found: Beside[RepoPath]) -> dict[str, RepoPath]:
+def _files(found: SidecarFiles[RepoPath]) -> dict[str, RepoPath]:
     values = {each.name: getattr(found, each.name) for each in fields(found)}
     return {key: value for key, value in values.items() if isinstance(value, RepoPath) and not value.is_dir()}

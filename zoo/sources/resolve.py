@@ -1,11 +1,14 @@
-"""The one place where a SOURCE becomes files on disk."""
+"""The one place where a SOURCE becomes files on disk, and `zoo.inspect`, which says what those are."""
 
 import os
 from pathlib import Path
+from typing import Any
 
+from zoo.checkpoint.summary import summarize
 from zoo.errors import ZooError, did_you_mean
+from zoo.notes import recording
+from zoo.runs.listing import entries
 from zoo.sources.address import is_explicit, is_repo_id, parse_address
-from zoo.sources.listing import entries
 from zoo.sources.local import find_path, find_sources, resolve_path
 from zoo.sources.source import Source
 
@@ -53,3 +56,11 @@ def _no_such_path(text: str) -> str:
     folder = Path(text).parent
     near = did_you_mean(Path(text).name, [entry.name for entry in entries(folder)])
     return f"There is no file or folder {text}.{near}"
+
+
+def inspect(source: str | os.PathLike[str], *, load_best: bool = False) -> dict[str, Any]:
+    """The document that `zoo inspect --json` prints."""
+    with recording():
+        resolved = resolve(source, load_best=load_best)
+        origin = {"source": resolved.name, "repo": resolved.repo_id, "commit": resolved.commit}
+        return origin | summarize(resolved.read())

@@ -1,10 +1,13 @@
-"""The trained agents that come with the package, named as `zoo:ppo/LunarLander`."""
+"""What ships with `zoo`: the trained agents, named as `zoo:ppo/LunarLander`, their records, and the recipes."""
 
+import json
 import re
 from pathlib import Path
+from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
-from zoo.recipes.shipped import shipped_folder
+from zoo.recipes.algorithms import ALGORITHMS
+from zoo.recipes.lookup import shipped_entries, shipped_folder, split_version
 
 PREFIX = "zoo:"
 
@@ -31,3 +34,27 @@ def find_shipped(text: str) -> Path:
 
 def _unversioned(name: str) -> str:
     return re.sub(r"-v\d+$", "", name)
+
+
+RECORDS = "records.json"
+
+
+def agent_records() -> list[dict[str, Any]]:
+    """Each published agent's source, command, seed and measured score."""
+    path = shipped_folder("checkpoints") / RECORDS
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else []
+
+
+def recipe_records() -> list[dict[str, Any]]:
+    """Each shipped recipe. Its `mean_reward` is that of the agent published from it, if there is one."""
+    scores = {
+        (agent["algorithm"], split_version(agent["env"])[0], agent["preset"]): agent["mean_reward"]
+        for agent in agent_records()
+    }
+    recipes = []
+    for algorithm in ALGORITHMS:
+        for key in shipped_entries(algorithm):
+            env, _, preset = key.partition("@")
+            score = scores.get((algorithm, env, preset or None))
+            recipes.append({"algorithm": algorithm, "env": env, "preset": preset or None, "mean_reward": score})
+    return recipes

@@ -16,7 +16,7 @@ from zoo.files import write_text
 from zoo.notes import note
 from zoo.sources.address import is_safe_path
 from zoo.sources.client import OutageError, call
-from zoo.sources.origin import COMMIT
+from zoo.sources.source import COMMIT
 
 PROGRESS_BAR_BYTES = 20_000_000
 

@@ -1,9 +1,15 @@
-"""A SOURCE once it is resolved: a checkpoint on disk, its companions, and where it came from."""
+"""A SOURCE once it is resolved: a checkpoint on disk, its companions, and the repo and commit that it came from."""
 
-from dataclasses import dataclass, field
+import json
+import re
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from zoo.checkpoint.read import Checkpoint, Companions, read_checkpoint
+from zoo.files import write_text
+from zoo.recipes.trust import NO_TRUST, Trust
+from zoo.sources import peek
+from zoo.sources.address import is_repo_id, is_safe_path
 
 
 @dataclass(frozen=True)
@@ -16,5 +22,31 @@ class Source:
     commit: str | None = None
     resume_point: Path | None = None
 
-    def read(self) -> Checkpoint:
-        return read_checkpoint(self.path, self.companions)
+    def read(self, trust: Trust = NO_TRUST) -> Checkpoint:
+        return read_checkpoint(self.path, self.companions, trust)
+
+
+ORIGIN_FILE = ".zoo-origin.json"
+COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+@dataclass(frozen=True)
+class Origin:
+    repo_id: str
+    commit: str
+    files: dict[str, str]  # the SHA-256 of each file as pulled, so that a later pull can tell which were edited
+    zips: list[str]  # their fingerprints: an agent saved over a pulled one is not the repo's
+
+
+def write_origin(folder: Path, origin: Origin) -> None:
+    write_text(folder / ORIGIN_FILE, json.dumps(asdict(origin), indent=2) + "\n")
+
+
+def read_origin(folder: Path) -> Origin | None:
+    """A folder's record; None when it has none that makes sense."""
+    try:
+        origin = Origin(**json.loads(peek.opening(folder / ORIGIN_FILE)))
+        sound = is_repo_id(origin.repo_id) and COMMIT.fullmatch(origin.commit) and all(map(is_safe_path, origin.files))
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return None
+    return origin if sound and isinstance(origin.files, dict) and isinstance(origin.zips, list) else None

@@ -1,10 +1,72 @@
-"""A job is one run, described by plain data that any machine can carry out."""
+"""A job is one run, as plain data that any machine can carry out. Each JSON record carries a format version."""
 
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zoo.sweeps.records import read_record, write_record
+from filelock import FileLock, Timeout
+
+from zoo.errors import ZooError
+from zoo.files import decode_text, write_text
+
+FORMAT = 1
+
+
+def read_record(path: Path, shape: Mapping[str, type], remedy: str) -> dict[str, Any] | None:
+    """The record at `path`, if there is one. `shape` gives the type of each key that it must have."""
+    if not path.exists():
+        return None
+    try:
+        record = json.loads(decode_text(path.read_bytes()))
+        if record["format"] > FORMAT:
+            raise ZooError(f"{path} has format {record['format']}, from a newer zoo. Upgrade zoo to go on with it.")
+        if all(isinstance(record[key], kind) for key, kind in shape.items()):
+            return record
+    except (ValueError, LookupError, TypeError, RecursionError):
+        pass
+    raise ZooError(f"{path} is damaged. {remedy}")
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({**record, "format": FORMAT}, indent=2) + "\n")
+
+
+@contextmanager
+def opened(path: Path, empty: dict[str, Any], owns: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """Lock a sweep's or study's folder and yield its record, or `empty`. `owns` are patterns of what it writes."""
+    folder = path.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / f".{path.stem}.lock").acquire(timeout=0)
+    except Timeout:
+        raise ZooError(f"Another process is running {folder} now. Wait until it ends, or use another -f.") from None
+    with lock:
+        record = read_record(path, {k: type(v) for k, v in empty.items()}, "Restore it, or start anew with another -f.")
+        if record is None and (other := next((found for name in owns for found in folder.glob(name)), None)):
+            raise ZooError(f"{other} is in the way, and no {path.name} accounts for it. Choose another folder with -f.")
+        yield record or empty
+
+
+def require_same(stored: Mapping[str, Any], asked: Mapping[str, Any], holder: str) -> None:
+    """Stop unless what is asked for now is what the folder's runs were made with."""
+    if differences := list(_differences(stored, json.loads(json.dumps(asked)))):
+        raise ZooError(
+            f"{holder} was started with other settings: {'; '.join(differences)}. "
+            "Go back to those, or choose a new folder with -f."
+        )
+
+
+def _differences(stored: Any, asked: Any, path: str = "") -> Iterator[str]:
+    if isinstance(stored or {}, dict) and isinstance(asked or {}, dict) and (stored or asked):
+        for key in {**(stored or {}), **(asked or {})}:
+            yield from _differences((stored or {}).get(key), (asked or {}).get(key), f"{path} {key}".strip())
+    elif stored != asked:
+        was, now = ("not given" if value is None else value for value in (stored, asked))
+        yield f"{path} was {was} and is now {now}"
+
 
 SCORES = "scores.json"
 LOG = "worker.log"

@@ -11,7 +11,7 @@ from zoo.errors import ZooError
 from zoo.recipes.lookup import file_recipe
 from zoo.recipes.names import is_allowed
 from zoo.recipes.parse import names_in, parse_recipe
-from zoo.recipes.spell import spell_recipe
+from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.values import Recipe
 from zoo.sweeps.jobs import Job
 from zoo.training.fresh import prepare_fresh
@@ -43,10 +43,10 @@ class Settings:
     def asked(self, env: str) -> dict[str, Any]:
         """All that the user said which bears on the results, as plain data."""
         return {
-            **spell_recipe(self._own_recipe(env)),
+            **serialize_recipe(self._own_recipe(env)),
             "--preset": self.preset and self.preset.lower(),
             "--conf-file": "given" if self.conf_file else None,
-            "--env-kwargs": spell_recipe(dict(self.env_kwargs or {})),
+            "--env-kwargs": serialize_recipe(dict(self.env_kwargs or {})),
             **{f"--{key.replace('_', '-')}": value for key, value in self.options.items() if key != "save_freq"},
         }
 
@@ -56,7 +56,10 @@ class Settings:
         options = Options(**{**self.options, "device": "cpu"})  # the workers may have a GPU that this machine lacks
         with ExitStack() as stack:
             run = prepare_fresh(stack, options, algorithm, env, seed=0, **{name: getattr(self, name) for name in names})
-        return {"recipe": spell_recipe(run.manifest.recipe), "env_kwargs": spell_recipe(run.manifest.env_kwargs)}
+        return {
+            "recipe": serialize_recipe(run.manifest.recipe),
+            "env_kwargs": serialize_recipe(run.manifest.env_kwargs),
+        }
 
     def job(self, name: str, algorithm: str, env: str, seed: int, settled: Mapping[str, Any]) -> Job:
         """A job that trains the `settled` recipe in full."""

@@ -9,7 +9,7 @@ from typing import Any
 from zoo.errors import ZooError
 from zoo.recipes.checks import check_keys
 from zoo.recipes.parse import parse_recipe, parse_value
-from zoo.recipes.spell import spell_recipe
+from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.values import Linear, Recipe
 from zoo.recipes.yaml_files import read_yaml
 
@@ -73,7 +73,7 @@ def read_space(path: Path) -> Space:
 
 
 def spell_space(space: Space) -> dict[str, Any]:
-    return {key: spell_recipe(vars(dimension)) for key, dimension in space.items()}
+    return {key: serialize_recipe(vars(dimension)) for key, dimension in space.items()}
 
 
 def with_values(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> Recipe:

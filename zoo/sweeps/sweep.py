@@ -9,13 +9,12 @@ from typing import Any
 from zoo.errors import ZooError
 from zoo.notes import say
 from zoo.recipes.algorithms import find_algorithm
+from zoo.runs.folder import env_name
 from zoo.sweeps.aggregate import CONFIDENCE, across_envs, estimate
-from zoo.sweeps.jobs import Job, stored_score
+from zoo.sweeps.jobs import Job, opened, require_same, stored_score, write_record
 from zoo.sweeps.plans import Settings, resolve_envs
 from zoo.sweeps.plot import draw_summary
 from zoo.sweeps.pools import Outcome, open_pool, run_jobs
-from zoo.sweeps.records import opened, require_same, write_record
-from zoo.training.folder import env_name
 
 RECORD, SUMMARY, PLOT = "sweep.json", "summary.json", "summary.png"
 

@@ -15,16 +15,15 @@ from zoo.files import refuse_overwrite, write_text
 from zoo.notes import say
 from zoo.recipes.algorithms import ALGORITHMS, find_algorithm
 from zoo.recipes.parse import names_in
-from zoo.recipes.spell import spell_recipe
+from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.yaml_files import dump_yaml
+from zoo.runs.folder import env_name
 from zoo.sweeps.aggregate import estimate
-from zoo.sweeps.jobs import Job
+from zoo.sweeps.jobs import Job, opened, require_same, write_record
 from zoo.sweeps.plans import Settings, resolve_envs
 from zoo.sweeps.pools import Pool, open_pool, run_jobs
-from zoo.sweeps.records import opened, require_same, write_record
 from zoo.sweeps.sampler import Trial, draw, should_prune
 from zoo.sweeps.space import Space, read_space, spell_space, with_values
-from zoo.training.folder import env_name
 
 RECORD, SUMMARY, RECIPE = "study.json", "summary.json", "recipe.yml"
 STAGES = (0.25, 0.5, 1.0)  # shares of a trial's steps, after each of which it is scored
@@ -65,7 +64,7 @@ class _Study:
         """The trial's whole recipe, as `--conf-file` reads it."""
         base = {**self.record["recipe"], "env_kwargs": self.record["env_kwargs"]}
         recipe = with_values(base, self.values(trial))
-        return spell_recipe({key: value for key, value in recipe.items() if key != "env_kwargs" or value})
+        return serialize_recipe({key: value for key, value in recipe.items() if key != "env_kwargs" or value})
 
     def job(self, trial: Trial, name: str, number: int) -> Job:
         settled = {"recipe": self.recipe(trial), "env_kwargs": {}}
@@ -182,7 +181,7 @@ def _confirm(study: _Study, pool: Pool, trials: list[Trial]) -> list[dict[str, A
     confirmed = []
     for place, trial in enumerate(best):
         scores = {job.seed: out.reward for job, out in ended[place * count :][:count] if out.reward is not None}
-        entry = {"trial": trial.number, "hyperparameters": spell_recipe(study.values(trial))}
+        entry = {"trial": trial.number, "hyperparameters": serialize_recipe(study.values(trial))}
         entry |= {"search_score": trial.scores[-1], "seeds": list(scores), "scores": list(scores.values())}
         confirmed.append(entry | estimate(list(scores.values())))
     if not any(entry["scores"] for entry in confirmed):
@@ -201,7 +200,12 @@ def _write_recipe(study: _Study, trial: Trial, confirmed: dict[str, Any], out: P
 
 def _described(study: _Study, trial: Trial) -> dict[str, Any]:
     about = {"trial": trial.number, "seed": study.search.run_seed(trial.number), "state": trial.state}
-    return {**about, "hyperparameters": spell_recipe(study.values(trial)), "scores": trial.scores, "error": trial.error}
+    return {
+        **about,
+        "hyperparameters": serialize_recipe(study.values(trial)),
+        "scores": trial.scores,
+        "error": trial.error,
+    }
 
 
 def _digest(path: Path) -> str:

@@ -12,11 +12,11 @@ import numpy as np
 from zoo.errors import ZooError
 from zoo.notes import recording
 from zoo.recipes.yaml_files import dump_yaml
-from zoo.sources.layout import resume_points
+from zoo.runs.folder import LOCK, env_name, locked, write_companions
+from zoo.runs.layout import resume_points
 from zoo.sweeps.jobs import LOG, Job, Report, store_score
 from zoo.training.conductor import OnPoint
 from zoo.training.continuation import prepare_continuation
-from zoo.training.folder import LOCK, env_name, locked, write_companions
 from zoo.training.fresh import prepare_fresh
 from zoo.training.loop import carry_out
 from zoo.training.options import Options

@@ -5,7 +5,6 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from zoo.errors import ZooError
-from zoo.recipes.realize import construct, realize
 from zoo.training.run import Run
 
 
@@ -13,10 +12,10 @@ def user_callbacks(run: Run) -> list[BaseCallback]:
     """Make the recipe's callbacks, with the counters that they had if the run is going on."""
     callbacks = []
     for name, arguments in run.manifest.recipe.get("callback") or ():
-        kind = realize(name, run.setup.trust)
+        kind = run.setup.trust.resolve_names(name)
         if not (isinstance(kind, type) and issubclass(kind, BaseCallback)):
             raise ZooError(f"The callback {name} is not a subclass of SB3's BaseCallback. Correct it in the recipe.")
-        callbacks.append(construct(name, run.setup.trust, **arguments))
+        callbacks.append(run.setup.trust.construct(name, **arguments))
     for callback, counters in zip(callbacks, run.books.get("callbacks", ()), strict=False):
         known = callback_counters([callback])[0]
         vars(callback).update({key: value for key, value in counters.items() if key in known and _is_counter(value)})

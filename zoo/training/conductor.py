@@ -12,10 +12,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from zoo.agents.save import save_model
 from zoo.envs.statistics import statistics_of, write_vecnormalize
 from zoo.files import atomic
+from zoo.runs.folder import env_name
 from zoo.training import state
 from zoo.training.callbacks import callback_counters
 from zoo.training.examiner import Examiner
-from zoo.training.folder import env_name
 from zoo.training.guard import Guard
 from zoo.training.journal import Journal
 from zoo.training.points import KEPT, write_point

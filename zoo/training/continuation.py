@@ -11,12 +11,12 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.buffers import close_open_episodes, fill_buffer
 from zoo.agents.build import check_device
+from zoo.agents.global_state import seed_generators
 from zoo.agents.load import load_model
 from zoo.agents.loadable import loadable_algorithm
-from zoo.agents.randomness import seed_generators
+from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.replay import read_replay_buffer
 from zoo.envs.build import build_env, close_env
 from zoo.envs.setup import EnvSetup, setup_for
 from zoo.errors import ZooError
@@ -24,8 +24,9 @@ from zoo.notes import note
 from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.checks import modernize
 from zoo.recipes.parse import ENV_KEYS, names_in, parse_recipe
+from zoo.recipes.trust import Trust
+from zoo.runs.folder import is_writable
 from zoo.training import state
-from zoo.training.folder import is_writable
 from zoo.training.options import Options
 from zoo.training.packing import loaded
 from zoo.training.plan import Plan, make_plan
@@ -58,8 +59,8 @@ def prepare_continuation(
         raise ZooError(f"{source} was trained with {algorithm.name}, not {algo}. Leave --algo out.")
     overrides = modernize(parse_recipe(hyperparams or {}, "--hyperparams"))
     env_kwargs = {**(overrides.pop("env_kwargs", None) or {}), **(env_kwargs or {})}
-    trust = [*trust, *names_in(overrides)]
-    setup = setup_for(start.checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages, trust=trust)
+    start.checkpoint.trust = Trust.of(trust).plus(names_in(overrides))
+    setup = setup_for(start.checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages)
     plan = make_plan(str(source), start.checkpoint, algorithm, overrides, n_timesteps)
     setup = replace(setup, recipe=plan.recipe)
     options = replace(options, vec_env=options.vec_env or plan.changes.get("vec_env"))
@@ -110,9 +111,7 @@ def _load(
         threads=options.threads,
     )
     stack.callback(close_env, venv)
-    model = load_model(
-        checkpoint, env=venv, device=options.device, trust=setup.trust, overrides=plan.changes, for_training=True
-    )
+    model = load_model(checkpoint, env=venv, device=options.device, overrides=plan.changes, for_training=True)
     model.seed = seed
     model.action_space.seed(offset_seed)
     return model

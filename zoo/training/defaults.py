@@ -6,12 +6,12 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.build import default_policy
-from zoo.envs.fit import is_goal_space
+from zoo.envs.spaces import is_goal_space
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.expressions import full_name
-from zoo.recipes.values import Recipe
+from zoo.recipes.values import Recipe, uses_her
 
 _HER = full_name("HerReplayBuffer")
 
@@ -38,7 +38,7 @@ def completed(algorithm: Algorithm, recipe: Recipe, venv: VecEnv, env_id: str) -
     settings = recipe.get("replay_buffer_kwargs") or {}
     if "n_sampled_goal" in settings or "goal_selection_strategy" in settings:
         recipe.setdefault("replay_buffer_class", _HER)
-    if not str(recipe.get("replay_buffer_class")).endswith("HerReplayBuffer"):
+    if not uses_her(recipe):
         return recipe
     if not (is_goal_space(venv.observation_space) and venv.has_attr("compute_reward")):
         raise ZooError(

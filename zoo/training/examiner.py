@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from zoo.agents.randomness import own_randomness
+from zoo.agents.global_state import own_randomness
 from zoo.envs.build import build_env, layer
 from zoo.envs.statistics import statistics_of
-from zoo.evaluation.display import RenderError, prepare_drawing
 from zoo.evaluation.scores import MAX_ENVS, Scores, score
-from zoo.evaluation.video import record_video
+from zoo.evaluation.video import RenderError, prepare_drawing, record_video
 from zoo.files import atomic
 from zoo.notes import note
 from zoo.training.run import Run

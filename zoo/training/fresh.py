@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.agents.build import build_model, check_device, check_recipe
-from zoo.agents.randomness import seed_generators
+from zoo.agents.global_state import seed_generators
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.build import build_env, close_env
 from zoo.envs.setup import EnvSetup, named_setup
@@ -18,7 +18,8 @@ from zoo.recipes.algorithms import Algorithm, find_algorithm
 from zoo.recipes.checks import modernize
 from zoo.recipes.lookup import file_recipe, shipped_recipe
 from zoo.recipes.parse import names_in, parse_recipe
-from zoo.recipes.spell import spell_recipe
+from zoo.recipes.serialize import serialize_recipe
+from zoo.recipes.trust import Trust
 from zoo.recipes.values import Recipe
 from zoo.training import defaults
 from zoo.training.likeness import likeness
@@ -48,7 +49,7 @@ def prepare_fresh(
     overrides = parse_recipe(hyperparams or {}, "--hyperparams")
     if n_timesteps not in (None, -1):
         overrides |= parse_recipe({"n_timesteps": n_timesteps}, "-n")
-    trusted = [*trust, *names_in(overrides)]  # what the user wrote is the user's to run
+    trusted = Trust.of(trust).plus(names_in(overrides))  # what the user wrote is the user's to run
 
     base: Recipe | None
     if like is not None:
@@ -62,14 +63,14 @@ def prepare_fresh(
             if conf_file
             else shipped_recipe(algorithm.name, setup.id, preset)
         )
-        trusted += names_in(base or {})
+        trusted = trusted.plus(names_in(base or {}))
     else:
         raise ZooError("Say what to train, such as --algo ppo --env LunarLander, or pass --like SOURCE.")
 
     recipe = {"n_timesteps": defaults.default_steps(algorithm), **modernize(base or {}), **modernize(overrides)}
     check_recipe(algorithm, recipe)
     kwargs = {**setup.kwargs, **(recipe.pop("env_kwargs", None) or {}), **(env_kwargs or {})}
-    setup = replace(setup, kwargs=kwargs, recipe=recipe, trust=tuple(trusted))
+    setup = replace(setup, kwargs=kwargs, recipe=recipe, trust=trusted)
     options = replace(options, vec_env=options.vec_env or recipe.get("vec_env", "dummy"))
     return _build(stack, options, algorithm, setup, seed, has_recipe=base is not None)
 
@@ -89,7 +90,7 @@ def _build(
     recipe = defaults.completed(algorithm, {**recipe, "n_envs": n_envs}, venv, setup.id)
     model = build_model(algorithm, recipe, venv, seed=seed, device=options.device, trust=setup.trust)
     if not has_recipe:
-        settings = ", ".join(f"{key}: {value}" for key, value in spell_recipe(recipe).items())
+        settings = ", ".join(f"{key}: {value}" for key, value in serialize_recipe(recipe).items())
         note(f"{algorithm.name} has no recipe for {setup.id}; using SB3's defaults with {settings}")
     manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, recipe, seed)
     return Run(model, manifest, setup, options, horizon=recipe["n_timesteps"], stop=recipe["n_timesteps"])

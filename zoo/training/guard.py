@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from zoo.envs.watch import NotFiniteError
+from zoo.envs.finite_check import NotFiniteError
 
 _HISTORY = 5
 
 
 class Guard:
-    """Losses are checked after each update, weights before anything is saved, and the envs by `Watch`."""
+    """Losses are checked after each update, weights before anything is saved, and the envs by `VecFiniteCheck`."""
 
     def __init__(self, model: BaseAlgorithm) -> None:
         self.model = model

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import KVWriter, Logger
 
-from zoo.envs.fit import is_goal_space
-from zoo.training.folder import claim_folder, env_name
+from zoo.envs.spaces import is_goal_space
+from zoo.runs.folder import claim_folder, env_name
 from zoo.training.logs import Events, MonitorFiles, ProgressCsv
 from zoo.training.run import Run
 

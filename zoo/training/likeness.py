@@ -1,18 +1,19 @@
 """The recipe that a checkpoint was trained with, to go on with it or to start another run like it."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from zoo.agents.build import recipe_keys
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.upgrades import SCHEDULES
+from zoo.checkpoint.upgrades.attributes import SCHEDULES
 from zoo.envs.setup import EnvSetup, envs_that_fit, setup_for
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm, find_algorithm
 from zoo.recipes.lookup import split_version
 from zoo.recipes.parse import RUN_KEYS
+from zoo.recipes.trust import Trust
 from zoo.recipes.values import Recipe
 from zoo.sources.resolve import resolve
 
@@ -32,15 +33,15 @@ def likeness(
     env: str | None,
     overrides: Recipe,
     gym_packages: Sequence[str],
-    trust: Collection[str],
+    trust: Trust,
 ) -> tuple[Algorithm, EnvSetup, Recipe]:
     """The algorithm, env and recipe for `zoo train --like SOURCE`."""
-    checkpoint = resolve(source).read()
+    checkpoint = resolve(source).read(trust)
     recorded = checkpoint.manifest and checkpoint.manifest.env_id
     if not env and not recorded and len(matches := envs_that_fit(checkpoint, installed=False)) == 1:
         env = matches[0]
         note(f"{source} doesn't record its env; using {env}, the one well-known env with its spaces")
-    setup = setup_for(checkpoint, env=env, gym_packages=gym_packages, trust=trust)
+    setup = setup_for(checkpoint, env=env, gym_packages=gym_packages)
     assert checkpoint.manifest is not None
     algorithm = ALGORITHMS[checkpoint.manifest.algorithm]
     if algo and find_algorithm(algo) != algorithm:

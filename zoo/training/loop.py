@@ -14,10 +14,10 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from zoo.errors import FailureError
 from zoo.fast.engine import use_engine
 from zoo.notes import note, recording, say
+from zoo.runs.folder import claim_folder, env_name, locked, write_companions
 from zoo.training import state
 from zoo.training.callbacks import user_callbacks
 from zoo.training.conductor import Conductor, OnPoint, StopError
-from zoo.training.folder import claim_folder, env_name, locked, write_companions
 from zoo.training.run import Run
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from zoo.agents.build import check_recipe
+from zoo.checkpoint.formats.statistics import SETTINGS, Statistics
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.statistics import SETTINGS, Statistics
 from zoo.envs.setup import missing_statistics
 from zoo.errors import ZooError
 from zoo.notes import note

@@ -10,7 +10,7 @@ from typing import Any
 from zoo.agents.save import save_model
 from zoo.errors import ZooError
 from zoo.files import atomic
-from zoo.sources.layout import resume_points
+from zoo.runs.layout import resume_points
 from zoo.training import state
 from zoo.training.packing import pack, unpack
 from zoo.training.run import Run

@@ -10,8 +10,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.build import layer
+from zoo.envs.finite_check import VecFiniteCheck
 from zoo.envs.setup import EnvSetup
-from zoo.envs.watch import Watch
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
 from zoo.training.options import Options
@@ -42,8 +42,8 @@ class Run:
         return self.model.env
 
     @property
-    def watch(self) -> Watch:
-        watch = layer(self.venv, Watch)
+    def watch(self) -> VecFiniteCheck:
+        watch = layer(self.venv, VecFiniteCheck)
         assert watch is not None
         return watch
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
+from zoo.runs.folder import LOCK, is_writable, locked
 from zoo.sources.resolve import Source, resolve
-from zoo.training.folder import LOCK, is_writable, locked
 from zoo.training.points import blamed_on, read_point
 
 

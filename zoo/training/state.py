@@ -11,7 +11,7 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from zoo.agents import buffers
-from zoo.agents.randomness import capture_generators, restore_generators
+from zoo.agents.global_state import capture_generators, restore_generators
 from zoo.envs.build import layer
 from zoo.training.packing import Stored, loaded
 from zoo.training.run import Run

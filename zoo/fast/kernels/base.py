@@ -43,13 +43,13 @@ def summing_kernel(function: Function) -> Function:
     return function
 
 
-def helper(function: Function) -> Function:
+def worker(function: Function) -> Function:
     """Mark a function that kernels call. It is inlined."""
     HELPERS.append(function)
     return function
 
 
-@helper
+@worker
 def clamp(x: Real, low: Real, high: Real) -> Real:
     x = low if x < low else x
     return high if x > high else x
@@ -64,7 +64,7 @@ _EXP_FLOOR, _EXP_CEILING, _TANH_CEILING = f32(-60), f32(89), f32(20)
 _SQRT_HALF_BITS = int(f32(np.sqrt(0.5)).view(np.int32))
 
 
-@helper
+@worker
 def _split_exp(x: Real) -> tuple[Real, Real]:
     """Return (s, p) with exp(x) = s * (1 + p), where s is a power of two."""
     shifted = f32(x * _LOG2_E + _ROUNDER)
@@ -74,7 +74,7 @@ def _split_exp(x: Real) -> tuple[Real, Real]:
     return np.int32(shifted.view(np.int32) << 23).view(np.float32), p
 
 
-@helper
+@worker
 def exp(x: Real) -> Real:
     """Zero below exp(-60), which keeps denormal numbers, a hundred times slower, out of the gradients."""
     scale, p = _split_exp(clamp(x, _EXP_FLOOR, _EXP_CEILING))
@@ -82,14 +82,14 @@ def exp(x: Real) -> Real:
     return ZERO if x < _EXP_FLOOR else result
 
 
-@helper
+@worker
 def expm1(x: Real) -> Real:
     """exp(x) - 1, for x up to 20."""
     scale, p = _split_exp(clamp(x, -_TANH_CEILING, _TANH_CEILING))
     return scale * p + (scale - ONE)
 
 
-@helper
+@worker
 def tanh(x: Real) -> Real:
     """Rounded with care near 1, since SAC takes the logarithm of what is missing."""
     scale, p = _split_exp(-TWO * (_TANH_CEILING if abs(x) > _TANH_CEILING else abs(x)))
@@ -100,7 +100,7 @@ def tanh(x: Real) -> Real:
     return -magnitude if x < ZERO else magnitude
 
 
-@helper
+@worker
 def log(x: Real) -> Real:
     """For positive x. An infinity or a NaN gives NaN."""
     bits = f32(x).view(np.int32)

@@ -131,7 +131,7 @@ def tally_error(tallies: Matrix, q: Vector, target: Vector, share: Vector) -> No
 
 
 @kernel
-def ascend(d_q: Matrix, tallies: Matrix, q: Matrix, choice: Matrix, share: Vector) -> None:
+def actor_loss(d_q: Matrix, tallies: Matrix, q: Matrix, choice: Matrix, share: Vector) -> None:
     """The actor's loss: minus the mean of each critic's rows, weighted by `choice`."""
     rows = q.shape[0] // choice.shape[0]
     for i in range(q.shape[0]):

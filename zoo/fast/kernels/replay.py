@@ -4,7 +4,7 @@ from typing import Annotated
 
 import numpy as np
 
-from zoo.fast.kernels.base import ONE, Indices, Matrix, Matrix64, Vector, helper, kernel
+from zoo.fast.kernels.base import ONE, Indices, Matrix, Matrix64, Vector, kernel, worker
 
 Integers = Annotated[np.ndarray, "int64", 2]
 
@@ -45,7 +45,7 @@ def find_goal_cells(goals: Indices, first: Indices, draws: Indices, cells: Indic
         goals[b] = (first[b] + draws[b]) % size * n_envs + cells[b] % n_envs
 
 
-@helper
+@worker
 def _take(out: np.ndarray, column: int, table: np.ndarray, cells: np.ndarray) -> None:
     for b in range(len(cells)):
         source, target = table[cells[b]], out[b, column:]

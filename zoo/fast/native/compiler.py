@@ -66,8 +66,8 @@ def _pause(triple: str) -> str:
 def compile_kernels(processor: Processor) -> bytes:
     for found in pkgutil.iter_modules(kernels.__path__):
         importlib.import_module(f"{kernels.__name__}.{found.name}")
-    for helper in HELPERS:
-        register_jitable(forceinline=True, fastmath={"contract"}, **_OPTIONS)(helper)
+    for worker in HELPERS:
+        register_jitable(forceinline=True, fastmath={"contract"}, **_OPTIONS)(worker)
 
     machine = processor.target_machine()
     llvm.initialize_native_asmparser()

@@ -17,8 +17,8 @@ from zoo.fast.native.library import address_of
 Arguments = ParamSpec("Arguments")
 
 _ALIGNMENT = 64
-_WANTED = 1  # the mailbox's word that keeps the helper looking for work
-_PATIENCE = 1000  # times that the helper looks for work before it sleeps: a few milliseconds
+_WANTED = 1  # the mailbox's word that keeps the worker looking for work
+_PATIENCE = 1000  # times that the worker looks for work before it sleeps: a few milliseconds
 
 
 def aligned(*shape: int) -> np.ndarray:
@@ -90,7 +90,7 @@ def _native(name: str) -> Any:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address_of(name))
 
 
-class Helper:
+class WorkerThread:
     """A second thread, which takes the second lane of a stage if it gets there first.
 
     The lanes do the same arithmetic whoever runs them, so results depend neither on this thread nor on its timing.
@@ -111,7 +111,7 @@ class Helper:
             help_out(self.address, _PATIENCE, _yield_address())
             self._awake.clear()
 
-    def summon(self, now: float) -> bool:
+    def wake(self, now: float) -> bool:
         if now < self._benched_until:
             return False
         if not self._awake.is_set():
@@ -120,7 +120,7 @@ class Helper:
         return True
 
     def bench(self, now: float, lost: float) -> None:
-        """On a busy machine the helper loses its core in mid-lane. Work alone for long enough to make up for that."""
+        """On a busy machine the worker loses its core in mid-lane. Work alone for long enough to make up for that."""
         self._benched_until = now + min(30 * lost, 10.0)
         self._mailbox[_WANTED] = False
 
@@ -133,25 +133,25 @@ class Helper:
 class Plan:
     """Stages that run one after another when the plan is called."""
 
-    def __init__(self, *stages: Stage, helper: Helper | None = None) -> None:
+    def __init__(self, *stages: Stage, worker: WorkerThread | None = None) -> None:
         self._arguments = [lane.arguments for stage in stages for lane in stage]
         self._code = [[np.array([*lane.code, 0], np.int64) for lane in stage] for stage in stages]
         addresses = [[*(code.ctypes.data for code in stage), 0][:2] for stage in self._code]
         self._stages = np.array([*addresses, [0, 0]], np.int64)
-        self._unwatched = np.zeros(1, np.int64)  # a mailbox that no helper reads
+        self._unwatched = np.zeros(1, np.int64)  # a mailbox that no worker reads
         self._run = functools.partial(_native("run_plan"), self._stages.ctypes.data)
         self._alone = (self._unwatched.ctypes.data, _yield_address())
-        self._helper = helper if any(len(stage) == 2 for stage in stages) else None
+        self._worker = worker if any(len(stage) == 2 for stage in stages) else None
         self._best = float("inf")
 
     def __call__(self) -> None:
-        helper = self._helper
-        if helper is None or not helper.summon(start := time.perf_counter()):
+        worker = self._worker
+        if worker is None or not worker.wake(start := time.perf_counter()):
             self._run(*self._alone)
             return
-        self._run(helper.address, _yield_address())
+        self._run(worker.address, _yield_address())
         end = time.perf_counter()
         self._best = min(self._best, end - start)
         lost = end - start - 2.5 * self._best  # working alone takes at most twice as long as the best run
         if lost > 1e-3:
-            helper.bench(end, lost)
+            worker.bench(end, lost)

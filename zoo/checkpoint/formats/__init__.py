@@ -1,0 +1,1 @@
+"""The file formats inside and beside a checkpoint, read as inert values."""

@@ -1,0 +1,1 @@
+"""One small step for each change in SB3."""

@@ -1,1 +1,0 @@
-"""An agent as one ONNX graph, from raw observation to env action."""

@@ -1,0 +1,1 @@
+"""Writing an agent for use outside Python."""
