@@ -9,6 +9,15 @@ from typing import Generic
 
 from zoo.runs.listing import E, Entry, child, files, folders, is_folder
 
+BEST_MODEL = "best_model.zip"
+EVALUATIONS = "evaluations.npz"
+PROGRESS = "progress.csv"
+MONITOR = "monitor.csv"  # the end of each env's episode log, as in 0.monitor.csv
+CONFIG = "config.yml"
+ARGS = "args.yml"
+ENV_KWARGS = "env_kwargs.yml"
+STATISTICS = "vecnormalize.pkl"
+BUFFER = "replay_buffer.pkl"
 RESUME_FOLDER = "resume"
 REPO_POINT = f"{RESUME_FOLDER}/point.zip"
 METRICS_ZIP = "train_eval_metrics.zip"
@@ -44,7 +53,7 @@ def periodic_steps(entry: Entry) -> int | None:
 
 
 def is_best(entry: Entry) -> bool:
-    return stem(entry).lower() == "best_model"
+    return f"{stem(entry).lower()}.zip" == BEST_MODEL
 
 
 def is_snapshot(entry: Entry) -> bool:
@@ -66,8 +75,8 @@ def is_unzipped(folder: E) -> bool:
 
 def settings_folder(folder: E) -> E | None:
     """RL Zoo's `<env>/` in a run folder, which holds config.yml, args.yml and the statistics."""
-    found = [entry for entry in folders(folder) if child(entry, "config.yml", "args.yml") and not zips(entry)]
-    found = [entry for entry in found if child(entry, "args.yml") or folder.name.startswith(entry.name)]
+    found = [entry for entry in folders(folder) if child(entry, CONFIG, ARGS) and not zips(entry)]
+    found = [entry for entry in found if child(entry, ARGS) or folder.name.startswith(entry.name)]
     return found[0] if len(found) == 1 else None
 
 
@@ -130,7 +139,7 @@ def beside(checkpoint: E) -> SidecarFiles[E]:
     others = [entry for entry in finals(folder) if stem(entry) != name]
     alone = not others or (is_snapshot(checkpoint) and len(others) == 1)
     named = child(folder, name)  # `<env>/` beside `<env>.zip`, or the unzipped checkpoint itself
-    if named and not child(named, "config.yml", "args.yml", "vecnormalize.pkl", "vec_normalize.pkl"):
+    if named and not child(named, CONFIG, ARGS, STATISTICS, "vec_normalize.pkl"):
         named = None
     settings = named or settings_folder(folder)
     if settings and not named and not is_snapshot(checkpoint) and not folder.name.startswith(settings.name):
@@ -144,11 +153,11 @@ def beside(checkpoint: E) -> SidecarFiles[E]:
     last = not is_snapshot(checkpoint) and (alone or named is not None)
     best_alone = is_best(checkpoint) and len(zips(folder)) == 1 and settings is None
     return SidecarFiles(
-        config=shared("config.yml"),
-        args=shared("args.yml"),
-        env_kwargs=shared("env_kwargs.yml"),
-        statistics=statistics or shared("vecnormalize.pkl", "vec_normalize.pkl"),
-        replay_buffer=buffer or (child(folder, "replay_buffer.pkl") if last else None),
+        config=shared(CONFIG),
+        args=shared(ARGS),
+        env_kwargs=shared(ENV_KWARGS),
+        statistics=statistics or shared(STATISTICS, "vec_normalize.pkl"),
+        replay_buffer=buffer or (child(folder, BUFFER) if last else None),
         card=child(folder, "README.md"),
         own_statistics=statistics is not None or last or best_alone,
         alone=alone,
