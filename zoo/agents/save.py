@@ -14,9 +14,12 @@ from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.statistics import detached, statistics_of
 from zoo.files import atomic
+from zoo.recipes.trust import NO_TRUST, Trust
 
 
-def save_model(model: BaseAlgorithm, path: Path, manifest: Manifest, statistics: Statistics | None = None) -> None:
+def save_model(
+    model: BaseAlgorithm, path: Path, manifest: Manifest, statistics: Statistics | None = None, trust: Trust = NO_TRUST
+) -> None:
     """Write `path` atomically. The statistics default to those of the model's own env."""
     if statistics is None and (vec_normalize := model.get_vec_normalize_env()) is not None:
         statistics = statistics_of(vec_normalize)

@@ -22,6 +22,7 @@ _TYPES: dict[str, Any] = {
     "seed": int,
     "parents": list,
     "notes": list,
+    "env_gaps": list,
 }
 
 
@@ -35,11 +36,14 @@ class Manifest:
     seed: int | None = None
     parents: tuple[dict[str, Any], ...] = ()  # nearest first: source, repo, commit, sha256, num_timesteps
     notes: tuple[str, ...] = ()
+    env_gaps: tuple[str, ...] = ()  # sentences that say what of a live env could not be recorded
 
 
 def dump_manifest(manifest: Manifest) -> str:
     fields = {**vars(manifest), **serialize_recipe({"env_kwargs": manifest.env_kwargs})}
     fields["recipe"] = serialize_recipe(manifest.recipe)
+    if not manifest.env_gaps:
+        del fields["env_gaps"]
     return json.dumps({"format": FORMAT, **fields}, indent=2, default=_plain)
 
 

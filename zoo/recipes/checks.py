@@ -8,6 +8,8 @@ from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.values import Linear, Name, Recipe
 
+VEC_ENVS = ("dummy", "subproc", "envpool", "native")
+
 Rule = tuple[Callable[[Any], bool], str]
 
 
@@ -33,6 +35,7 @@ def _is_train_freq(value: Any) -> bool:
 
 
 _FRACTION: Rule = (lambda v: _number(v) and 0 <= v <= 1, "a number from 0 to 1")
+_BOOLEAN: Rule = (lambda v: v in (True, False), "true or false")
 _SCHEDULE: Rule = (
     lambda v: min(v.start, v.end) >= 0 if isinstance(v, Linear) else _number(v) and v >= 0,
     "a number that is not negative, or a schedule such as lin_0.001",
@@ -54,9 +57,10 @@ _RULES: dict[str, Rule] = {
     "max_grad_norm": _optional((lambda v: _number(v) or v == math.inf, "a number")),
     "train_freq": (_is_train_freq, "a whole number, or a pair such as [1, episode]"),
     "normalize": _optional((lambda v: isinstance(v, bool | dict), "true, false or dict(norm_obs=True, ...)")),
+    "stack_before_normalize": _BOOLEAN,
     "noise_type": _optional(_one_of("normal", "ornstein-uhlenbeck")),
     "noise_std": (lambda v: all(map(_number, v if isinstance(v, list) else [v])), "a number"),
-    "vec_env": _one_of("dummy", "subproc", "envpool"),
+    "vec_env": _one_of(*VEC_ENVS),
     "policy": (lambda v: isinstance(v, str | Name), "a policy's name, such as MlpPolicy"),
 }
 _HER_KEYS = ("n_sampled_goal", "goal_selection_strategy")
@@ -86,7 +90,7 @@ def _rule_like(key: str, default: Any) -> Rule | None:
     if key.endswith("_class"):
         return _optional((lambda v: isinstance(v, Name), "a class's name"))
     if isinstance(default, bool):
-        return lambda v: v in (True, False), "true or false"
+        return _BOOLEAN
     if _number(default):
         return _number, "a number"
     if default == "auto":

@@ -10,7 +10,15 @@ from zoo.recipes.values import Linear, Name, Recipe
 from zoo.recipes.yaml_files import Tagged
 
 CLASS_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
-ENV_KEYS = ("env_wrapper", "vec_env_wrapper", "frame_stack", "normalize", "monitor_kwargs", "env_kwargs")
+ENV_KEYS = (
+    "env_wrapper",
+    "vec_env_wrapper",
+    "frame_stack",
+    "normalize",
+    "stack_before_normalize",
+    "monitor_kwargs",
+    "env_kwargs",
+)
 """The keys that decide what the agent sees of its env."""
 RUN_KEYS = (
     *ENV_KEYS,
