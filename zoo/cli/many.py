@@ -1,12 +1,10 @@
 """What `zoo sweep` and `zoo tune` share: the flags for their runs and workers, and the look of their tables."""
 
 import argparse
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.cli.options import add_hyperparams, add_json, add_trust, whole_number
-from zoo.cli.output import print_text
 
 if TYPE_CHECKING:
     from zoo.sweeps.plans import Settings
@@ -50,12 +48,3 @@ def estimate_cells(estimate: dict[str, Any]) -> list[str]:
         return ["-", "-"]
     interval = "-" if estimate["ci_low"] is None else f"{estimate['ci_low']:,.2f} to {estimate['ci_high']:,.2f}"
     return [f"{estimate['iqm']:,.2f}", interval]
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int]) -> None:
-    """Plain columns that are never cut to the terminal's width. Those numbered in `numeric` are set right."""
-    lines = [[str(cell) for cell in row] for row in (header, *rows)]
-    right = set(numeric)
-    forms = [f"{'>' if n in right else '<'}{max(map(len, cells))}" for n, cells in enumerate(zip(*lines, strict=True))]
-    for line in lines:
-        print_text("  ".join(map(format, line, forms)).rstrip())

@@ -7,7 +7,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from zoo.cli.many import add_shared_arguments, estimate_cells, print_table, settings_from
+from zoo.cli.layout import show, table
+from zoo.cli.many import add_shared_arguments, estimate_cells, settings_from
 from zoo.cli.options import add_env, whole_number
 from zoo.cli.output import print_json, print_text
 from zoo.errors import FailureError, ZooError
@@ -72,6 +73,6 @@ def _print_summary(summary: dict[str, Any], seeds: int) -> None:
         header.append("success")
         for row, result in zip(rows, [*results, *summary["aggregate"]], strict=True):
             row.append("" if result.get("success_rate") is None else f"{result['success_rate']:.0%}")
-    print_table(header, rows, numeric=range(2, 6))
+    show(table([header, *rows], right=range(2, 6)))
     if summary["plot"]:
         print_text(f"Plot: {summary['plot']}")

@@ -8,7 +8,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from zoo.cli.many import add_shared_arguments, estimate_cells, print_table, settings_from
+from zoo.cli.layout import show, table
+from zoo.cli.many import add_shared_arguments, estimate_cells, settings_from
 from zoo.cli.options import add_env, add_force, whole_number
 from zoo.cli.output import print_json, print_text
 from zoo.errors import ZooError
@@ -45,10 +46,10 @@ def run(args: argparse.Namespace) -> None:
     states = Counter(trial["state"] for trial in summary["trials"])
     print_text(f"{states.total()} trials: {', '.join(f'{count} {state}' for state, count in sorted(states.items()))}")
     header = ["trial", "in search", "confirmed IQM", "95% interval", "hyperparameters"]
-    print_table(header, map(_row, summary["confirmed"]), numeric=range(4))
+    show(table([header, *map(_row, summary["confirmed"])], right=range(4)))
     print_text(f"Recipe of trial {summary['best']['trial']}, for --conf-file: {summary['recipe']}")
 
 
-def _row(entry: dict[str, Any]) -> list[object]:
+def _row(entry: dict[str, Any]) -> list[str]:
     values = "  ".join(f"{key}: {value}" for key, value in entry["hyperparameters"].items())
-    return [entry["trial"], f"{entry['search_score']:,.2f}", *estimate_cells(entry), values]
+    return [str(entry["trial"]), f"{entry['search_score']:,.2f}", *estimate_cells(entry), values]

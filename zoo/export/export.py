@@ -28,8 +28,7 @@ from zoo.sources.resolve import resolve
 try:
     import onnx
 
-    from zoo.export.check import check
-    from zoo.export.graph import OPSET, Graph, to_onnx
+    from zoo.export.graph import OPSET, Graph, check, to_onnx
 except ImportError:
     raise ZooError("zoo export needs ONNX and its runtime. In zoo's checkout, run: pip install '.[onnx]'") from None
 

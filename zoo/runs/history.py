@@ -15,12 +15,9 @@ from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.yaml_files import read_yaml
+from zoo.runs.layout import ARGS, CONFIG, EVALUATIONS, METRICS_ZIP, MONITOR, SEARCH_DEPTH, settings_folder
+from zoo.runs.listing import child, files, folders
 from zoo.runs.logs import File, Monitor, Series, read_evaluations, read_monitor
-
-SEARCH_DEPTH = 5
-_HUB_LOGS = "train_eval_metrics.zip"  # where a Hub repo keeps a run's logs
-_EVALUATIONS = "evaluations.npz"
-_MONITOR = "monitor.csv"
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
         runs = list(_search(path, SEARCH_DEPTH) if path.is_dir() else _search(path.parent, 0))
         if not runs:
             raise ZooError(
-                f"{path} has no {_MONITOR} or {_EVALUATIONS} to draw. "
+                f"{path} has no {MONITOR} or {EVALUATIONS} to draw. "
                 "Give a folder that `zoo train` or RL Zoo wrote, or a folder of them."
             )
         for run in runs:
@@ -56,10 +53,10 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 def read_run(folder: Path) -> RunHistory:
     with ExitStack() as stack:
-        files = _logs(folder) or _zipped_logs(folder / _HUB_LOGS, stack)
-        monitors = {file.name: monitor for file in files if _is_monitor(file) and (monitor := read_monitor(file))}
-        evaluations = next((read_evaluations(file) for file in files if not _is_monitor(file)), None)
-    args, recipe = _settings(folder, "args.yml"), _settings(folder, "config.yml")
+        logs = _logs(folder) or _zipped_logs(folder / METRICS_ZIP, stack)
+        monitors = {file.name: monitor for file in logs if file.name != EVALUATIONS and (monitor := read_monitor(file))}
+        evaluations = next((read_evaluations(file) for file in logs if file.name == EVALUATIONS), None)
+    args, recipe = _settings(folder, ARGS), _settings(folder, CONFIG)
     start_steps = max((monitor.start_steps for monitor in monitors.values()), default=0)
     training = _merged(monitors, recipe, start_steps)
     if training and evaluations:
@@ -77,26 +74,21 @@ def read_run(folder: Path) -> RunHistory:
 
 
 def _search(folder: Path, depth: int) -> Iterator[Path]:
-    if _logs(folder) or (folder / _HUB_LOGS).is_file():
+    if _logs(folder) or (folder / METRICS_ZIP).is_file():
         yield folder
     elif depth:
-        for child in _entries(folder):
-            if child.is_dir() and os.access(str(child), os.R_OK | os.X_OK):
-                yield from _search(folder / child.name, depth - 1)
+        for below in sorted(folders(folder), key=_natural_order):
+            yield from _search(below, depth - 1)
 
 
-def _entries(folder: File) -> list[File]:
-    """What a folder shows, with `run_2` before `run_10`."""
-    shown = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
-    return sorted(shown, key=lambda entry: re.sub(r"\d+", lambda digits: digits[0].zfill(12), entry.name))
+def _natural_order(entry: File) -> str:
+    """`run_2` comes before `run_10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), entry.name)
 
 
-def _is_monitor(file: File) -> bool:
-    return file.name.lower().endswith(_MONITOR)
-
-
-def _logs(folder: File) -> list[File]:
-    return [file for file in _entries(folder) if (_is_monitor(file) or file.name == _EVALUATIONS) and file.is_file()]
+def _logs(folder: Any) -> list[File]:
+    found = (file for file in files(folder) if file.name.lower().endswith(MONITOR) or file.name == EVALUATIONS)
+    return sorted((file for file in found if file.is_file()), key=_natural_order)
 
 
 def _zipped_logs(path: Path, stack: ExitStack) -> list[File]:
@@ -109,7 +101,7 @@ def _zipped_logs(path: Path, stack: ExitStack) -> list[File]:
 
 def _settings(folder: Path, name: str) -> dict[Any, Any]:
     """One of RL Zoo's YAML files, from `<env>/` in a run or from the top of a Hub repo."""
-    path = next((path for path in (*sorted(folder.glob(f"*/{name}")), folder / name) if path.is_file()), None)
+    path = child(settings_folder(folder), name) or child(folder, name)
     try:
         settings = read_yaml(path) if path else None
     except ZooError as error:

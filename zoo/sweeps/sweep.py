@@ -10,10 +10,9 @@ from zoo.errors import ZooError
 from zoo.notes import say
 from zoo.recipes.algorithms import find_algorithm
 from zoo.runs.folder import env_name
-from zoo.sweeps.aggregate import CONFIDENCE, across_envs, estimate
+from zoo.sweeps.aggregate import CONFIDENCE, across_envs, draw_summary, estimate
 from zoo.sweeps.jobs import Job, opened, require_same, stored_score, write_record
 from zoo.sweeps.plans import Settings, resolve_envs
-from zoo.sweeps.plot import draw_summary
 from zoo.sweeps.pools import Outcome, open_pool, run_jobs
 
 RECORD, SUMMARY, PLOT = "sweep.json", "summary.json", "summary.png"
