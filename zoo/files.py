@@ -1,6 +1,5 @@
 """Reading text as people save it, and writing files so that a crash loses nothing."""
 
-import codecs
 import os
 import secrets
 import shutil
@@ -8,21 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from zoo.errors import ZooError
 
 
 def decode_text(raw: bytes) -> str:
-    """Decode UTF-8 (with or without a BOM), UTF-16 or Windows-1252, with any line ending."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    elif len(raw) >= 4 and (raw[0] == raw[2] == 0) != (raw[1] == raw[3] == 0):
-        text = raw.decode("utf-16-le" if raw[0] else "utf-16-be", errors="replace")
-    else:
-        try:
-            text = raw.decode("utf-8")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    """UTF-8, UTF-16 or Windows-1252, with any line ending. A wider choice would misread short files."""
+    match = from_bytes(raw, threshold=0.5, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False)
+    return str(match.best() or "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def refuse_overwrite(path: Path, force: bool) -> None:

@@ -13,7 +13,7 @@ import torch
 import zoo
 from tests.support.checkpoints import PPO, changed, members_of, old, pickled, write_zip
 from zoo.checkpoint.formats import archive
-from zoo.checkpoint.formats import damage as limits
+from zoo.checkpoint.formats.damage import MB
 from zoo.checkpoint.formats.tensors import read_pth
 from zoo.checkpoint.formats.unpickle import unpickle
 from zoo.checkpoint.read import read_checkpoint
@@ -142,7 +142,7 @@ def huge_view(folder):
 DOUBLING = b"\x80\x02]" + b"2\x86" * 60 + b"."  # a few bytes that stand for 2**60 values
 HUGE_ARRAY = pickle.dumps(np.zeros(77), 3).replace(b"KM\x85", b"\x8a\x05\0\0\0\0\x10\x85")
 PAST_A_LIMIT = {
-    "zip bomb": lambda d: write_zip(d / "m.zip", MEMBERS | {"policy.pth": bytes(65 * limits.MB)}, zipfile.ZIP_DEFLATED),
+    "zip bomb": lambda d: write_zip(d / "m.zip", MEMBERS | {"policy.pth": bytes(65 * MB)}, zipfile.ZIP_DEFLATED),
     "more than 10,000 members": lambda d: write_zip(d / "m.zip", MEMBERS | dict.fromkeys(map(str, range(10_001)), b"")),
     "nested more than 3 deep": lambda d: written(d / "m.zip", nested(3)),
     "more than 64 levels": lambda d: written(d / "data", b'{"policy_class": ' + b"[" * 5000 + b"]" * 5000 + b"}"),
@@ -162,12 +162,12 @@ def test_a_file_past_a_limit_is_refused(cause, tmp_path):
 
 
 def test_a_large_member_that_is_never_read_is_no_bomb(tmp_path):
-    members = MEMBERS | {"replay_buffer.pkl": bytes(65 * limits.MB)}
+    members = MEMBERS | {"replay_buffer.pkl": bytes(65 * MB)}
     assert content(write_zip(tmp_path / "m.zip", members, zipfile.ZIP_DEFLATED)) == content(PPO)
 
 
 def test_an_oversized_field_is_skipped_and_reported(tmp_path):
-    path = changed(tmp_path / "m.zip", frames=pickled(np.zeros(9 * limits.MB, np.uint8)), after=7)
+    path = changed(tmp_path / "m.zip", frames=pickled(np.zeros(9 * MB, np.uint8)), after=7)
     assert [f["message"] for f in zoo.inspect(path)["findings"] if f["code"] == "oversized-field"] == [
         "The field frames is oversized: it takes 12 MB."
     ]

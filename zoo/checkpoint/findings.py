@@ -37,6 +37,7 @@ class Finding:
     code: str
     message: str
     remedy: str
+    field: str | None = None  # the attribute that it is about, if there is one
 
 
 def find(checkpoint: Checkpoint) -> list[Finding]:
@@ -77,7 +78,7 @@ def _incomplete(checkpoint: Checkpoint) -> Iterator[Finding]:
     for key, value in checkpoint.data.items():
         if isinstance(value, Unknown) and key not in SCHEDULES and checkpoint.sizes.get(key, 0) <= OVERSIZED:
             remedy = "Download or save it again." if key in (*SPACES, "policy_class") else "Get an intact copy."
-            yield Finding("unreadable-field", f"Can't read {key}: {value.reason}.", remedy)
+            yield Finding("unreadable-field", f"Can't read {key}: {value.reason}.", remedy, key)
 
 
 def _not_finite(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -124,6 +125,7 @@ def _schedules(checkpoint: Checkpoint) -> Iterator[Finding]:
             "unknown-schedule",
             f"The {key} schedule can't be recovered: {checkpoint.data[key].reason}. The agent still predicts.",
             f"To resume or migrate it, pass --hyperparams {key}:VALUE.",
+            key,
         )
     if keys := [key for key in checkpoint.bytecode if key not in unknown]:
         python = checkpoint.system.get("Python")
@@ -155,4 +157,4 @@ def _oversized(checkpoint: Checkpoint) -> Iterator[Finding]:
             remedy = (
                 f"Save with model.save(path, exclude=[{key!r}]){'' if kept else ', or drop it with `zoo migrate`'}."
             )
-            yield Finding("oversized-field", f"The field {key} is oversized: it takes {size_text(size)}.", remedy)
+            yield Finding("oversized-field", f"The field {key} is oversized: it takes {size_text(size)}.", remedy, key)

@@ -3,7 +3,7 @@
 from itertools import groupby, zip_longest
 from typing import Any
 
-from zoo.cli.layout import Line, fields, heading, paragraph, table, text_of, width
+from zoo.cli.layout import Line, fields, headed_table, heading, paragraph, table, text_of, width
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.parse import parse_value
@@ -29,10 +29,10 @@ def report(summary: Summary) -> list[Line]:
 
 
 def overview_table(summaries: list[Summary]) -> list[Line]:
-    rows = [["source", "algorithm", "env", "SB3", "steps", "reward", "success", "findings"]]
+    rows = []
     for summary in summaries:
         if "error" in summary:
-            rows.append([summary["source"], f"error: {summary['error']}"])
+            rows.append([summary["source"], *"------", f"error: {summary['error']}"])
             continue
         recent = summary["recent_episodes"]
         rows.append(
@@ -47,8 +47,9 @@ def overview_table(summaries: list[Summary]) -> list[Line]:
                 ", ".join(dict.fromkeys(finding["code"] for finding in summary["findings"])) or "none",
             ]
         )
-    (_, header), *body = table(rows, right=(4, 5, 6))
-    return [("heading", header), *body]
+    return headed_table(
+        ["source", "algorithm", "env", "SB3", "steps", "reward", "success", "findings"], rows, (4, 5, 6)
+    )
 
 
 def _formatted(value: float | None, spec: str) -> str:
@@ -129,9 +130,7 @@ def _space_rows(label: str, space: Summary | None) -> list[tuple[str, str | None
 def _hyperparameters(summary: Summary) -> list[Line]:
     """Short values in two columns, and long ones each on a line of their own."""
     values = {key: _value(key, value) for key, value in summary["hyperparameters"].items()}
-    for finding in summary["findings"]:
-        if finding["code"] == "unknown-schedule":
-            values |= {key: "unknown" for key in values if f" {key} " in finding["message"]}
+    values |= {each["field"]: "unknown" for each in summary["findings"] if each["code"] == "unknown-schedule"}
     short = [(key, text) for key, text in values.items() if len(key) <= 28 and len(text) <= 12 and width() >= 80]
     half = (len(short) + 1) // 2
     rows = [[*left, "", *right] for left, right in zip_longest(short[:half], short[half:], fillvalue=("", ""))]

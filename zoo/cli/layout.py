@@ -1,10 +1,13 @@
 """Aligned text for a terminal. Every cell is escaped, since much of it comes from other people's files."""
 
 import shutil
-import sys
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 from zoo.cli.output import console, print_text
 from zoo.notes import printable
@@ -15,10 +18,10 @@ Line = tuple[str, str]  # a style, or "", and the text
 
 def show(lines: Iterable[Line]) -> None:
     """Colour is for terminals; a pipe gets the same text without it."""
-    if not sys.stderr.isatty():  # nobody is watching, and rich takes a tenth of `inspect`'s time to import
+    screen = console()
+    if not screen.is_terminal:
         print_text("\n".join(printable(text) for _, text in lines))
         return
-    screen = console()
     for style, text in lines:
         screen.print(printable(text), style=_STYLES.get(style), soft_wrap=True)
 
@@ -63,10 +66,16 @@ def fields(pairs: Iterable[tuple[str, str | None]]) -> list[Line]:
     return [line for label, value in rows for line in paragraph(value, f"  {label:{longest}}  ")]
 
 
-def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "") -> list[Line]:
-    """Rows of cells, with the columns in `right` aligned as numbers are. A row's last cell may run on."""
-    rows = [[printable(cell[:500]) for cell in row] for row in rows]
-    count = max(map(len, rows), default=0)
-    widths = [max(len(row[at]) for row in rows if len(row) == count or at < len(row) - 1) for at in range(count)]
-    padded = ([c.rjust(widths[at]) if at in right else c.ljust(widths[at]) for at, c in enumerate(row)] for row in rows)
-    return [("", indent + "  ".join(cells).rstrip()) for cells in padded]
+def table(rows: Sequence[Sequence[object]], right: Collection[int] = (), indent: str = "") -> list[Line]:
+    """Rows of cells, never cut to the terminal's width. The columns in `right` are aligned as numbers are."""
+    columns = (Column(justify="right" if at in right else "left") for at in range(max(map(len, rows), default=0)))
+    grid = Table.grid(*columns, padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell)[:500])) for cell in row))
+    lines = Console(width=100_000, height=1).render_lines(grid, pad=False) if rows else []
+    return [("", indent + "".join(segment.text for segment in line).rstrip()) for line in lines]
+
+
+def headed_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> list[Line]:
+    (_, titles), *body = table([header, *rows], right)
+    return [("heading", titles), *body]

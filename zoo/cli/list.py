@@ -3,8 +3,9 @@
 import argparse
 from typing import Any
 
+from zoo.cli.layout import fields, headed_table, heading, show
 from zoo.cli.options import add_json
-from zoo.cli.output import console, print_json
+from zoo.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,23 +32,17 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _show(agents: list[dict[str, Any]], recipes: list[dict[str, Any]]) -> None:
-    from rich.table import Column, Table
-
-    numbers = [Column(title, justify="right") for title in ("steps", "reward", "success")]
-    published = Table("agent", *numbers, box=None, pad_edge=False)
+    rows = []
     for agent in agents:
         success = "" if agent["success_rate"] is None else f"{agent['success_rate']:.0%}"
         reward = f"{agent['mean_reward']:,.1f} +/- {agent['std_reward']:,.1f}"
-        published.add_row(agent["source"], f"{agent['num_timesteps']:,}", reward, success)
+        rows.append([agent["source"], f"{agent['num_timesteps']:,}", reward, success])
 
     by_algorithm: dict[str, list[str]] = {}
     for recipe in recipes:
         label = "@".join(filter(None, (recipe["env"], recipe["preset"])))
         by_algorithm.setdefault(recipe["algorithm"], []).append(label + "*" * (recipe["mean_reward"] is not None))
-    known = Table(Column("algorithm", no_wrap=True), "recipes", box=None, pad_edge=False)
-    for algorithm, labels in by_algorithm.items():
-        known.add_row(algorithm, " ".join(labels))
-
-    out = console()
-    out.print(published, "", known, "", sep="\n")
-    out.print("* has a measured score, above. ENV@NAME is --preset NAME. Any other env gets defaults.")
+    published = headed_table(["agent", "steps", "reward", "success"], rows, right=(1, 2, 3))
+    known = fields((algorithm, " ".join(labels)) for algorithm, labels in by_algorithm.items())
+    legend = "* has a measured score, above. ENV@NAME is --preset NAME. Any other env gets defaults."
+    show([*published, *heading("recipes"), *known, ("", ""), ("", legend)])

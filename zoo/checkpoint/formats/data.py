@@ -7,8 +7,18 @@ import re
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from zoo.checkpoint.formats import damage as limits
-from zoo.checkpoint.formats.damage import LimitError, reading, size_text
+from zoo.checkpoint.formats.damage import (
+    MAX_DATA_BYTES,
+    MAX_DEPTH,
+    MAX_FIELD_BYTES,
+    MAX_JSON_VALUES,
+    MAX_PICKLE_STEPS,
+    MAX_SCHEDULE_DEPTH,
+    MAX_SPACE_BYTES,
+    LimitError,
+    reading,
+    size_text,
+)
 from zoo.checkpoint.formats.inert import Unknown
 from zoo.checkpoint.formats.tensors import nested_storage, tensor_hooks
 from zoo.checkpoint.formats.unpickle import unpickle
@@ -36,7 +46,7 @@ def read_data(stream: IO[bytes], origin: object) -> Data:
     stored = _parse(decode_text(_without_long_strings(stream)), origin)
     data = Data(values=dict.fromkeys(stored))
     hooks = {**tensor_hooks(), "torch.storage._load_from_bytes": nested_storage}
-    steps_left = limits.MAX_PICKLE_STEPS
+    steps_left = MAX_PICKLE_STEPS
     for key in sorted(stored, key=lambda key: (key not in _FIRST, len(_pickle_text(stored[key]) or ""))):
         value, text = stored[key], _pickle_text(stored.pop(key))
         whole = text if text is not None else value if isinstance(value, str) else None
@@ -48,13 +58,13 @@ def read_data(stream: IO[bytes], origin: object) -> Data:
             data.values[key], data.sizes[key] = value, len(json.dumps(value))
         else:
             data.sizes[key] = len(text)
-            depth = limits.MAX_SCHEDULE_DEPTH if key in _REWRAPPED else limits.MAX_DEPTH
+            depth = MAX_SCHEDULE_DEPTH if key in _REWRAPPED else MAX_DEPTH
             try:
                 with reading("its pickle"):
                     found = unpickle(binascii.a2b_base64(text), hooks, max(steps_left, 0), depth)
             except ZooError as error:
                 data.values[key] = Unknown(str(error).rpartition(". ")[0])
-                steps_left -= min(len(text), limits.MAX_PICKLE_STEPS // 2)
+                steps_left -= min(len(text), MAX_PICKLE_STEPS // 2)
             else:
                 data.values[key], data.names[key] = found.value, found.names
                 steps_left -= found.steps
@@ -82,14 +92,12 @@ def _without_long_strings(stream: IO[bytes]) -> bytes:
             start = len(kept) + last + 1
         kept += chunk
         before = bytes(kept[max(0, start - 300) : start])
-        limit = limits.MAX_SPACE_BYTES if b'_space"' in before else limits.MAX_FIELD_BYTES
+        limit = MAX_SPACE_BYTES if b'_space"' in before else MAX_FIELD_BYTES
         if len(kept) - start > limit and re.search(rb'":\s*"$', before):
             skipped = len(kept) - start
             del kept[start:]
-        if len(kept) > limits.MAX_DATA_BYTES or values > limits.MAX_JSON_VALUES:
-            raise LimitError(
-                f"its `data` has more than {size_text(limits.MAX_DATA_BYTES)} or {limits.MAX_JSON_VALUES:,} values"
-            )
+        if len(kept) > MAX_DATA_BYTES or values > MAX_JSON_VALUES:
+            raise LimitError(f"its `data` has more than {size_text(MAX_DATA_BYTES)} or {MAX_JSON_VALUES:,} values")
     return bytes(kept).removeprefix(codecs.BOM_UTF8)
 
 
@@ -103,7 +111,7 @@ def _parse(text: str, origin: object) -> dict[str, Any]:
         try:
             stored, _ = json.JSONDecoder(strict=False).raw_decode(text, start.start())
         except RecursionError:
-            raise LimitError(f"it nests more than {limits.MAX_DEPTH} levels deep") from None
+            raise LimitError(f"it nests more than {MAX_DEPTH} levels deep") from None
         except json.JSONDecodeError as error:
             failure = failure or error
         else:
@@ -120,8 +128,8 @@ def _parse(text: str, origin: object) -> dict[str, Any]:
 
 
 def _check_depth(value: Any, depth: int = 0) -> None:
-    if depth > limits.MAX_DEPTH:
-        raise LimitError(f"it nests more than {limits.MAX_DEPTH} levels deep")
+    if depth > MAX_DEPTH:
+        raise LimitError(f"it nests more than {MAX_DEPTH} levels deep")
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         if isinstance(item, dict | list):
             _check_depth(item, depth + 1)
