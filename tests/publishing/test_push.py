@@ -31,12 +31,10 @@ def here(tmp_path, monkeypatch, hub):
 def no_display(monkeypatch):
     """Nothing can be drawn, as where MuJoCo lacks a GL library. That also keeps these tests quick."""
 
-    def score_only(checkpoint, video=None, **options):
-        if video:
-            raise RenderError("Install libosmesa6.")
-        return evaluate.evaluate_checkpoint(checkpoint, **options)
+    def refuse(*args, **kwargs):
+        raise RenderError("Install libosmesa6.")
 
-    monkeypatch.setattr("zoo.publishing.push.evaluate_checkpoint", score_only)
+    monkeypatch.setattr(evaluate, "prepare_drawing", refuse)
 
 
 @pytest.fixture

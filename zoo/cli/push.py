@@ -27,23 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from zoo.publishing.push import push
 
-    result = push(
-        args.source,
-        args.repo_id,
-        private=args.private,
-        dry_run=args.dry_run,
-        resumable=args.resumable,
-        episodes=args.episodes,
-        seed=args.seed,
-        env=args.env,
-        env_kwargs=args.env_kwargs,
-        gym_packages=args.gym_packages,
-        hyperparams=args.hyperparams,
-        trust=args.trust,
-        device=args.device,
-        load_best=args.load_best,
-        force=args.force,
-    )
+    names = "private dry_run resumable episodes seed env env_kwargs gym_packages hyperparams trust device load_best"
+    result = push(args.source, args.repo_id, force=args.force, **{name: getattr(args, name) for name in names.split()})
     if args.json:
         print_json(result)
         return

@@ -14,7 +14,7 @@ from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
 from zoo.envs.setup import missing_statistics, setup_for
 from zoo.errors import ZooError
-from zoo.evaluation.evaluate import evaluate_checkpoint
+from zoo.evaluation.evaluate import EvalRequest, evaluate_checkpoint
 from zoo.evaluation.video import RenderError
 from zoo.notes import note, recording, say
 from zoo.publishing import contents, names, repo
@@ -78,7 +78,7 @@ def push(
 
         known = {provider.module for provider in PROVIDERS}
         agent = replace(agent, trust=checkpoint.trust.plus(name for name in setup.packages if name not in known))
-        score = _score(agent, folder / names.VIDEO, episodes=episodes, seed=seed, device=device)
+        score = _score(agent, EvalRequest(episodes, seed, device=device, video=folder / names.VIDEO))
         contents.write_descriptions(agent, score, folder)
         contents.write_history(resolved, folder)
         files = {**{path.name: path for path in sorted(folder.iterdir())}, **state}
@@ -94,12 +94,13 @@ def push(
         return {**result, "url": f"{constants.ENDPOINT}/{repo_id}", "commit": commit}
 
 
-def _score(agent: Checkpoint, video: Path, **options: Any) -> dict[str, Any]:
+def _score(agent: Checkpoint, request: EvalRequest) -> dict[str, Any]:
+    setup = setup_for(agent)
     try:
-        score = evaluate_checkpoint(agent, video=video, **options)
+        score = evaluate_checkpoint(agent, setup, request)
     except RenderError as error:
         note(f"The repo gets no video. {error}")
-        score = evaluate_checkpoint(agent, **options)
+        score = evaluate_checkpoint(agent, setup, replace(request, video=None))
     if not (math.isfinite(score["mean_reward"]) and math.isfinite(score["std_reward"])):
         raise ZooError("The agent's score is not a finite number, so it is not published. `zoo inspect` may show why.")
     return score

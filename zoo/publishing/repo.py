@@ -40,14 +40,14 @@ def survey(repo_id: str, manifest: Manifest | None, *, private: bool, force: boo
     An agent may replace an earlier push under its own file name, or the agent that it was trained from.
     """
     try:
-        snapshot = fetch_snapshot(repo_id, retry=False)
+        snapshot = fetch_snapshot(repo_id)
     except (NoRepoError, NoRevisionError):
         return Occupant()
     if private and snapshot.private is False:
         raise ZooError(f"{repo_id} exists and is public. Make it private in its settings, or choose another name.")
     if manifest is None:
         return Occupant(snapshot.commit)
-    card = decode_text((snapshot.download([CARD], retry=False) / CARD).read_bytes()) if CARD in snapshot.sizes else ""
+    card = decode_text((snapshot.download([CARD]) / CARD).read_bytes()) if CARD in snapshot.sizes else ""
     name = zip_name(manifest.algorithm, manifest.env_id or "")
     zips = [entry.path for entry in layout.zips(snapshot.root)]
     update = is_ours(card) and name in zips
@@ -81,9 +81,7 @@ def listing(paths: Collection[str]) -> str:
 
 
 def create(repo_id: str, private: bool) -> None:
-    call(
-        lambda: HfApi().create_repo(repo_id, private=private or None, exist_ok=True), repo_id, writing=True, retry=False
-    )
+    call(lambda: HfApi().create_repo(repo_id, private=private or None, exist_ok=True), repo_id, writing=True)
 
 
 def commit(
@@ -98,4 +96,4 @@ def commit(
         with nullcontext() if watched else disable_progress_bars():
             return HfApi().create_commit(repo_id, operations, commit_message=message, parent_commit=parent).oid
 
-    return call(send, repo_id, writing=True, retry=False)
+    return call(send, repo_id, writing=True)

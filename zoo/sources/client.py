@@ -1,18 +1,22 @@
-"""Calls to the Hub's client: with a time limit, with retries, and with its errors put into words."""
+"""Calls to the Hub's client: with a time limit, and with its errors put into words."""
 
+import json
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from huggingface_hub import constants, errors, get_session, get_token
+from huggingface_hub import errors, get_session, get_token
 
 from zoo.errors import FailureError, ZooError
 from zoo.notes import printable, say
 
-WAITS = (1, 2, 4)  # seconds before each retry
+# The client retries every request but these, which are matched against "STATUS METHOD /path".
+_SENT_ONCE = re.compile(r"/revision/|/repos/create$|/validate-yaml$|/commit/main$|^5\d\d GET (?!/api/)")
+WAITS = (1, 2, 4)  # seconds before each retry of one of them
 LONGEST_WAIT = 60
 SILENCE_LIMIT = 60  # seconds without a byte, for the requests to which the client sets no limit
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN"
@@ -35,8 +39,8 @@ class NoRevisionError(ZooError):
 
 
 def call(action: Callable[[], T], repo_id: str, *, writing: bool = False, retry: bool = True) -> T:
-    """Run `action`, again after a passing failure. Whatever the client raises becomes a ZooError."""
-    waits = iter(WAITS if retry and not constants.is_offline_mode() else ())
+    """Run `action`, and turn whatever the client raises into a ZooError. Of nested calls, the outermost retries."""
+    waits = iter(WAITS if retry and not _calling.get() else ())
     while True:
         try:
             with _supervised():
@@ -45,7 +49,7 @@ def call(action: Callable[[], T], repo_id: str, *, writing: bool = False, retry:
             if isinstance(error, ZooError) and not isinstance(error, OutageError):
                 raise
             explained = error if isinstance(error, OutageError) else _explain(error, repo_id, writing)
-            wait = next(waits, None) if isinstance(explained, OutageError) else None
+            wait = next(waits, None) if isinstance(explained, OutageError) and _sent_once(error) else None
             if wait is None or (wait := max(wait, _asked_wait(error))) > LONGEST_WAIT:
                 raise explained from (error.__cause__ if explained is error else error)
         say(f"A request to the Hub for {repo_id} failed. Trying again in {wait} s.")
@@ -113,6 +117,16 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
+
+
+def _sent_once(error: Exception) -> bool:
+    for cause in _causes(error):
+        if request := getattr(cause, "_request", None):
+            status = cause.response.status_code if hasattr(cause, "response") else ""
+            return bool(_SENT_ONCE.search(f"{status} {request.method} {request.url.path}"))
+        if isinstance(cause, json.JSONDecodeError):  # an error page, where the client expected an answer
+            return True
+    return False
 
 
 def _asked_wait(error: Exception) -> int:

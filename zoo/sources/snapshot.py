@@ -67,7 +67,7 @@ class Snapshot:
                 path = parent
         return folders
 
-    def download(self, paths: Collection[str], *, retry: bool = True) -> Path:
+    def download(self, paths: Collection[str]) -> Path:
         """Bring these files into the cache, and return the commit's folder there."""
         folder = _cache_folder(self.repo_id, self.commit)
         missing = [path for path in paths if not (folder / path).is_file()]
@@ -85,7 +85,7 @@ class Snapshot:
                     tqdm_class=None if watched else _NoBar,
                 )
 
-            call(fetch, self.repo_id, retry=retry)
+            call(fetch, self.repo_id)
         return folder
 
     def remember(self) -> None:
