@@ -4,7 +4,8 @@ Networks work on *tiles*: float32 matrices with a row for each feature and a col
 run along the samples, so they become vector instructions whatever the sizes of the layers. A tile's width is padded;
 `share` holds 1 / batch size for a real sample and 0 for padding, so sums weighted by it are means over the batch.
 
-A kernel's arrays are contiguous, and one that it writes must not overlap another. Bounds are not checked.
+A kernel's arrays are contiguous, and one that it writes must not overlap another. A kernel checks no bounds. Its
+annotations name the sizes that must agree, as in `Annotated[Matrix, "n width"]`, and recording a call checks those.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,12 @@ Matrix = Annotated[np.ndarray, "float32", 2]
 Vector64 = Annotated[np.ndarray, "float64", 1]
 Matrix64 = Annotated[np.ndarray, "float64", 2]
 Indices = Annotated[np.ndarray, "int64", 1]
+Flat = Annotated[Vector, "size"]
+Row = Annotated[Vector, "width"]  # a number for each sample of a tile
+Block = Annotated[Matrix, "n width"]  # n numbers for each
+Column = Annotated[Vector, "n"]  # a number for each row of a block
+Scalar = Annotated[Vector, "1"]
+Counter = Annotated[Indices, "2"]  # of a plan that loops
 Real = Any  # a float32 scalar
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -1,16 +1,15 @@
 """Compiles every kernel into one object file, written to stdout: `python -m zoo.fast.native.compiler CPU FEATURES`.
 
 This runs in a process of its own, so that training never pays for numba's start-up time and memory.
-Each kernel `k` gets an entry point `zoo_k`, which reads the kernel's arguments from an array of 8-byte slots.
+Each kernel gets an entry point, which reads its arguments from an array of 8-byte slots.
 """
 
 import importlib
-import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import llvmlite.binding as llvm
 import numba
@@ -18,17 +17,18 @@ from numba.extending import register_jitable
 
 from zoo.fast import kernels
 from zoo.fast.kernels.base import HELPERS, KERNELS
-from zoo.fast.native.library import Processor
+from zoo.fast.native.library import Processor, load
+from zoo.fast.native.self_test import self_test
+from zoo.fast.native.signatures import Array, annotations, symbol
 from zoo.fast.native.simd import Registers, matrix_kernels
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
-def _numba_type(annotation: Any) -> Any:
-    if annotation in (int, float):
-        return numba.int64 if annotation is int else numba.float64
-    _, dtype, dimensions = get_args(annotation)
-    return numba.types.Array(getattr(numba, dtype), dimensions, "C")
+def _numba_type(kind: type | Array) -> Any:
+    if isinstance(kind, Array):
+        return numba.types.Array(getattr(numba, kind.dtype), kind.ndim, "C")
+    return numba.int64 if kind is int else numba.float64
 
 
 def _entry_point(name: str, function: llvm.ValueRef, returns: bool) -> str:
@@ -38,6 +38,7 @@ def _entry_point(name: str, function: llvm.ValueRef, returns: bool) -> str:
         f"%at{i} = getelementptr i64, ptr %slots, i64 {i}\n%slot{i} = load {kind}, ptr %at{i}\n"
         for i, kind in enumerate(kinds)
     )
+    name = symbol(name, kinds) if returns else name
     unused = ["ptr %unused"] * 2 if returns else []
     arguments = ", ".join(unused + [f"{kind} %slot{i}" for i, kind in enumerate(kinds)])
     callee = f'{"i32" if returns else "void"} @"{function.name}"({arguments})'
@@ -48,7 +49,7 @@ def _entry_point(name: str, function: llvm.ValueRef, returns: bool) -> str:
 
 def _translate(kernel: Callable[..., None], liberties: set[str]) -> tuple[llvm.ModuleRef, str]:
     """A kernel's unoptimised module, and its name there."""
-    signature = tuple(_numba_type(parameter.annotation) for parameter in inspect.signature(kernel).parameters.values())
+    signature = tuple(map(_numba_type, annotations(kernel).values()))
     compiled = numba.njit(signature, fastmath=liberties, **_OPTIONS)(kernel)
     name = compiled.overloads[signature].fndesc.mangled_name  # type: ignore[attr-defined]
     lines = compiled.inspect_llvm(signature).splitlines()
@@ -82,9 +83,9 @@ def compile_kernels(processor: Processor) -> bytes:
         module.link_in(translated)
         entries.append(_entry_point(kernel.__name__, module.get_function(name), True))
     module.link_in(llvm.parse_assembly("".join(entries)))
-    for symbol in (*module.functions, *module.global_variables):
-        if not symbol.is_declaration and not symbol.name.startswith("zoo_"):
-            symbol.linkage = "internal"
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and not value.name.startswith("zoo_"):
+            value.linkage = "internal"
     module.verify()
 
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
@@ -95,4 +96,7 @@ def compile_kernels(processor: Processor) -> bytes:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(compile_kernels(Processor(*sys.argv[1:])))
+    code = compile_kernels(Processor(*sys.argv[1:]))
+    load(code)
+    self_test()  # code that crashes takes this process down, and not the user's
+    sys.stdout.buffer.write(code)

@@ -18,6 +18,7 @@ from zoo.notes import note, say
 
 _FAST = Path(__file__).parent.parent
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_loaded: list[llvm.ExecutionEngine] = []
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def cache_folders() -> list[Path]:
 
 def _cache_name(processor: Processor) -> str:
     key = hashlib.sha256(f"{processor} {llvm.get_process_triple()} {llvmlite.__version__}".encode())
-    native = [_FAST / "native" / name for name in ("compiler.py", "simd.py", "runtime.ll")]
+    native = [_FAST / "native" / name for name in ("compiler.py", "signatures.py", "simd.py", "runtime.ll")]
     for source in (*sorted(_FAST.glob("kernels/*.py")), *native):
         key.update(source.read_bytes())
     return f"kernels-{key.hexdigest()[:24]}.bin"
@@ -61,9 +62,11 @@ def _cache_name(processor: Processor) -> str:
 def compile_for(processor: Processor) -> bytes:
     # The compiler optimises once, at the end, so numba need not. The user's own numba settings could break the kernels.
     variables = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
-    variables |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join([str(_FAST.parent.parent), *filter(None, sys.path)])}
+    # The current folder may be a download, so the compiler neither runs in it nor imports from it.
+    folders = [folder for entry in sys.path if (folder := Path(entry).resolve()) != Path.cwd().resolve()]
+    variables |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(str, [_FAST.parent.parent, *folders]))}
     command = [sys.executable, "-P", "-m", "zoo.fast.native.compiler", processor.name, processor.features]
-    done = subprocess.run(command, env=variables, capture_output=True, stdin=subprocess.DEVNULL)
+    done = subprocess.run(command, cwd=_FAST, env=variables, capture_output=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
         raise FailureError(f"The fast engine did not compile ({cause}). Reinstall numba, or pass --engine sb3.")
@@ -78,7 +81,7 @@ def machine_code(processor: Processor, folders: list[Path]) -> bytes:
             stored = path.read_bytes()
             if hashlib.sha256(stored[_DIGEST_SIZE:]).digest() == stored[:_DIGEST_SIZE]:
                 return stored[_DIGEST_SIZE:]
-    say("Compiling the fast engine for this processor. It takes about ten seconds, the first time only.")
+    say("Compiling the fast engine for this processor. It takes about twenty seconds, the first time only.")
     code = compile_for(processor)
     for path in paths:
         with suppress(OSError):
@@ -89,18 +92,22 @@ def machine_code(processor: Processor, folders: list[Path]) -> bytes:
     return code
 
 
-@functools.cache
-def library() -> llvm.ExecutionEngine:
-    processor = Processor.host()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.target_machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code(processor, cache_folders())))
+def load(code: bytes) -> None:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), Processor.host().target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine
+    _loaded.append(engine)
+
+
+def library() -> llvm.ExecutionEngine:
+    if not _loaded:
+        load(machine_code(Processor.host(), cache_folders()))
+    return _loaded[0]
 
 
 @functools.cache
 def address_of(name: str) -> int:
     address = library().get_function_address(f"zoo_{name}")
     if not address:
-        raise LookupError(f"There is no kernel named {name}.")
+        raise LookupError(f"the compiled code has no kernel {name}")
     return address

@@ -2,17 +2,18 @@
 
 import ctypes
 import functools
-import inspect
+import operator
 import struct
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, get_args
+from typing import Any, ParamSpec
 
 import numpy as np
 
 from zoo.fast.native.library import address_of
+from zoo.fast.native.signatures import Array, annotations, check_arguments, symbol_of
 
 Arguments = ParamSpec("Arguments")
 
@@ -29,20 +30,12 @@ def aligned(*shape: int) -> np.ndarray:
     return memory[start : start + size].reshape(shape)
 
 
-@functools.cache
-def _annotations(kernel: Callable[..., None]) -> list[Any]:
-    return [parameter.annotation for parameter in inspect.signature(kernel).parameters.values()]
-
-
-def _slots(value: Any, annotation: Any) -> Sequence[int]:
+def _slots(value: Any, kind: type | Array) -> Sequence[int]:
     """An argument as numba's calling convention lays it out."""
-    if annotation is int:
-        return (int(value),)
-    if annotation is float:
+    if kind is int:
+        return (operator.index(value),)
+    if kind is float:
         return struct.unpack("q", struct.pack("d", value))
-    _, dtype, dimensions = get_args(annotation)
-    if value.dtype != dtype or value.ndim != dimensions or not value.flags.c_contiguous:
-        raise TypeError(f"Expected a contiguous {dimensions}-d array of {dtype}, got {value.dtype} {value.shape}.")
     return (0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides)
 
 
@@ -54,8 +47,9 @@ class Lane:
         self.arguments: list[Any] = []  # kept alive, since the code holds only their addresses
 
     def call(self, kernel: Callable[Arguments, None], *args: Arguments.args, **_: Arguments.kwargs) -> None:
-        pairs = zip(args, _annotations(kernel), strict=True)
-        self._append(kernel.__name__, [slot for value, annotation in pairs for slot in _slots(value, annotation)], args)
+        check_arguments(kernel, args)
+        pairs = zip(args, annotations(kernel).values(), strict=True)
+        self._append(symbol_of(kernel), [slot for value, kind in pairs for slot in _slots(value, kind)], args)
 
     def call_native(self, name: str, *args: np.ndarray | int) -> None:
         """Call a kernel of `simd.py` or `runtime.ll`. These take bare addresses and integers."""
@@ -86,8 +80,9 @@ def _yield_address() -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
-def _native(name: str) -> Any:
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address_of(name))
+@functools.cache
+def _native(name: str, n_arguments: int) -> Any:
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n_arguments)(address_of(name))
 
 
 class WorkerThread:
@@ -101,7 +96,7 @@ class WorkerThread:
         self._awake = threading.Event()
         self._closed = False
         self._benched_until = 0.0
-        self._thread = threading.Thread(target=self._serve, args=(_native("help"),), name="zoo-fast", daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(_native("help", 3),), name="zoo-fast", daemon=True)
         self.address = self._mailbox.ctypes.data
         self._thread.start()
 
@@ -131,27 +126,40 @@ class WorkerThread:
 
 
 class Plan:
-    """Stages that run one after another when the plan is called."""
+    """Stages that run one after another when the plan is called.
 
-    def __init__(self, *stages: Stage, worker: WorkerThread | None = None) -> None:
+    With a `counter`, an int64 array [index, stop], they run again and again while index < stop, and each pass adds 1
+    to the index. Kernels may read it, and one that lowers `stop` ends the run after its stage.
+    """
+
+    def __init__(self, *stages: Stage, worker: WorkerThread | None = None, counter: np.ndarray | None = None) -> None:
+        if counter is not None and (counter.dtype, counter.shape, counter.strides) != (np.int64, (2,), (8,)):
+            raise TypeError("A plan's counter is two int64 numbers.")
         self._arguments = [lane.arguments for stage in stages for lane in stage]
         self._code = [[np.array([*lane.code, 0], np.int64) for lane in stage] for stage in stages]
         addresses = [[*(code.ctypes.data for code in stage), 0][:2] for stage in self._code]
         self._stages = np.array([*addresses, [0, 0]], np.int64)
+        self._once = counter is None
+        counter = np.array([0, 1], np.int64) if counter is None else counter
+        self._counter = counter.data  # quicker to index than the array
         self._unwatched = np.zeros(1, np.int64)  # a mailbox that no worker reads
-        self._run = functools.partial(_native("run_plan"), self._stages.ctypes.data)
+        self._run = functools.partial(_native("run_plan", 4), self._stages.ctypes.data, counter.ctypes.data)
         self._alone = (self._unwatched.ctypes.data, _yield_address())
         self._worker = worker if any(len(stage) == 2 for stage in stages) else None
-        self._best = float("inf")
+        self._best = float("inf")  # seconds for a pass
 
     def __call__(self) -> None:
-        worker = self._worker
+        worker, counter = self._worker, self._counter
+        if self._once:
+            counter[0] = 0
         if worker is None or not worker.wake(start := time.perf_counter()):
             self._run(*self._alone)
             return
+        first = counter[0]
         self._run(worker.address, _yield_address())
         end = time.perf_counter()
-        self._best = min(self._best, end - start)
-        lost = end - start - 2.5 * self._best  # working alone takes at most twice as long as the best run
-        if lost > 1e-3:
-            worker.bench(end, lost)
+        if passes := counter[0] - first:
+            self._best = min(self._best, (end - start) / passes)
+            lost = end - start - 2.5 * passes * self._best  # working alone takes at most twice as long as the best run
+            if lost > 1e-3:
+                worker.bench(end, lost)

@@ -69,16 +69,27 @@ end:
   ret void
 }
 
-; The stages end with a null first lane.
-define void @zoo_run_plan(ptr %stages, ptr %mailbox, ptr %yield) {
+; The stages end with a null first lane. They run again and again while the counter's first word is below its second.
+; Each pass adds 1 to the first. A kernel that lowers the second ends the run after its stage.
+define void @zoo_run_plan(ptr %stages, ptr %counter, ptr %mailbox, ptr %yield) {
 start:
+  %stop_at = getelementptr i64, ptr %counter, i64 1
   br label %next
 next:
-  %stage = phi ptr [%stages, %start], [%following, %single], [%following, %double]
+  %stage = phi ptr [%stages, %start], [%stages, %again], [%following, %single], [%following, %double]
   %following = getelementptr i64, ptr %stage, i64 2
+  %index = load i64, ptr %counter
+  %stop = load i64, ptr %stop_at
+  %more = icmp slt i64 %index, %stop
+  br i1 %more, label %read, label %end
+read:
   %first = load ptr, ptr %stage
   %finished = icmp eq ptr %first, null
-  br i1 %finished, label %end, label %choose
+  br i1 %finished, label %again, label %choose
+again:
+  %next_index = add i64 %index, 1
+  store i64 %next_index, ptr %counter
+  br label %next
 choose:
   %second_at = getelementptr i64, ptr %stage, i64 1
   %second = load ptr, ptr %second_at
