@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from zoo.agents.buffers import fill_buffer, storage
-from zoo.training import points, state
-from zoo.training.conductor import POINT_SECONDS
-from zoo.training.fresh import prepare_fresh
-from zoo.training.options import Options
+from zoo.runs.folder import RunFolder
+from zoo.training.callback import POINT_SECONDS
+from zoo.training.options import Options, Request
+from zoo.training.prepare.fresh import prepare_fresh
+from zoo.training.resume import points, state
 
 SIZES = (100_000, 1_000_000)
 REPEATS = 5
@@ -39,15 +40,15 @@ def measure(work: Callable[[], object]) -> str:
 
 def row(size: int, folder: Path) -> str:
     with ExitStack() as stack:
-        run = prepare_fresh(stack, Options(), "sac", "FetchReach", seed=0)
+        run = prepare_fresh(stack, Request("sac", "FetchReach", seed=0), Options())
         run.model._setup_learn(1, None)
         buffer = run.model.replay_buffer  # type: ignore[attr-defined]
-        chance = np.random.default_rng(0)
-        arrays = {name: chance.random((size, *a.shape[1:]), np.float32) for name, a in storage(buffer).items()}
+        rng = np.random.default_rng(0)
+        arrays = {name: rng.random((size, *a.shape[1:]), np.float32) for name, a in storage(buffer).items()}
         arrays["dones"] = (np.arange(size) % 50 == 49).reshape(-1, 1)
         fill_buffer(buffer, arrays)
 
-        saving = measure(lambda: points.write_point(run, folder, {}))
+        saving = measure(lambda: points.write_point(run, RunFolder(folder, "FetchReach"), {}))
         (path,) = (folder / "resume").iterdir()
         restoring = measure(lambda: state.restore_buffer(buffer, points.read_point(path)["buffer"]))
         return f"| {size:,} | {path.stat().st_size / 1e6:.0f} MB | {saving} | {restoring} |"

@@ -10,5 +10,5 @@ from benchmarks import clock
 from zoo.cli.main import main
 
 if __name__ == "__main__":
-    with patch("zoo.training.loop.user_callbacks", return_value=[getattr(clock, sys.argv[1])()]):
+    with patch("zoo.training.prepare.fresh.recipe_callbacks", return_value=[getattr(clock, sys.argv[1])()]):
         sys.exit(main(sys.argv[2:]))

@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from tests.support.runs import USER_CODE
 from zoo.cores import usable_cores
 from zoo.envs import split
 from zoo.envs.build import build_env
+from zoo.envs.recorder import ask, recorded
 from zoo.envs.setup import EnvSetup
 from zoo.errors import FailureError
 from zoo.recipes.parse import parse_recipe
@@ -20,19 +22,21 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, r
 def stepped(monkeypatch):
     """Builds training envs, and steps them until they would have split."""
     monkeypatch.setattr(split, "WORTH_SPLITTING", 0)
-    built = []
+    built, recorders = [], ExitStack()
 
     def build(env, threads=None, **recipe):
         venv = build_env(
             EnvSetup(env, recipe=parse_recipe(recipe, "")), n_envs=3, seed=1, training=True, threads=threads
         )
         built.append(venv)
+        recorders.enter_context(recorded(venv))
         venv.reset()
         for _ in range(split.TRIAL_STEPS):
             venv.step(np.zeros((3, *venv.action_space.shape), venv.action_space.dtype))
         return venv
 
     yield build
+    recorders.close()
     for venv in built:
         venv.close()
 
@@ -51,7 +55,7 @@ def test_two_processes_give_what_one_gives(stepped, env):
         np.testing.assert_equal(*results)
         ends += results[1][2][2]
     assert ends
-    np.testing.assert_equal(one.env_method("episode_record"), two.env_method("episode_record"))
+    np.testing.assert_equal(ask(one, "episode_record"), ask(two, "episode_record"))
     one.seed(5), two.seed(5)
     np.testing.assert_equal(one.reset(), two.reset())
 

@@ -81,7 +81,7 @@ def test_envs_on_two_cores_resume_to_the_weights_of_one(zoo_cli, tmp_path, monke
     train = ["train", "--algo", "ppo", "--env", "LunarLander", "-n", 640, "--seed", 3, "--eval-freq", -1]
     assert zoo_cli(*train, "--hyperparams", *PPO, "--num-threads", 1, "-f", tmp_path / "one").status == 0
     with monkeypatch.context() as patch:
-        patch.setattr("zoo.training.conductor.Conductor.finish", user_code.crash)
+        patch.setattr("zoo.training.callback.RunCallback.finish", user_code.crash)
         with pytest.raises(RuntimeError):
             zoo_cli(*train, "--hyperparams", *PPO, "--save-freq", 350, "-f", tmp_path / "two")
     outcome = zoo_cli("resume", only_run(tmp_path / "two"))

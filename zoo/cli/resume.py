@@ -15,6 +15,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from zoo.training.continuation import prepare_continuation
-
-    run_and_report(prepare_continuation, args, source=args.source, load_best=args.load_best)
+    run_and_report(args)

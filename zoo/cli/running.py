@@ -1,15 +1,13 @@
 """What `zoo train` and `zoo resume` share: their flags, and their report."""
 
 import argparse
-from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 from zoo.cli.options import add_device, add_env, add_hyperparams, add_json, add_trust, whole_number
 from zoo.cli.output import print_json, print_text
-from zoo.training.options import Options
-
-_WHAT = ("n_timesteps", "seed", "hyperparams", "env", "env_kwargs", "gym_packages", "trust")
+from zoo.recipes.checks import VEC_ENVS
+from zoo.training.options import Options, Request
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
@@ -22,7 +20,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
 
     how = parser.add_argument_group("speed").add_argument
     how("--engine", type=str.lower, choices=("auto", "fast", "sb3"), help="default: fast wherever it applies")
-    how("--vec-env", type=str.lower, choices=("dummy", "subproc", "envpool"), help="how the envs run (default: dummy)")
+    how("--vec-env", type=str.lower, choices=VEC_ENVS, help="how the envs run (default: dummy)")
     how("--num-threads", type=whole_number, metavar="N", help="default: what suits the engine and the network")
     add_device(parser)
 
@@ -39,12 +37,11 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
     keep("--private", action="store_true", help="make that repo private")
 
 
-def run_and_report(prepare: Callable[..., Any], args: argparse.Namespace, **what: Any) -> None:
+def run_and_report(args: argparse.Namespace) -> None:
+    request, options = _from_flags(Request, args), _from_flags(Options, args)
     from zoo.api import execute
 
-    options = {field.name: getattr(args, field.name) for field in fields(Options) if field.name != "progress"}
-    what |= {name: getattr(args, name) for name in _WHAT}
-    result = execute(prepare, what, push_to=args.push_to, private=args.private, **options)
+    result = execute(request, options)
     if args.json:
         print_json(result)
         return
@@ -53,6 +50,10 @@ def run_and_report(prepare: Callable[..., Any], args: argparse.Namespace, **what
         print_text(f"Last evaluation: {describe_score(result['evaluation'])}")
     if result.get("push"):
         print_text(f"Pushed to {args.push_to}")
+
+
+def _from_flags(kind: Any, args: argparse.Namespace) -> Any:
+    return kind(**{field.name: getattr(args, field.name) for field in fields(kind) if field.name in args})
 
 
 def describe_score(score: dict[str, Any]) -> str:

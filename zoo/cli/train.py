@@ -14,22 +14,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe("-conf", "--conf-file", metavar="FILE", help="your own YAML, in RL Zoo's format")
     recipe("--preset", metavar="NAME", help="a named variant of the env's recipe, such as envpool")
     recipe("--like", metavar="SOURCE", help="start afresh with another checkpoint's algorithm and hyperparameters")
-    recipe("-i", "--trained-agent", metavar="SOURCE", help="go on from a checkpoint, as `zoo resume` does")
+    recipe(
+        "-i", "--trained-agent", dest="source", metavar="SOURCE", help="go on from a checkpoint, as `zoo resume` does"
+    )
     recipe("--load-best", action="store_true", help="with -i, take the run's best model instead of its last")
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.trained_agent:
-        if args.conf_file or args.preset or args.like:
-            raise ZooError(
-                "-i keeps the checkpoint's recipe. Change it with --hyperparams, not --conf-file, --preset or --like."
-            )
-        from zoo.training.continuation import prepare_continuation
-
-        run_and_report(prepare_continuation, args, source=args.trained_agent, algo=args.algo, load_best=args.load_best)
-    else:
-        from zoo.training.fresh import prepare_fresh
-
-        run_and_report(
-            prepare_fresh, args, algo=args.algo, conf_file=args.conf_file, preset=args.preset, like=args.like
+    if args.source and (args.conf_file or args.preset or args.like):
+        raise ZooError(
+            "-i keeps the checkpoint's recipe. Change it with --hyperparams, not --conf-file, --preset or --like."
         )
+    run_and_report(args)

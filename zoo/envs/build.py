@@ -1,36 +1,26 @@
 """The one env builder, for training, evaluation and video. The wrappers go on in RL Zoo's order."""
 
 import functools
-import multiprocessing
-import signal
 import time
 import warnings
-from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from zoo.checkpoint.formats.statistics import Statistics
-from zoo.cores import usable_cores
-from zoo.envs.finite_check import VecFiniteCheck
 from zoo.envs.head_start import HeadStart
 from zoo.envs.ids import import_packages, register
-from zoo.envs.recorder import Recorder
-from zoo.envs.serial import SerialVecEnv
+from zoo.envs.recorder import is_panda
 from zoo.envs.setup import EnvSetup
-from zoo.envs.split import SplitVecEnv
 from zoo.envs.statistics import normalized
+from zoo.envs.vector import make_vec_env
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.recipes.parse import CLASS_LISTS
 
-VEC_ENVS = ("dummy", "subproc", "envpool")
 EPISODE_CAP = 108_000  # steps when scoring an env with no time limit; Atari's own limit, in frames
-
-Layer = TypeVar("Layer", bound=VecEnv)
 
 
 def build_env(
@@ -48,25 +38,8 @@ def build_env(
     recipe = setup.recipe
     if any(name.path.endswith(".NormalizeObservation") for name, _ in recipe.get("env_wrapper") or ()):
         note("NormalizeObservation's statistics are never saved, so scores will be off; `normalize: true` keeps them")
-    venv: VecEnv
-    if vec_env == "envpool":
-        from zoo.envs.envpool import make_envpool
-
-        if recipe.get("env_wrapper"):
-            raise ZooError("EnvPool's envs take no env_wrapper. Use --vec-env dummy or subproc for this recipe.")
-        venv = make_envpool(setup.id, n_envs, seed or 0, setup.kwargs, threads)
-    else:
-        make = functools.partial(_make_env, setup, training, render_mode)
-        if vec_env == "subproc":
-            make().close()  # a mistake is reported here, not as a worker's traceback
-            venv = SubprocVecEnv([make] * n_envs)
-        elif training and n_envs > 1 and usable_cores(threads) > 1 and not any(map(recipe.get, CLASS_LISTS)):
-            venv = SplitVecEnv([make] * n_envs)  # a user's classes might reach into the envs, or share state
-        else:
-            venv = SerialVecEnv([make] * n_envs)
-        venv.seed(seed)
-    if training:
-        venv = VecFiniteCheck(venv)
+    make = functools.partial(_make_env, setup, training, render_mode)
+    venv = make_vec_env(vec_env, setup, make, n_envs=n_envs, seed=seed, training=training, threads=threads)
     for name, arguments in recipe.get("vec_env_wrapper") or ():
         venv = setup.trust.construct(name, venv, **arguments)
     if statistics is not None:
@@ -80,30 +53,7 @@ def build_env(
     return venv
 
 
-def layer(venv: VecEnv, kind: type[Layer]) -> Layer | None:
-    """The wrapper of this kind in `venv`, if it has one."""
-    while not isinstance(venv, kind):
-        if not isinstance(venv, VecEnvWrapper):
-            return None
-        venv = venv.venv
-    return venv
-
-
-def close_env(venv: VecEnv) -> None:
-    """Close an env, even when one of its worker processes has died."""
-    if not getattr(venv.unwrapped, "waiting", False):  # in mid-step, `close` would wait for answers that never come
-        with suppress(EOFError, OSError):
-            venv.close()
-    for process in getattr(venv.unwrapped, "processes", ()):
-        process.kill()
-
-
 def _make_env(setup: EnvSetup, training: bool, render_mode: str | None) -> gym.Env:
-    process = multiprocessing.current_process()
-    if getattr(process, "_target", None) and process._target.__module__ == SubprocVecEnv.__module__:  # type: ignore[attr-defined]
-        # Ctrl-C reaches the whole process group, and the run still needs its envs in order to save.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     import_packages(setup.packages)
     register(setup.id)
     kwargs: dict[str, Any] = {"disable_env_checker": True, **setup.kwargs}
@@ -133,7 +83,14 @@ def _make_env(setup: EnvSetup, training: bool, render_mode: str | None) -> gym.E
         env = _ReportEarlyEnds(env, monitor)
     if isinstance(env.observation_space, spaces.Tuple):
         env = gym.wrappers.FlattenObservation(env)  # SB3 has no policy for tuples
-    return Recorder(env)
+    return _SeedEachReset(env) if is_panda(env) else env
+
+
+class _SeedEachReset(gym.Wrapper):
+    """panda-gym draws its goals from a generator of its own, which an unseeded reset seeds from the OS."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(seed=int(self.np_random.integers(2**31)) if seed is None else seed, options=options)
 
 
 class _ReportEarlyEnds(gym.Wrapper):

@@ -1,45 +1,63 @@
-"""A thin layer right above the simulators: it times them, reports finished episodes, and stops at a NaN."""
+"""Watching the simulators during a run: timing them, reporting finished episodes, and stopping at a NaN."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+
+from zoo.envs.vector import layer, replaced
+
+OnEpisode = Callable[[int, dict[str, Any]], None]
 
 
 class NotFiniteError(Exception):
-    """A NaN or an infinity. The message says where, such as "the reward of env 3"."""
+    """A NaN or an infinity in `what`, such as "reward". `rank` is that of the env, if it was in an env's step."""
+
+    def __init__(self, what: str, rank: int | None = None) -> None:
+        super().__init__(f"the {what}" if rank is None else f"the {what} of env {rank}")
+        self.what, self.rank = what, rank
 
 
-class VecFiniteCheck(VecEnvWrapper):
-    def __init__(self, venv: VecEnv) -> None:
-        super().__init__(venv)
+class VecFiniteCheck:
+    def __init__(self, venv: VecEnv, on_episode: OnEpisode) -> None:
+        self._reset, self._step_async, self._step_wait = venv.reset, venv.step_async, venv.step_wait
         self.seconds = 0.0  # spent in the simulators
-        self.on_episode: Callable[[int, dict[str, Any]], None] | None = None
+        self.on_episode = on_episode
         self._started = 0.0
 
     def reset(self) -> Any:
-        observations = self.venv.reset()
+        observations = self._reset()
         _check(observations, "observation")
         return observations
 
     def step_async(self, actions: np.ndarray) -> None:
         _check(actions, "action")
         self._started = time.perf_counter()
-        self.venv.step_async(actions)
+        self._step_async(actions)
 
     def step_wait(self) -> Any:
-        result = observations, rewards, dones, infos = self.venv.step_wait()
+        result = observations, rewards, dones, infos = self._step_wait()
         self.seconds += time.perf_counter() - self._started
         _check(observations, "observation")
         _check(rewards, "reward")
         for rank in dones.nonzero()[0].tolist():
             _check(infos[rank].get("terminal_observation", 0), "final observation", rank)
-            if self.on_episode and "episode" in infos[rank]:
+            if "episode" in infos[rank]:
                 self.on_episode(rank, infos[rank])
         return result
+
+
+@contextmanager
+def checked(venv: VecEnv, on_episode: OnEpisode) -> Iterator[VecFiniteCheck]:
+    """Check each step right above the simulators, or above the VecMonitor that reports their episodes."""
+    monitored = layer(venv, VecMonitor) or venv.unwrapped
+    check = VecFiniteCheck(monitored, on_episode)
+    with replaced(monitored, reset=check.reset, step_async=check.step_async, step_wait=check.step_wait):
+        yield check
 
 
 def _check(values: Any, what: str, rank: int | None = None) -> None:
@@ -52,4 +70,4 @@ def _check(values: Any, what: str, rank: int | None = None) -> None:
     if values.dtype.kind == "f" and not math.isfinite(np.vdot(values, values)):
         bad = np.argwhere(~np.isfinite(np.atleast_1d(values)))
         if len(bad):
-            raise NotFiniteError(f"the {what} of env {bad[0][0] if rank is None else rank}")
+            raise NotFiniteError(what, int(bad[0][0]) if rank is None else rank)

@@ -3,8 +3,10 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,46 @@ from zoo.errors import ZooError
 from zoo.files import write_text
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.yaml_files import dump_yaml
+from zoo.runs.layout import ARGS, BEST_MODEL, BUFFER, CONFIG, RESUME_FOLDER, STATISTICS
 
 LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Where each file of a run goes."""
+
+    path: Path
+    env: str  # as in file names
+
+    @property
+    def final(self) -> Path:
+        return self.path / f"{self.env}.zip"
+
+    @property
+    def best(self) -> Path:
+        return self.path / BEST_MODEL
+
+    @property
+    def buffer(self) -> Path:
+        return self.path / BUFFER
+
+    @property
+    def settings(self) -> Path:
+        return self.path / self.env
+
+    @property
+    def statistics(self) -> Path:
+        return self.settings / STATISTICS
+
+    def checkpoint(self, steps: int) -> Path:
+        return self.path / f"rl_model_{steps}_steps.zip"
+
+    def video(self, steps: int) -> Path:
+        return self.path / "videos" / f"{steps}_steps.gif"
+
+    def point(self, steps: int) -> Path:
+        return self.path / RESUME_FOLDER / f"{steps:012d}.zip"
 
 
 def env_name(env_id: str) -> str:
@@ -56,6 +96,16 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def clear(folder: Path, keep: Collection[str]) -> None:
+    """Empty a run's folder, bar the files in `keep`."""
+    with locked(folder):
+        for path in folder.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name not in (LOCK, *keep):
+                path.unlink()
+
+
 def write_companions(folder: Path, manifest: Manifest, arguments: Mapping[str, Any] | None = None) -> None:
     """Write config.yml and args.yml, which repeat the zip's manifest for RL Zoo's tools."""
     args = {
@@ -66,5 +116,5 @@ def write_companions(folder: Path, manifest: Manifest, arguments: Mapping[str, A
         "seed": manifest.seed,
         **(arguments or {}),
     }
-    write_text(folder / "config.yml", dump_yaml(serialize_recipe(manifest.recipe)))
-    write_text(folder / "args.yml", dump_yaml(args))
+    write_text(folder / CONFIG, dump_yaml(serialize_recipe(manifest.recipe)))
+    write_text(folder / ARGS, dump_yaml(args))

@@ -14,8 +14,8 @@ from zoo.recipes.parse import names_in, parse_recipe
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.values import Recipe
 from zoo.sweeps.jobs import Job
-from zoo.training.fresh import prepare_fresh
-from zoo.training.options import Options
+from zoo.training.options import Options, Request
+from zoo.training.prepare.fresh import prepare_fresh
 
 ONLY_AT_THE_END = 10**15  # an eval_freq that no run reaches
 
@@ -54,8 +54,9 @@ class Settings:
         """Build the agent once, to find mistakes before any worker starts. Return its whole recipe and env kwargs."""
         names = ("n_timesteps", "hyperparams", "conf_file", "preset", "env_kwargs", "gym_packages", "trust")
         options = Options(**{**self.options, "device": "cpu"})  # the workers may have a GPU that this machine lacks
+        request = Request(algorithm, env, seed=0, **{name: getattr(self, name) for name in names})
         with ExitStack() as stack:
-            run = prepare_fresh(stack, options, algorithm, env, seed=0, **{name: getattr(self, name) for name in names})
+            run = prepare_fresh(stack, request, options)
         return {
             "recipe": serialize_recipe(run.manifest.recipe),
             "env_kwargs": serialize_recipe(run.manifest.env_kwargs),

@@ -7,20 +7,22 @@ import torch
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from zoo.agents import buffers
 from zoo.agents.global_state import capture_generators, restore_generators
-from zoo.envs.build import layer
-from zoo.training.packing import Stored, loaded
+from zoo.envs.recorder import ask
+from zoo.envs.vector import layer
+from zoo.training.resume.packing import Stored, loaded
 from zoo.training.run import Run
 
 _LAST = ("_last_obs", "_last_original_obs", "_last_episode_starts")
 _NORMALIZE = ("returns", "old_obs", "old_reward")
 
 
-def capture_chance(model: BaseAlgorithm) -> dict[str, Any]:
+def capture_rng_state(model: BaseAlgorithm) -> dict[str, Any]:
     """Every generator, and the action noise. Starting `learn` disturbs these, so they are restored last."""
     return {
         "generators": capture_generators(),
@@ -29,10 +31,10 @@ def capture_chance(model: BaseAlgorithm) -> dict[str, Any]:
     }
 
 
-def restore_chance(model: BaseAlgorithm, chance: dict[str, Any]) -> None:
-    restore_generators(chance["generators"])
-    model.action_space.np_random.bit_generator.state = chance["action_space"]
-    for noise, previous in zip(_drifting_noises(model), chance["noise"], strict=False):
+def restore_rng_state(model: BaseAlgorithm, rng_state: dict[str, Any]) -> None:
+    restore_generators(rng_state["generators"])
+    model.action_space.np_random.bit_generator.state = rng_state["action_space"]
+    for noise, previous in zip(_drifting_noises(model), rng_state["noise"], strict=False):
         noise.noise_prev = previous
 
 
@@ -41,11 +43,27 @@ def _drifting_noises(model: BaseAlgorithm) -> list[OrnsteinUhlenbeckActionNoise]
     return [noise for noise in noises if isinstance(noise, OrnsteinUhlenbeckActionNoise)]
 
 
+def capture_callbacks(callbacks: list[BaseCallback]) -> list[dict[str, Any]]:
+    """A resume point keeps a callback's numbers, such as `n_calls`, and nothing else of it."""
+    return [_numbers(vars(callback)) for callback in callbacks]
+
+
+def restore_callbacks(callbacks: list[BaseCallback], saved: list[dict[str, Any]]) -> None:
+    for callback, numbers in zip(callbacks, saved, strict=False):
+        vars(callback).update(
+            {key: value for key, value in _numbers(numbers).items() if key in _numbers(vars(callback))}
+        )
+
+
+def _numbers(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if isinstance(value, int | float)}
+
+
 def capture_episodes(run: Run) -> dict[str, Any]:
     """The episodes in progress, or under `obstacle` the reason that they can't be rebuilt."""
     if obstacle := _obstacle(run):
         return {"obstacle": obstacle}
-    records = run.venv.env_method("episode_record")
+    records = ask(run.venv, "episode_record")
     if blocked := [record for record in records if "obstacle" in record]:
         return blocked[0]
     normalize = run.model.get_vec_normalize_env()
@@ -65,7 +83,7 @@ def restore_episodes(run: Run, episodes: dict[str, Any]) -> str | None:
     if obstacle := episodes.get("obstacle") or _obstacle(run):
         return str(obstacle)
     for rank, record in enumerate(episodes["records"]):
-        if not run.venv.env_method("replay_episode", record, indices=[rank])[0]:
+        if not ask(run.venv, "replay_episode", record, rank=rank)[0]:
             return f"replaying the open episode of {run.setup.id} gave another observation"
     run.venv.unwrapped._reset_seeds()  # they were for a first reset, and ARS resets for every candidate
     for name in _LAST:

@@ -10,9 +10,10 @@ from typing import Any
 from zoo.agents.save import save_model
 from zoo.errors import ZooError
 from zoo.files import atomic
+from zoo.runs.folder import RunFolder
 from zoo.runs.layout import resume_points
-from zoo.training import state
-from zoo.training.packing import pack, unpack
+from zoo.training.resume import state
+from zoo.training.resume.packing import pack, unpack
 from zoo.training.run import Run
 
 FORMAT = 1
@@ -23,26 +24,26 @@ class DamagedPointError(ZooError):
     """A resume point that can't be used."""
 
 
-def write_point(run: Run, folder: Path, books: dict[str, Any], keep: int = KEPT) -> Path:
+def write_point(run: Run, folder: RunFolder, log_offsets: dict[str, Any], keep: int = KEPT) -> Path:
     """Write a point, and only then delete those that retention no longer keeps."""
     buffer = getattr(run.model, "replay_buffer", None)
     tree = {
         "format": FORMAT,
         "run": {"id": run.id, "start_steps": run.start_steps, "options": run.options.lasting()},
-        "books": books,
-        "chance": state.capture_chance(run.model),
+        "books": log_offsets | {"callbacks": state.capture_callbacks(run.callbacks)},
+        "chance": state.capture_rng_state(run.model),
         "episodes": state.capture_episodes(run),
         "buffer": None if buffer is None else state.capture_buffer(buffer),
     }
-    path = folder / "resume" / f"{run.model.num_timesteps:012d}.zip"
-    for leftover in folder.glob("**/.partial-*"):  # of a save that was killed; we hold the run's lock
+    path = folder.point(run.model.num_timesteps)
+    for leftover in folder.path.glob("**/.partial-*"):  # of a save that was killed; we hold the run's lock
         leftover.unlink()
     with atomic(path) as partial:
         save_model(run.model, partial, run.manifest)
         pack(tree, partial)
     # A point from later than this one is left over from before a fallback.
-    earlier = [point for point in resume_points(folder) if point.name < path.name]
-    for point in set(resume_points(folder)) - {path, *earlier[: keep - 1]}:
+    earlier = [point for point in resume_points(folder.path) if point.name < path.name]
+    for point in set(resume_points(folder.path)) - {path, *earlier[: keep - 1]}:
         point.unlink()
     return path
 

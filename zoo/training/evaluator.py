@@ -8,28 +8,30 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.agents.global_state import own_randomness
-from zoo.envs.build import build_env, layer
+from zoo.envs.build import build_env
 from zoo.envs.statistics import statistics_of
+from zoo.envs.vector import layer
 from zoo.evaluation.scores import MAX_ENVS, Scores, score
 from zoo.evaluation.video import RenderError, prepare_drawing, record_video
-from zoo.files import atomic
 from zoo.notes import note
+from zoo.runs.folder import RunFolder
+from zoo.runs.writers import write_evaluations
 from zoo.training.run import Run
 
 _SEEDS = 2**31  # evaluations draw their seeds from here up, away from those that people and runs choose
 
 
-class Examiner:
+class PeriodicEvaluator:
     """Each evaluation is seeded from the run's seed and the step, so it has no state but its results."""
 
-    def __init__(self, run: Run, folder: Path, save: Callable[[Path], None], mark: dict[str, Any] | None) -> None:
+    def __init__(self, run: Run, folder: RunFolder, save: Callable[[Path], None]) -> None:
         self.run, self.folder, self.save = run, folder, save
         self.episodes = run.options.eval_episodes or 10
-        self.history = {int(step): Scores(*scores) for step, scores in (mark or {}).items()}
+        self.history = {int(step): Scores(*scores) for step, scores in run.log_offsets.get("evaluations", {}).items()}
         self._envs: dict[str | None, VecEnv] = {}
         self._can_draw = True
-        if mark is not None:
-            self._write()
+        if run.in_place:
+            write_evaluations(self.folder.path, self.records())
 
     @property
     def latest(self) -> dict[str, Any] | None:
@@ -41,15 +43,15 @@ class Examiner:
         scores = score(model, self._env(None), self.episodes, self._seed())
         summary = scores.summary()
         if all(summary["mean_reward"] >= np.mean(earlier.rewards) for earlier in self.history.values()):
-            self.save(self.folder / "best_model.zip")
+            self.save(self.folder.best)
         self.history[model.num_timesteps] = scores
-        self._write()
+        write_evaluations(self.folder.path, self.records())
         keys = ("mean_reward", "min_reward", "max_reward", "success_rate")
         values = {f"eval/{key}": summary[key] for key in keys if summary[key] is not None}
         return values | {"eval/mean_ep_length": summary["mean_length"]}
 
     def film(self) -> None:
-        path = self.folder / "videos" / f"{self.run.model.num_timesteps}_steps.gif"
+        path = self.folder.video(self.run.model.num_timesteps)
         try:
             if self._can_draw:
                 prepare_drawing(self.run.setup.id)
@@ -58,8 +60,8 @@ class Examiner:
             self._can_draw = False
             note(f"training goes on without videos. {error}")
 
-    def mark(self) -> dict[str, Any]:
-        return {str(step): [s.rewards, s.lengths, s.successes] for step, s in self.history.items()}
+    def records(self) -> dict[int, list[list[Any]]]:
+        return {step: [s.rewards, s.lengths, s.successes] for step, s in self.history.items()}
 
     def close(self) -> None:
         for venv in self._envs.values():
@@ -83,26 +85,3 @@ class Examiner:
         if frozen and trained and trained.norm_obs:
             frozen.obs_rms = trained.obs_rms
         return self._envs[render_mode]
-
-    def _write(self) -> None:
-        """evaluations.npz, as SB3's EvalCallback writes it."""
-        path = self.folder / "evaluations.npz"
-        if not self.history:
-            path.unlink(missing_ok=True)
-            return
-        scores = self.history.values()
-        columns: dict[str, list[Any]] = {
-            "results": [s.rewards for s in scores],
-            "ep_lengths": [s.lengths for s in scores],
-        }
-        if any(s.successes for s in scores):
-            columns["successes"] = [s.successes for s in scores]
-        arrays: dict[str, Any] = {name: _rectangle(rows) for name, rows in columns.items()}
-        with atomic(path) as partial:
-            np.savez(partial, timesteps=np.array(list(self.history)), **arrays)
-
-
-def _rectangle(rows: list[Any]) -> np.ndarray:
-    """Rows differ in length when a resume changes --eval-episodes; the short ones are padded with NaN."""
-    width = max(map(len, rows))
-    return np.array([row + [np.nan] * (width - len(row)) for row in rows])

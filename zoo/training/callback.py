@@ -12,14 +12,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from zoo.agents.save import save_model
 from zoo.envs.statistics import statistics_of, write_vecnormalize
 from zoo.files import atomic
-from zoo.runs.folder import env_name
-from zoo.training import state
-from zoo.training.callbacks import callback_counters
-from zoo.training.examiner import Examiner
+from zoo.runs.folder import RunFolder
+from zoo.training.evaluator import PeriodicEvaluator
 from zoo.training.guard import Guard
-from zoo.training.journal import Journal
-from zoo.training.points import KEPT, write_point
+from zoo.training.logger import RunLogger
 from zoo.training.progress import ProgressBar
+from zoo.training.resume import state
+from zoo.training.resume.points import KEPT, write_point
 from zoo.training.run import Run
 from zoo.training.signals import deferred_signals, leave_by
 
@@ -48,18 +47,15 @@ class _Every:
         return True
 
 
-class Conductor(BaseCallback):
+class RunCallback(BaseCallback):
     """Evaluates and saves on the step, and logs, guards and writes resume points between rollouts."""
 
-    def __init__(
-        self, run: Run, folder: Path, callbacks: list[BaseCallback], stack: ExitStack, on_point: OnPoint | None
-    ) -> None:
+    def __init__(self, run: Run, folder: RunFolder, stack: ExitStack, on_point: OnPoint | None) -> None:
         super().__init__()
         self.run, self.folder, self.model, self.on_point = run, folder, run.model, on_point
-        self.callbacks = callbacks
         self.signals = stack.enter_context(deferred_signals())
-        self.journal = stack.enter_context(closing(Journal(run, folder, run.books.get("journal"))))
-        self.examiner = stack.enter_context(closing(Examiner(run, folder, self.save, run.books.get("evaluations"))))
+        self.logs = RunLogger(run, folder.path, stack)
+        self.evaluator = stack.enter_context(closing(PeriodicEvaluator(run, folder, self.save)))
         self.guard = Guard(run.model)
         self.bar: ProgressBar | None = None
 
@@ -71,12 +67,11 @@ class Conductor(BaseCallback):
         self.rows = _Every(min(max(length // 200, 100), 10_000), steps)
         self.evaluation: dict[str, float] = {}  # it joins the row of its step, if the rollout ends there
         self.point_due = False
-        self.final = folder / f"{env_name(run.setup.id)}.zip"
         self.point_time = time.monotonic() + POINT_SECONDS
-        self.chance: dict[str, Any] | None = None  # to restore once `learn` is under way
+        self.rng_state: dict[str, Any] | None = None  # to restore once `learn` is under way
 
     def _on_training_start(self) -> None:
-        self.journal.start_clock()
+        self.logs.start_clock()
         self.bar = ProgressBar(self.model, self.run.start_steps, self.run.stop, self.run.options.progress)
 
     def _on_step(self) -> bool:
@@ -84,32 +79,32 @@ class Conductor(BaseCallback):
         if self.bar:
             self.bar.tick()
         if self.evaluation:
-            self.journal.write_evaluation(max(self.examiner.history), self.evaluation)
+            self.logs.write_evaluation(max(self.evaluator.history), self.evaluation)
             self.evaluation = {}
         if steps < self.run.stop and self.evaluations.passed(steps):  # the last one follows the last update
-            with self.journal.aside():
+            with self.logs.aside():
                 self.evaluate()
         if self.checkpoints.passed(steps):
-            with self.journal.aside():
-                self.save(self.folder / f"rl_model_{steps}_steps.zip")
+            with self.logs.aside():
+                self.save(self.folder.checkpoint(steps))
             self.point_due = True
         if self.videos.passed(steps):
-            with self.journal.aside():
-                self.examiner.film()
+            with self.logs.aside():
+                self.evaluator.film()
         return True
 
     def _on_rollout_start(self) -> None:
         if not isinstance(self.model, ARS):
             self.between_rollouts()
-        self.journal.begin_acting()
+        self.logs.begin_acting()
 
     def _on_rollout_end(self) -> None:
-        self.journal.end_acting()
+        self.logs.end_acting()
 
     def between_rollouts(self) -> None:
-        if self.chance is not None:
-            state.restore_chance(self.model, self.chance)
-            self.chance = None
+        if self.rng_state is not None:
+            state.restore_rng_state(self.model, self.rng_state)
+            self.rng_state = None
         if self.model.num_timesteps >= self.run.stop:
             raise StopError
         self.guard.check_update()
@@ -117,7 +112,7 @@ class Conductor(BaseCallback):
             self.write_row()
         if self.point_due or self.signals or time.monotonic() >= self.point_time:
             self.write_point()
-            self.final.unlink(missing_ok=True)  # left by a pause, and now behind the run
+            self.folder.final.unlink(missing_ok=True)  # left by a pause, and now behind the run
         if self.signals:
             leave_by(self.signals[0])
         self.draw_noise()  # SB3 drew this rollout's just before the point, so a resume would miss it
@@ -129,10 +124,10 @@ class Conductor(BaseCallback):
 
     def evaluate(self) -> None:
         self.guard.check_weights()
-        self.evaluation = self.examiner.evaluate()
+        self.evaluation = self.evaluator.evaluate()
 
     def write_row(self) -> None:
-        self.journal.write_row(self.evaluation)
+        self.logs.write_row(self.evaluation)
         self.evaluation = {}
 
     def save(self, path: Path) -> None:
@@ -142,12 +137,8 @@ class Conductor(BaseCallback):
     def write_point(self, keep: int = KEPT) -> None:
         began = time.monotonic()
         self.guard.check_weights()
-        books = {
-            "journal": self.journal.mark(),
-            "evaluations": self.examiner.mark(),
-            "callbacks": callback_counters(self.callbacks),
-        }
-        path = write_point(self.run, self.folder, books, keep)
+        offsets = {"journal": self.logs.offset(), "evaluations": self.evaluator.records()}
+        path = write_point(self.run, self.folder, offsets, keep)
         self.write_statistics()
         self.point_due = False
         self.point_time = began + max(POINT_SECONDS, (time.monotonic() - began) / POINT_SHARE)
@@ -156,17 +147,17 @@ class Conductor(BaseCallback):
 
     def write_statistics(self) -> None:
         if normalize := self.model.get_vec_normalize_env():
-            path = self.folder / env_name(self.run.setup.id) / "vecnormalize.pkl"
+            path = self.folder.statistics
             write_vecnormalize(statistics_of(normalize), normalize.observation_space, normalize.action_space, path)
 
     def finish(self) -> None:
         self.guard.check_update()
-        if self.evaluations.period and self.model.num_timesteps not in self.examiner.history:
+        if self.evaluations.period and self.model.num_timesteps not in self.evaluator.history:
             self.evaluate()
         self.write_row()
         self.write_statistics()
         if self.run.options.save_replay_buffer and hasattr(self.model, "save_replay_buffer"):
-            with atomic(self.folder / "replay_buffer.pkl") as partial, partial.open("wb") as file:
+            with atomic(self.folder.buffer) as partial, partial.open("wb") as file:
                 self.model.save_replay_buffer(file)
-        self.save(self.final)
+        self.save(self.folder.final)
         self.write_point(keep=1 if self.model.num_timesteps >= self.run.horizon else KEPT)

@@ -1,0 +1,1 @@
+"""From a recipe or a SOURCE to a live model."""

@@ -1,0 +1,1 @@
+"""What a resume point holds, and putting it back."""
