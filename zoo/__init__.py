@@ -5,6 +5,8 @@ The names in `__all__` and `zoo.train.train` are public. Each is imported on fir
 """
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from zoo.errors import ZooError
@@ -22,6 +24,14 @@ __version__ = "0.1.0"
 __all__ = ["ZooError", "evaluate", "inspect", "load", "migrate", "pull", "push", "resume"]
 
 _HOMES = {
+    "accelerate": "zoo.fast.engine",
+    "compare": "zoo.evaluation.compare",
+    "export": "zoo.export.export",
+    "finetune": "zoo.api",
+    "learn": "zoo.api",
+    "plot": "zoo.evaluation.plot",
+    "runs": "zoo.runs.overview",
+    "save": "zoo.agents.save",
     "evaluate": "zoo.evaluation.evaluate",
     "inspect": "zoo.sources.resolve",
     "load": "zoo.agents.agent",
@@ -30,6 +40,16 @@ _HOMES = {
     "push": "zoo.publishing.push",
     "resume": "zoo.api",
 }
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Importing the subpackage `zoo.runs` or `zoo.export` must not hide the function of that name."""
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 
 def __getattr__(name: str) -> Any:

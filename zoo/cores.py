@@ -1,6 +1,11 @@
-"""The processor cores that a run may use."""
+"""The processor cores that a run may use, and the child processes that it starts on them."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 
 
 def allowed_cores() -> set[int]:
@@ -11,3 +16,25 @@ def usable_cores(threads: int | None = None) -> int:
     """How many this process is allowed on, or fewer if `--num-threads` says so."""
     cores = len(allowed_cores())
     return min(threads, cores) if threads and threads > 0 else cores
+
+
+@contextmanager
+def safe_children() -> Iterator[None]:
+    """Processes started in the block take no module, library or program from the current folder, a stranger's maybe.
+
+    An empty or relative entry of a search path means that folder. Importing OpenCV leaves one in LD_LIBRARY_PATH.
+    """
+    before = {name: os.environ.get(name) for name in ("PYTHONSAFEPATH", *_SEARCH_PATHS)}
+    os.environ["PYTHONSAFEPATH"] = "1"
+    for name in _SEARCH_PATHS:
+        if (value := before[name]) is not None or name == "LD_LIBRARY_PATH":
+            folders = [folder for folder in (value or "").split(os.pathsep) if Path(folder).is_absolute()]
+            os.environ[name] = os.pathsep.join(folders) or os.devnull
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

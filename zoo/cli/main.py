@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from zoo import __version__
 from zoo.cli.output import results_only
+from zoo.cores import safe_children
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import recording, say
 
@@ -28,7 +29,7 @@ COMMANDS = (
     "sweep",
     "tune",
 )
-ALIASES = {"eval": ["enjoy"]}
+ALIASES = {"eval": ["enjoy"], "push": ["push_to_hub"], "pull": ["load_from_hub"]}
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.EROFS, errno.ENAMETOOLONG)
 
 
@@ -61,7 +62,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parse(sys.argv[1:] if argv is None else argv)
-        with results_only(), recording():
+        with results_only(), recording(), safe_children():
             args.command(args)
     except ZooError as error:
         say(f"error: {error}")

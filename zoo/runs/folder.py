@@ -1,9 +1,11 @@
 """A run's folder, laid out as RL Zoo's tools expect it."""
 
+import errno
 import itertools
 import os
 import re
 import shutil
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +21,13 @@ from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.yaml_files import dump_yaml
 from zoo.runs.layout import ARGS, BEST_MODEL, BUFFER, CONFIG, RESUME_FOLDER, STATISTICS
 
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
 LOCK = ".lock"
+STATUS = "status.json"
 
 
 @dataclass(frozen=True)
@@ -89,11 +97,24 @@ def is_writable(folder: Path) -> bool:
 def locked(folder: Path) -> Iterator[None]:
     """Hold the run's lock. The system releases it when the process dies, however it dies."""
     try:
-        lock = FileLock(folder / LOCK).acquire(timeout=0)
+        lock = FileLock(folder / LOCK).acquire(timeout=0.5)  # `is_locked` holds it for a moment
     except Timeout:
         raise ZooError(f"Another process is training {folder} now. Stop it, or wait until it ends.") from None
     with lock:
         yield
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a process is training the run now. No file is made or changed."""
+    try:
+        with (folder / LOCK).open("rb") as file:
+            if sys.platform == "win32":
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBRLCK, 1)
+            else:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno in (errno.EAGAIN, errno.EDEADLK) or (sys.platform == "win32" and error.errno == errno.EACCES)
+    return False
 
 
 def clear(folder: Path, keep: Collection[str]) -> None:
