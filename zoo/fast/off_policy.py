@@ -62,6 +62,10 @@ class OffPolicy(ABC):
     def after_step(self) -> None:
         self.model._on_step()
 
+    def update(self, plan: Plan) -> None:
+        """Run a gradient step's plan."""
+        plan()
+
     def attach(self) -> None:
         for optimizer in self.optimizers:
             optimizer.attach()
