@@ -6,12 +6,14 @@ Half of a stock step goes on finding joints and sites by name. Here they are fou
 import hashlib
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from zoo.envs.vector import replaced
 
 _TASKS = {f"gymnasium_robotics.envs.fetch.{task}" for task in ("reach", "push", "slide", "pick_and_place")}
 _REPLACED = ("_set_action", "_step_callback", "_get_obs")
@@ -80,25 +82,28 @@ def _source_digest(env: Any) -> str | None:
     return hashlib.sha256("".join(sources).encode()).hexdigest()[:16]
 
 
+def _shortcuts(env: Any) -> dict[str, Any]:
+    """The methods to replace: none, unless `env` is a stock Fetch env that runs the code which we checked."""
+    if type(env).__module__ not in _TASKS or not hasattr(env, "_mujoco") or not vars(env).keys().isdisjoint(_BYPASSED):
+        return {}
+    if _source_digest(env) not in _CHECKED_SOURCES:
+        return {}
+    shortcuts = _Shortcuts(env)
+    return {name: getattr(shortcuts, name) for name in _REPLACED}
+
+
 def speed_up_fetch(env: gym.Env) -> bool:
     """Give a stock Fetch env the shortcuts, and tell whether it got them. Any other env stays as it is."""
-    fetch: Any = env.unwrapped
-    if type(fetch).__module__ not in _TASKS or not hasattr(fetch, "_mujoco"):
-        return False
-    if not vars(fetch).keys().isdisjoint(_BYPASSED) or _source_digest(fetch) not in _CHECKED_SOURCES:
-        return False
-    shortcuts = _Shortcuts(fetch)
-    vars(fetch).update({name: getattr(shortcuts, name) for name in _REPLACED})
-    return True
+    methods = _shortcuts(env.unwrapped)
+    vars(env.unwrapped).update(methods)
+    return bool(methods)
 
 
 @contextmanager
 def faster_fetch(venv: VecEnv) -> Iterator[None]:
     """Inside the block, the stock Fetch envs that `venv` steps in this process have the shortcuts."""
-    changed = [env.unwrapped for env in vars(venv.unwrapped).get("envs", ()) if speed_up_fetch(env)]
-    try:
+    with ExitStack() as stack:
+        if isinstance(venv.unwrapped, DummyVecEnv):
+            for env in venv.unwrapped.envs:
+                stack.enter_context(replaced(env.unwrapped, **_shortcuts(env.unwrapped)))
         yield
-    finally:
-        for env in changed:
-            for name in _REPLACED:
-                vars(env).pop(name, None)
