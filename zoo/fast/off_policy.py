@@ -1,22 +1,32 @@
 """What the off-policy algorithms share: the loop that steps the envs, and the frame of an update."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from zoo.agents.off_policy import OffPolicyOptions
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import Features, apply
 from zoo.fast.native.plan import Plan, WorkerThread, aligned
 from zoo.fast.normalization import Normalizer, stepper
 from zoo.fast.parameters import Adam, Parameters, Target
-from zoo.fast.replay import Transitions, transitions_for
+from zoo.fast.replay import Transitions, add_quickly, transitions_for
+
+
+def _quiet_until(callback: BaseCallback) -> Callable[[], float] | None:
+    """For a callback that runs none of the user's code, the function that tells when it next needs a step."""
+    if type(callback) is ConvertCallback and callback.callback is None:  # what SB3 makes of no callback
+        return lambda: math.inf
+    return getattr(callback, "quiet_until", None)
 
 
 class OffPolicy(ABC):
@@ -34,6 +44,12 @@ class OffPolicy(ABC):
         self.outputs = np.zeros((model.n_envs, spaces.flatdim(model.action_space)), np.float32)
         self._env: VecEnv | None = None
         self._statistics: Normalizer | None = None
+        self._callback: BaseCallback | None = None
+        self._checked = False  # whether an update has looked the model over since that callback came
+        self.undisturbed = False  # from a rollout's start to its update: no user's code can have changed the model
+        self._updates_left = 0  # before the last of them, `_actions` wait for the envs
+        self._actions = self.outputs
+        self._stepped: Any = None
         self.adopt()
         self._act = Plan(Batch(model.n_envs).stage(self.record_acting))
 
@@ -54,7 +70,8 @@ class OffPolicy(ABC):
 
     def explore(self) -> np.ndarray:
         """An action for each env, as the buffer stores it, before any action noise."""
-        self.acting.attach()
+        if not self.undisturbed:
+            self.acting.attach()
         self.features.write(self.observations, self.model._last_obs)
         self._act()
         return self.outputs
@@ -63,8 +80,24 @@ class OffPolicy(ABC):
         self.model._on_step()
 
     def update(self, plan: Plan) -> None:
-        """Run a gradient step's plan."""
-        plan()
+        """Run a gradient step's plan. With `overlap`, the envs step beside the last one."""
+        self._updates_left -= 1
+        if self._updates_left:
+            plan()
+        else:
+            plan.alongside(self._take_step)
+
+    def _take_step(self) -> None:
+        self._stepped = self._step_env(self._actions)
+
+    def _step_and_train(self, actions: np.ndarray, updates: int) -> Any:
+        """Give what the updates and then a step would give. Only native code runs beside the step, so none can race."""
+        self._actions, self._updates_left, self._stepped = actions, updates, None
+        try:
+            self.model.train(gradient_steps=updates, batch_size=self.model.batch_size)
+        finally:
+            self._updates_left = 0
+        return self._stepped or self._step_env(actions)  # a changed model may have been trained by other code
 
     def attach(self) -> None:
         for optimizer in self.optimizers:
@@ -82,21 +115,27 @@ class OffPolicy(ABC):
         return self._statistics
 
     def begin_training(self, batch_size: int) -> None:
-        self.attach()
-        if not (hasattr(self, "batch") and self.transitions.size == batch_size and self.transitions.prepare()):
-            self.transitions = transitions_for(self.model, self.features, batch_size, self._current_statistics())
-            self.transitions.prepare()
+        model, same = self.model, self.undisturbed
+        self.undisturbed, self._checked = False, True
+        if not same:
+            self.attach()
+        self.tau[0] = model.tau
+        if not (hasattr(self, "batch") and self.transitions.size == batch_size and (same or self.transitions.fits())):
+            self.transitions = transitions_for(model, self.features, batch_size, self._current_statistics())
             lanes = lanes_for(batch_size, sum(optimizer.parameters.size for optimizer in self.optimizers))
             self.batch = Batch(batch_size, lanes, n_tallies=4)
             self.plan_updates()
-        self.model._update_learning_rate([optimizer.optimizer for optimizer in self.optimizers])
-        for optimizer in self.optimizers:
-            optimizer.configure()
+        self.transitions.prepare()
+        rates = [optimizer.optimizer.param_groups[0]["lr"] for optimizer in self.optimizers]
+        model._update_learning_rate([optimizer.optimizer for optimizer in self.optimizers])
+        for optimizer, rate in zip(self.optimizers, rates, strict=True):
+            if not same or optimizer.optimizer.param_groups[0]["lr"] != rate:
+                optimizer.configure()
 
     def _sample_action(self, learning_starts: int, noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray]:
         """Actions for the envs, and as the buffer stores them."""
         model, space = self.model, self.model.action_space
-        if model.num_timesteps < learning_starts:
+        if model.num_timesteps < learning_starts and not (model.use_sde and model.use_sde_at_warmup):
             return model._sample_action(learning_starts, noise, model.n_envs)
         actions = self.explore()
         if not isinstance(space, spaces.Box):
@@ -104,22 +143,22 @@ class OffPolicy(ABC):
         scaled = actions.reshape(-1, *space.shape).astype(np.promote_types(space.dtype, np.float32))
         if noise is not None:
             scaled = np.minimum(np.maximum(scaled + noise(), -1), 1)
-        return model.policy.unscale_action(scaled), scaled
+        actions = model.policy.unscale_action(scaled)
+        return model.with_random_actions(actions, scaled) if isinstance(model, OffPolicyOptions) else (actions, scaled)
 
     def _store(
         self, buffer: Any, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: Any, infos: Any
     ) -> None:
-        """`_store_transition`, without its deep copies unless an episode has ended."""
+        """`_store_transition` for a step that ended no episode, without its deep copies."""
         model, normalized = self.model, self.model._vec_normalize_env
-        if dones.any():
-            model._store_transition(buffer, actions, new_obs, rewards, dones, infos)
-        elif normalized is None:
-            model._last_original_obs = model._last_obs
-            buffer.add(model._last_obs, apply(np.copy, new_obs), actions, rewards, dones, infos)
+        if normalized is None:
+            before = model._last_original_obs = model._last_obs
+            after = new_obs
         else:
-            raw = apply(np.copy, normalized.old_obs)
-            buffer.add(model._last_original_obs, raw, actions, normalized.get_original_reward(), dones, infos)
-            model._last_original_obs = raw
+            before, after, rewards = model._last_original_obs, apply(np.copy, normalized.old_obs), normalized.old_reward
+            model._last_original_obs = after
+        if not add_quickly(buffer, before, after, actions, rewards, infos):
+            buffer.add(before, apply(np.copy, after), actions, rewards.copy(), dones, infos)
         model._last_obs = new_obs
 
     def collect_rollouts(
@@ -132,52 +171,66 @@ class OffPolicy(ABC):
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
-        model, steps, episodes = self.model, 0, 0
-        assert train_freq.frequency > 0, "Should at least collect one step or episode."
-        assert env.num_envs == 1 or train_freq.unit.value == "step", "Episodic training needs a single env."
-        if env is not self._env:
+        model, n_envs, steps, episodes = self.model, env.num_envs, 0, 0
+        if callback is not self._callback or env is not self._env:
+            assert train_freq.frequency > 0, "Should at least collect one step or episode."
+            assert n_envs == 1 or train_freq.unit.value == "step", "Episodic training needs a single env."
             self._env, self._step_env = env, stepper(env, self._current_statistics())
+            self._callback, self._quiet_until, self._checked = callback, _quiet_until(callback), False
+        self.undisturbed = False
+        if model.use_sde:
+            model.actor.reset_noise(n_envs)
         callback.on_rollout_start()
+        self.undisturbed = self._checked and self._quiet_until is not None
         while should_collect_more_steps(train_freq, steps, episodes):
+            if model.use_sde and model.sde_sample_freq > 0 and steps % model.sde_sample_freq == 0:
+                model.actor.reset_noise(n_envs)
             actions, buffer_actions = self._sample_action(learning_starts, action_noise)
-            new_obs, rewards, dones, infos = self._step_env(actions)
-            model.num_timesteps += env.num_envs
+            if isinstance(model, OffPolicyOptions) and (updates := model.overlapped_updates()):
+                new_obs, rewards, dones, infos = self._step_and_train(actions, updates)
+            else:
+                new_obs, rewards, dones, infos = self._step_env(actions)
+            model.num_timesteps += n_envs
             steps += 1
 
-            callback.update_locals(  # what SB3's loop shows to callbacks
-                {
-                    "self": model,
-                    "env": env,
-                    "callback": callback,
-                    "train_freq": train_freq,
-                    "replay_buffer": replay_buffer,
-                    "action_noise": action_noise,
-                    "learning_starts": learning_starts,
-                    "log_interval": log_interval,
-                    "continue_training": True,
-                    "num_collected_steps": steps,
-                    "num_collected_episodes": episodes,
-                    "actions": actions,
-                    "buffer_actions": buffer_actions,
-                    "new_obs": new_obs,
-                    "rewards": rewards,
-                    "dones": dones,
-                    "infos": infos,
-                }
-            )
-            if not callback.on_step():
-                return RolloutReturn(steps * env.num_envs, episodes, continue_training=False)
+            if self._quiet_until is None or model.num_timesteps >= self._quiet_until():
+                callback.update_locals(  # what SB3's loop shows to callbacks
+                    {
+                        "self": model,
+                        "env": env,
+                        "callback": callback,
+                        "train_freq": train_freq,
+                        "replay_buffer": replay_buffer,
+                        "action_noise": action_noise,
+                        "learning_starts": learning_starts,
+                        "log_interval": log_interval,
+                        "continue_training": True,
+                        "num_collected_steps": steps,
+                        "num_collected_episodes": episodes,
+                        "actions": actions,
+                        "buffer_actions": buffer_actions,
+                        "new_obs": new_obs,
+                        "rewards": rewards,
+                        "dones": dones,
+                        "infos": infos,
+                    }
+                )
+                if not callback.on_step():
+                    self.undisturbed = False
+                    return RolloutReturn(steps * n_envs, episodes, continue_training=False)
 
             model._update_info_buffer(infos, dones)
-            self._store(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            ended = dones.nonzero()[0].tolist()
+            store = model._store_transition if ended else self._store
+            store(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
             self.after_step()
-            for index in dones.nonzero()[0].tolist():
+            for index in ended:
                 episodes += 1
                 model._episode_num += 1
                 if action_noise is not None:
-                    action_noise.reset(**({"indices": [index]} if env.num_envs > 1 else {}))
+                    action_noise.reset(**({"indices": [index]} if n_envs > 1 else {}))
                 if log_interval is not None and model._episode_num % log_interval == 0:
                     model.dump_logs()
         callback.on_rollout_end()
-        return RolloutReturn(steps * env.num_envs, episodes, continue_training=True)
+        return RolloutReturn(steps * n_envs, episodes, continue_training=True)

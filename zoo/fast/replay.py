@@ -10,6 +10,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from zoo.agents.off_policy import OffPolicyOptions
 from zoo.fast.features import Features, apply
 from zoo.fast.kernels import replay as kernels
 from zoo.fast.kernels.rollouts import normalize
@@ -17,6 +18,8 @@ from zoo.fast.native.plan import Lane, Plan
 from zoo.fast.normalization import Normalizer, empty_moments
 
 _TAKE = {"float32": kernels.take_float32, "float64": kernels.take_float64, "int64": kernels.take_int64}
+_BYPASSED = frozenset({"add", "sample", "_get_samples", "_get_real_samples", "_get_virtual_samples", "_sample_goals"})
+_SOURCES = ("actions", "rewards", "dones", "timeouts", "ep_start", "ep_length", "her_ratio", "goal_selection_strategy")
 
 
 def _generator() -> np.random.BitGenerator:
@@ -40,15 +43,48 @@ def _draw(lane: Lane, bounds: np.ndarray) -> np.ndarray:
     return draws
 
 
+def _sampler(model: Any) -> Any:
+    return model.sampler() if isinstance(model, OffPolicyOptions) else model.replay_buffer
+
+
+def _is_stock(buffer: Any) -> bool:
+    return type(buffer) in _COMPILED and not buffer.optimize_memory_usage and vars(buffer).keys().isdisjoint(_BYPASSED)
+
+
 def _sources(model: Any) -> list[Any]:
-    """What a minibatch's plans hold the addresses of."""
+    """What a minibatch's plans were recorded from."""
     buffer = model.replay_buffer
-    arrays = [part for value in vars(buffer).values() for part in _parts(value).values() if type(part) is np.ndarray]
-    return [buffer, model._vec_normalize_env, _generator(), *arrays]
+    arrays = [*_parts(buffer.observations).values(), *_parts(buffer.next_observations).values()]
+    settings = [_sampler(model), _is_stock(buffer), model._vec_normalize_env, _generator()]
+    return [*settings, *arrays, *map(vars(buffer).get, _SOURCES)]
+
+
+def add_quickly(buffer: Any, before: Any, after: Any, actions: np.ndarray, rewards: np.ndarray, infos: Any) -> bool:
+    """Do a stock buffer's `add` for a step that ended no episode. Return False where that takes `add` itself."""
+    if not _is_stock(buffer):
+        return False
+    kind, row = type(buffer), buffer.pos
+    if kind is HerReplayBuffer:
+        if buffer.copy_info_dict or any(buffer.ep_length[row].tolist()):  # an old episode is to be forgotten
+            return False
+        buffer.ep_start[row] = buffer._current_ep_start
+    if kind is ReplayBuffer:
+        shape = buffer.observations.shape[1:]
+        buffer.observations[row], buffer.next_observations[row] = before.reshape(shape), after.reshape(shape)
+    else:
+        for key, table in buffer.observations.items():
+            shape = table.shape[1:]
+            table[row], buffer.next_observations[key][row] = before[key].reshape(shape), after[key].reshape(shape)
+    buffer.actions[row], buffer.rewards[row], buffer.dones[row] = actions.reshape(len(rewards), -1), rewards, 0
+    if buffer.handle_timeout_termination:
+        buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
+    buffer.pos = (row + 1) % buffer.buffer_size
+    buffer.full = buffer.full or not buffer.pos
+    return True
 
 
 class Transitions:
-    """A minibatch's tables, filled by the buffer's own `sample`. `discounts` is zero at a terminal state."""
+    """A minibatch's tables, filled by a `sample` in Python. `discounts` is zero at a terminal state."""
 
     def __init__(self, model: Any, features: Features, size: int) -> None:
         self._model, self._buffer, self._features, self.size = model, model.replay_buffer, features, size
@@ -56,12 +92,15 @@ class Transitions:
         self.actions = np.zeros((size, self._buffer.action_dim), np.float32)
         self.rewards, self.discounts = np.zeros((2, size), np.float32)
 
-    def prepare(self) -> bool:
-        """Catch up with the model before some calls to `sample`. Return False if it needs new `Transitions`."""
+    def fits(self) -> bool:
+        """Whether the model still has what these read from. If not, it needs new `Transitions`."""
         return self._model.replay_buffer is self._buffer
 
+    def prepare(self) -> None:
+        """Catch up with the model before some calls to `sample`."""
+
     def sample(self) -> None:
-        batch = self._buffer.sample(self.size, env=self._model._vec_normalize_env)
+        batch = _sampler(self._model).sample(self.size, env=self._model._vec_normalize_env)
         self._features.write(self.observations, apply(lambda tensor: tensor.numpy(), batch.observations))
         self._features.write(self.next_observations, apply(lambda tensor: tensor.numpy(), batch.next_observations))
         self.actions[:], self.rewards[:] = batch.actions.numpy(), batch.rewards.numpy()[:, 0]
@@ -112,14 +151,14 @@ class _Uniform(Transitions):
     def _count_candidates(self) -> int:
         return self._buffer.size()
 
-    def prepare(self) -> bool:
-        if list(map(id, _sources(self._model))) != list(map(id, self._sources)):
-            return False
+    def fits(self) -> bool:
+        return super().fits() and list(map(id, _sources(self._model))) == list(map(id, self._sources))
+
+    def prepare(self) -> None:
         if self._statistics:
             self._statistics.read()
         self._gamma[0] = self._model.gamma
         self._bounds.fill(self._count_candidates())
-        return True
 
     def sample(self) -> None:
         if not self._bounds[0]:
@@ -174,16 +213,18 @@ class _Hindsight(_Uniform):
         self._normalize()
 
 
+_COMPILED: dict[type, type[_Uniform]] = {
+    ReplayBuffer: _Uniform,
+    DictReplayBuffer: _Uniform,
+    HerReplayBuffer: _Hindsight,
+}
+
+
 def transitions_for(model: Any, features: Features, size: int, statistics: Normalizer | None) -> Transitions:
     """Compiled sampling where the buffer is a stock one of plain vectors."""
     buffer, space = model.replay_buffer, model.observation_space
-    kinds: dict[type, type[_Uniform]] = {
-        ReplayBuffer: _Uniform,
-        DictReplayBuffer: _Uniform,
-        HerReplayBuffer: _Hindsight,
-    }
-    kind = kinds.get(type(buffer))
-    if kind and not buffer.optimize_memory_usage and type(model._vec_normalize_env) in (VecNormalize, type(None)):
+    kind = _COMPILED.get(type(_sampler(model)))
+    if kind and _is_stock(buffer) and type(model._vec_normalize_env) in (VecNormalize, type(None)):
         tables = [*_parts(buffer.observations).values(), *_parts(buffer.next_observations).values(), buffer.actions]
         suits = all(isinstance(part, spaces.Box) for part in _parts(getattr(space, "spaces", space)).values())
         same_order = statistics is None or statistics.features.columns == features.columns

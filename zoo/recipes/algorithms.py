@@ -6,6 +6,7 @@ from zoo.errors import ZooError, did_you_mean
 
 _ANY = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 _PPO_OPTIONS = ("adaptive_kl", "normalize_value", "reward_scale", "shared_trunk", "smooth_clamp", "variance_scaling")
+_OFF_POLICY_OPTIONS = ("motion_bonus", "overlap", "random_actions", "still_episodes", "still_goals")
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,19 @@ class Algorithm:
         return self.path.rpartition(".")[2]
 
 
+def _actor_critic(name: str, library: str) -> Algorithm:
+    """An off-policy one, for continuous actions."""
+    stock, ours = (f"{module}.{name.upper()}" for module in (library, "zoo.agents.off_policy"))
+    return Algorithm(name, stock, ("Box",), off_policy=True, options=_OFF_POLICY_OPTIONS, extended_path=ours)
+
+
 ALGORITHMS = {
     algorithm.name: algorithm
     for algorithm in (
         Algorithm("a2c", "stable_baselines3.A2C", _ANY),
         Algorithm("ars", "sb3_contrib.ARS", ("Box", "Discrete")),
         Algorithm("crossq", "sb3_contrib.CrossQ", ("Box",), off_policy=True),
-        Algorithm("ddpg", "stable_baselines3.DDPG", ("Box",), off_policy=True),
+        _actor_critic("ddpg", "stable_baselines3"),
         Algorithm("dqn", "stable_baselines3.DQN", ("Discrete",), off_policy=True),
         Algorithm(
             "dsac",
@@ -50,9 +57,9 @@ ALGORITHMS = {
         Algorithm("ppo_lstm", "sb3_contrib.RecurrentPPO", _ANY, recurrent=True),
         Algorithm("ppo_mask", "sb3_contrib.MaskablePPO", _ANY[1:], masked=True),
         Algorithm("qrdqn", "sb3_contrib.QRDQN", ("Discrete",), off_policy=True),
-        Algorithm("sac", "stable_baselines3.SAC", ("Box",), off_policy=True),
-        Algorithm("td3", "stable_baselines3.TD3", ("Box",), off_policy=True),
-        Algorithm("tqc", "sb3_contrib.TQC", ("Box",), off_policy=True),
+        _actor_critic("sac", "stable_baselines3"),
+        _actor_critic("td3", "stable_baselines3"),
+        _actor_critic("tqc", "sb3_contrib"),
         Algorithm("trpo", "sb3_contrib.TRPO", _ANY),
         Algorithm(
             "vpg",

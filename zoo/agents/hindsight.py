@@ -1,0 +1,85 @@
+"""Minibatches for goal envs in which the achieved goal seldom moves, such as a block that an arm has yet to find.
+
+Where nothing moved, every goal that HER relabels is reached from the start, and the agent learns to keep away.
+"""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+STILL = 1e-3  # an achieved goal has moved if one of its numbers changed by more: a millimetre, in the robot tasks
+
+
+def _moved(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    return (np.abs(after.astype(float) - before) > STILL).reshape(len(before), -1).any(axis=1)
+
+
+def _take(table: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """A cell is a transition's place in the buffer: row * n_envs + env."""
+    return table.reshape(-1, *table.shape[2:]).take(cells, axis=0)
+
+
+@dataclass(frozen=True)
+class MotionSampler:
+    """Stands in for a HER buffer's `sample`. It keeps no state, so a resume needs nothing but the buffer."""
+
+    buffer: HerReplayBuffer
+    still_episodes: float
+    still_goals: float
+    motion_bonus: float
+
+    def _draw_cells(self, size: int) -> np.ndarray:
+        """Transitions of finished episodes, by rejection sampling."""
+        buffer, found = self.buffer, np.zeros(0, np.int64)
+        while len(found) < size:
+            cells = np.random.randint(max(buffer.size(), 1) * buffer.n_envs, size=4 * size)
+            cells = cells[_take(buffer.ep_length, cells) > 0]
+            if not len(cells):
+                if not buffer.ep_length.any():
+                    buffer.sample(size)  # raises SB3's own error, with its advice
+                continue
+            starts, envs = _take(buffer.ep_start, cells), cells % buffer.n_envs
+            ends = (starts + _take(buffer.ep_length, cells) - 1) % buffer.buffer_size
+            first = _take(buffer.observations["achieved_goal"], starts * buffer.n_envs + envs)
+            last = _take(buffer.next_observations["achieved_goal"], ends * buffer.n_envs + envs)
+            found = np.append(found, cells[_moved(first, last) | (np.random.rand(len(cells)) < self.still_episodes)])
+        return found[:size]
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:
+        buffer, cells = self.buffer, self._draw_cells(batch_size)
+        before, after = (
+            {key: _take(table, cells) for key, table in tables.items()}
+            for tables in (buffer.observations, buffer.next_observations)
+        )
+        rewards = _take(buffer.rewards, cells)
+
+        if n := int(buffer.her_ratio * batch_size):
+            goals = buffer._sample_goals(*np.divmod(cells[:n], buffer.n_envs))
+            chosen = np.flatnonzero(_moved(before["achieved_goal"][:n], goals) | (np.random.rand(n) < self.still_goals))
+            before["desired_goal"][chosen] = after["desired_goal"][chosen] = goals[chosen]
+            if len(chosen):
+                rewards[chosen] = self._rewards(after["achieved_goal"][chosen], goals[chosen], cells[chosen])
+        rewards[(rewards < 0) & _moved(before["achieved_goal"], after["achieved_goal"])] *= 1 - self.motion_bonus
+
+        observations, next_observations = (
+            {key: buffer.to_torch(part) for key, part in buffer._normalize_obs(parts, env).items()}  # type: ignore[union-attr]
+            for parts in (before, after)
+        )
+        dones = _take(buffer.dones, cells) * (1 - _take(buffer.timeouts, cells))
+        return DictReplayBufferSamples(
+            observations=observations,
+            actions=buffer.to_torch(_take(buffer.actions, cells)),
+            next_observations=next_observations,
+            dones=buffer.to_torch(dones[:, None]),
+            rewards=buffer.to_torch(buffer._normalize_reward(rewards[:, None], env)),
+        )
+
+    def _rewards(self, achieved: np.ndarray, desired: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        buffer = self.buffer
+        assert buffer.env is not None
+        infos = copy.deepcopy(_take(buffer.infos, cells)) if buffer.copy_info_dict else [{} for _ in cells]
+        return np.ravel(buffer.env.env_method("compute_reward", achieved, desired, infos, indices=[0])[0])
