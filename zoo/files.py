@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,6 +26,26 @@ def refuse_overwrite(path: Path, force: bool) -> None:
         raise ZooError(f"{path} already exists. Choose another name, or pass --force to replace it.")
 
 
+def leads_outside(path: Path, folder: Path) -> bool:
+    """Whether links take `path` out of `folder`. The Hub's cache and git-annex are made of links, and are exempt."""
+    root, target = (Path(os.path.realpath(each)) for each in (folder, path))
+    stores = [above.parent / "blobs" for above in root.parents if above.name == "snapshots"]
+    stores += [store.parent.parent / "blobs" for store in stores]  # one for all repos
+    stores += [above / ".git" / "annex" / "objects" for above in (root, *root.parents)]
+    return not any(target.is_relative_to(place) for place in (root, *stores))
+
+
+def refuse_links(folder: Path, paths: Iterable[Path] | None = None) -> None:
+    """Stop if writing to `paths`, or else to anything in `folder`, would follow a link out of that folder."""
+    root = os.path.realpath(folder)
+    for path in filter(Path.is_symlink, folder.rglob("*")) if paths is None else paths:
+        if not Path(target := os.path.realpath(path)).is_relative_to(root):
+            raise ZooError(
+                f"{path} leads out of {folder} by a link, to {target}, and nothing is written there. "
+                "Remove the link, or put a copy in its place."
+            )
+
+
 def sync(path: Path) -> None:
     """Flush a file, or a folder's entries, to the disk."""
     if os.name == "nt" and path.is_dir():  # Windows can't open a folder
@@ -38,11 +58,15 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, within: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path beside `path`, then sync what was written there and rename it into place.
 
     The block may make a file or a folder. If it fails, `path` stays as it was and nothing is left behind.
+    A link at `path` is replaced, not followed. In a folder from elsewhere, pass that folder as `within`, so that
+    no link to another folder is followed either.
     """
+    if within is not None:
+        refuse_links(within, [path.parent])
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix}")
     try:

@@ -45,6 +45,7 @@ def load_model(
     device: str = "auto",
     overrides: Recipe | None = None,
     for_training: bool = False,
+    model_class: type | None = None,
 ) -> BaseAlgorithm:
     """Build the model and load its weights strictly. No random generator is seeded or advanced."""
     overrides = overrides or {}
@@ -54,7 +55,7 @@ def load_model(
     for change in checkpoint.changes:
         note(change)
     with _building(checkpoint), torch.random.fork_rng(devices=[]):
-        model_class = algorithm_class(loadable_algorithm(checkpoint), arguments)
+        model_class = model_class or algorithm_class(loadable_algorithm(checkpoint), arguments)
         real = instantiate(arguments | dict.fromkeys(missing, 1.0), checkpoint.trust)
         # Old releases took batch sizes that today's PPO refuses when it is built, but not when it is loaded.
         odd = {"batch_size": real.pop("batch_size")} if real.get("batch_size", 2) in (None, 1) else {}

@@ -29,13 +29,28 @@ def migrate(
     trust: Collection[str] = (),
     force: bool = False,
     load_best: bool = False,
+    statistics: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Write `source` as a zip that stock SB3 loads, with its statistics beside it. Return what was done."""
+    """Write `source` as a zip that stock SB3 loads, with its statistics beside it. Return what was done.
+
+    :param source: a zip, a run folder, a Hub repo or `zoo:ALGO/ENV`
+    :param out: the zip to write
+    :param hyperparams: values to change or supply, spelt as in a recipe
+    :param env: the env id to record, for a source that has none
+    :param trust: the dotted names outside the allow-list that may be imported
+    :param force: replace `out` and its statistics if they exist
+    :param load_best: take a run's best model instead of its last
+    :param statistics: the VecNormalize file to use, where several could be the agent's
+    """
+    if not isinstance(out, str | os.PathLike) or not Path(out).name:
+        raise ZooError(f"{out!r} is not the name of a zip to write. Give one, such as new.zip.")
+    if not isinstance(hyperparams, Mapping | None) or not isinstance(env, str | None):
+        raise ZooError("hyperparams takes a dict, such as {'gamma': 0.9}, and env an id, such as 'CartPole-v1'.")
     out = Path(out).expanduser()
     if out.suffix.lower() != ".zip" and not out.is_dir():
         out = out.with_name(f"{out.name}.zip")
     with recording() as notes:
-        checkpoint = resolve(source, load_best=load_best).read(Trust.of(trust))
+        checkpoint = resolve(source, load_best=load_best, statistics=statistics).read(Trust.of(trust))
         overrides = parse_recipe(hyperparams or {}, "--hyperparams")
         beside = out.with_name(f"{out.stem}_vecnormalize.pkl") if checkpoint.statistics else None
         for target in filter(None, (out, beside)):
@@ -81,7 +96,7 @@ def rewrite(
     with recording() as notes, atomic(out) as partial:
         model = load_model(checkpoint, device="cpu", overrides=overrides)
         if checkpoint.lacks_statistics:
-            note("it was trained with VecNormalize, but its vecnormalize.pkl is missing")
+            note("it was trained with VecNormalize, but its statistics are missing; --statistics FILE names them")
         for key, value in overrides.items():
             note(f"{key} is now {value}")
         old = checkpoint.manifest or Manifest(algorithm.name)

@@ -1,16 +1,34 @@
 """The files beside a checkpoint, and the manifest that they add up to when the zip has none."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 from zoo.checkpoint.formats.damage import reading, refuse_placeholder
-from zoo.checkpoint.formats.inert import is_number
+from zoo.checkpoint.formats.inert import Unknown, is_number
 from zoo.checkpoint.manifest import Manifest
+from zoo.checkpoint.upgrades.attributes import SCHEDULES
 from zoo.errors import ZooError
 from zoo.recipes.parse import RUN_KEYS, parse_recipe, parse_value
-from zoo.recipes.values import Linear, Recipe
+from zoo.recipes.values import Linear, Name, Recipe
 from zoo.recipes.yaml_files import read_yaml
+
+_DEFAULTED = ("learning_rate", "clip_range")
+_DEFAULT_BUFFER_SIZE = 1_000_000
+
+
+class Claim(IntEnum):
+    """What the name and place of a pickle say about whether it belongs to a checkpoint."""
+
+    OTHERS = 0  # it is named for another agent, or lies with one
+    CONTESTED = 1  # it could as well be another agent's
+    WEAK = 2  # it has no rival, but an unrelated name or another folder
+    SIBLING = 3  # it is named for another checkpoint of the same run
+    SHARED = 4  # it is the run's
+    SIMILAR = 5  # its name is more like this checkpoint's than any other's
+    OWN = 6  # it is where RL Zoo, huggingface_sb3 or CheckpointCallback would put this checkpoint's
 
 
 @dataclass(frozen=True)
@@ -21,6 +39,7 @@ class Companions:
     statistics: Path | None = None
     replay_buffer: Path | None = None
     env_id: str | None = None  # a hint from the card, or from the folder's or the file's name
+    candidates: dict[Path, Claim] = field(default_factory=dict)  # statistics that have yet to be chosen from
 
 
 def read_settings(path: Path | None, *, keep_case: bool = False) -> dict[str, Any]:
@@ -36,7 +55,26 @@ def read_settings(path: Path | None, *, keep_case: bool = False) -> dict[str, An
     return settings if keep_case else {str(key).strip().lower(): value for key, value in settings.items()}
 
 
-def configured_schedule(config: dict[str, Any], key: str) -> float | Linear | None:
+def restore_from_config(data: dict[str, Any], config: dict[str, Any]) -> Iterator[str]:
+    """Replace what a zip has lost. RL Zoo loads with rates of 0 and a buffer of 1 to score, and uploads that model."""
+    for key in SCHEDULES:
+        stored, schedule = data.get(key), _configured_schedule(config, key)
+        is_zero = is_number(stored) and stored == 0 and key in _DEFAULTED
+        if schedule and (is_zero or isinstance(stored, Unknown | Name)):
+            data[key] = schedule
+            lost = "is 0 in" if is_zero else "can't be read from"
+            yield f"{key} {lost} the zip, and is taken from config.yml: {schedule}"
+        elif is_zero and "n_timesteps" in config and key not in config:
+            del data[key]
+            yield f"{key} is 0 in the zip, and config.yml leaves it at the algorithm's default"
+    if data.get("buffer_size") == 1 and "n_timesteps" in config:
+        size = parse_value("buffer_size", config.get("buffer_size", _DEFAULT_BUFFER_SIZE))
+        if size != 1:
+            data["buffer_size"] = size
+            yield f"buffer_size is 1 in the zip, and config.yml makes it {size}"
+
+
+def _configured_schedule(config: dict[str, Any], key: str) -> float | Linear | None:
     try:
         value = parse_value(key, config.get(key))
     except ZooError:

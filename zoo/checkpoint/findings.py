@@ -1,8 +1,9 @@
 """What is wrong with a checkpoint, each with its remedy."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +23,7 @@ _MIGRATE = "`zoo migrate` writes a zip that stock SB3 loads whole."
 _STORAGE = r"torch\.[\w.]*Storage"
 _BOOKKEEPING = (  # what SB3's own pickles refer to; the reader understands these without importing them
     *("cloudpickle.", "numpy.dtype", "numpy.ndarray", "numpy.core.", "numpy._core.", "numpy.random.", "numpy.float"),
+    "numpy.interp",  # a curve of ours
     *("collections.", "gym.spaces.", "gymnasium.spaces.", "gym.utils.seeding.", "gymnasium.utils.seeding."),
     *("torch._utils._rebuild", "torch.storage._load_from_bytes", "torch.device", "_codecs.encode", "types.CodeType"),
     *("stable_baselines3.common.type_aliases.", "stable_baselines3.common.utils.", "stable_baselines3.common.noise."),
@@ -109,13 +111,24 @@ def _untrusted(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _no_statistics(checkpoint: Checkpoint) -> Iterator[Finding]:
-    if checkpoint.lacks_statistics and not checkpoint.is_bare:
+    if candidates := checkpoint.companions.candidates:
+        yield ambiguous_statistics(candidates)
+    elif checkpoint.lacks_statistics and not checkpoint.is_bare:
         yield Finding(
             "missing-statistics",
             "It was trained with VecNormalize, but the statistics are missing. If observations were normalised, as "
             "they are by default, it will act badly.",
-            "Put the run's vecnormalize.pkl beside it, or give the whole run folder.",
+            "Put the file that VecNormalize saved beside it, or name that file with --statistics FILE.",
         )
+
+
+def ambiguous_statistics(candidates: Collection[Path]) -> Finding:
+    return Finding(
+        "ambiguous-statistics",
+        f"It seems to have been trained with VecNormalize. Its statistics may be {' or '.join(map(str, candidates))}, "
+        "but neither names nor content settle that.",
+        "Name its own with --statistics FILE, or pass --statistics none to go without.",
+    )
 
 
 def _schedules(checkpoint: Checkpoint) -> Iterator[Finding]:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint import manifest as manifests
-from zoo.checkpoint.companions import Companions, assemble_manifest, configured_schedule, read_settings
+from zoo.checkpoint.companions import Companions, assemble_manifest, read_settings, restore_from_config
+from zoo.checkpoint.evidence import frames_per_observation, was_normalized
 from zoo.checkpoint.formats import statistics as stored_statistics
 from zoo.checkpoint.formats.archive import Archive
 from zoo.checkpoint.formats.damage import (
@@ -30,7 +31,6 @@ from zoo.checkpoint.upgrades.contents import Contents
 from zoo.checkpoint.upgrades.her import her_class
 from zoo.errors import ZooError
 from zoo.files import decode_text
-from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.recipes.values import Name, Recipe
 
@@ -74,6 +74,8 @@ class Checkpoint(Contents):
     system: dict[str, str] = field(default_factory=dict)  # the versions that wrote it
     library: str | None = None  # set when another library than SB3 wrote it
     is_bare: bool = False  # a `data` file alone
+    is_whole: bool = False  # it holds its own manifest
+    statistics_file: Path | None = None  # the checkpoint itself, if they are inside
     names: dict[str, list[str]] = field(default_factory=dict)  # what each field's or member's pickle refers to
     sizes: dict[str, int] = field(default_factory=dict)  # of each field, as stored
     bytecode: tuple[str, ...] = ()  # the schedules that were stored as bytecode
@@ -150,11 +152,14 @@ def _read_members(archive: Archive, companions: Companions) -> Checkpoint:
             found.states[member.removesuffix(".pth")], found.names[member] = _read_state(archive, member)
     if manifests.MEMBER in archive:
         found.manifest = manifests.parse_manifest(archive.read(manifests.MEMBER), str(path))
+        found.is_whole = True
     found.algorithm = found.manifest.algorithm if found.manifest else identify(found.data, classes, found.weights)
     if stored_statistics.MEMBER in archive:
         raw = archive.read(stored_statistics.MEMBER, MAX_DATA_BYTES)
         found.statistics = stored_statistics.parse_statistics(raw, f"{stored_statistics.MEMBER} in {path}")
+        found.statistics_file = path
     elif companions.statistics:
+        found.statistics_file = companions.statistics
         found.statistics = stored_statistics.read_statistics(companions.statistics)
     return found
 
@@ -210,19 +215,44 @@ def _complete(checkpoint: Checkpoint) -> None:
     """Add what the companions know."""
     data, manifest = checkpoint.data, checkpoint.manifest
     config = {} if manifest else read_settings(checkpoint.companions.config)
-    for key in attributes.SCHEDULES:
-        if isinstance(data.get(key), Unknown | Name) and (schedule := configured_schedule(config, key)) is not None:
-            data[key] = schedule
-            checkpoint.changes.append(f"{key} can't be read from the zip, and is taken from config.yml: {schedule}")
+    checkpoint.changes += restore_from_config(data, config)
     checkpoint.hyperparameters = hyperparameters(checkpoint.algorithm, data)
-    if manifest or checkpoint.algorithm is None:
+    if checkpoint.algorithm is None:
         return
     stored = checkpoint.hyperparameters
-    manifest = assemble_manifest(checkpoint.algorithm, checkpoint.companions, config, stored, data.get("seed"))
-    if not manifest.recipe.get("normalize") and (normalize := _normalization(checkpoint)):
-        manifest = replace(manifest, recipe={**manifest.recipe, "normalize": normalize})
-    checkpoint.manifest = manifest
-    _restore_reward_normalization(checkpoint, manifest.recipe.get("normalize"))
+    manifest = manifest or assemble_manifest(
+        checkpoint.algorithm, checkpoint.companions, config, stored, data.get("seed")
+    )
+    recipe = dict(manifest.recipe)
+    if not checkpoint.is_whole or checkpoint.statistics_file not in (None, checkpoint.path):
+        if not recipe.get("normalize") and (normalize := _normalization(checkpoint)):
+            recipe["normalize"] = normalize
+        recipe |= _stacking(checkpoint, recipe)
+        _restore_reward_normalization(checkpoint, recipe.get("normalize"))
+    _check_recorded(checkpoint, recipe)
+    checkpoint.manifest = replace(manifest, recipe=recipe)
+
+
+def _stacking(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
+    """The statistics are one frame wide if frames were stacked after normalising, and the whole stack if before."""
+    frames = frames_per_observation(checkpoint, checkpoint.statistics) if checkpoint.statistics else None
+    if frames == 1 and (recipe.get("frame_stack") or 1) > 1 and not recipe.get("stack_before_normalize"):
+        checkpoint.changes.append("the statistics span all stacked frames, so frames are stacked before normalising")
+        return {"stack_before_normalize": True}
+    if frames and frames > 1 and not recipe.get("frame_stack"):
+        checkpoint.changes.append(
+            f"the observation is {frames} times as wide as its statistics: frame_stack is {frames}"
+        )
+        return {"frame_stack": frames}
+    return {}
+
+
+def _check_recorded(checkpoint: Checkpoint, recipe: Recipe) -> None:
+    """Refuse a recipe that would fill the memory before any env could be compared with the agent."""
+    space = checkpoint.observation_space
+    for key, limit in (("n_envs", MAX_ENVS), ("frame_stack", space.width if space else MAX_ELEMENTS)):
+        if is_number(recipe.get(key)) and recipe[key] > limit:
+            raise LimitError(f"it records {key}: {recipe[key]:,}, and this agent can have at most {limit:,}")
 
 
 def _restore_reward_normalization(checkpoint: Checkpoint, normalize: Any) -> None:
@@ -234,14 +264,12 @@ def _restore_reward_normalization(checkpoint: Checkpoint, normalize: Any) -> Non
 
 
 def _normalization(checkpoint: Checkpoint) -> bool | dict[str, bool]:
-    """What the statistics say of normalisation, or else `_last_original_obs`, which VecNormalize supplies."""
+    """What the statistics say of normalisation, or else the last observation."""
     if statistics := checkpoint.statistics:
         switches = {"norm_obs": statistics.norm_obs, "norm_reward": statistics.norm_reward}
         return all(switches.values()) or switches
-    if ALGORITHMS[str(checkpoint.algorithm)].off_policy:  # there it is set whatever the env
-        return False
     seen = [leaf for leaf in leaves(checkpoint.data.get("_last_obs")) if isinstance(leaf, np.ndarray)]
-    return checkpoint.data.get("_last_original_obs") is not None and any(array.dtype.kind == "f" for array in seen)
+    return bool(was_normalized(checkpoint)) and any(array.dtype.kind == "f" for array in seen)
 
 
 def _count(value: Any) -> int | None:

@@ -65,6 +65,7 @@ def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
         "networks": networks,
         "parameters": sum(network["parameters"] for network in networks if not network["target"]) or None,
         "normalization": checkpoint.statistics and checkpoint.statistics.settings,
+        "statistics": checkpoint.statistics_file,
         "recent_episodes": _recent_episodes(data.get("ep_info_buffer"), data.get("ep_success_buffer")),
         "parents": manifest.parents if manifest else [],
         "notes": manifest.notes if manifest else [],

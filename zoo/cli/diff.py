@@ -22,7 +22,8 @@ def run(args: argparse.Namespace) -> None:
     from zoo.checkpoint.diff import compare
     from zoo.sources.resolve import resolve
 
-    difference = compare(*(resolve(source, load_best=args.load_best).read() for source in (args.a, args.b)))
+    sources = (resolve(source, load_best=args.load_best, to_describe=True) for source in (args.a, args.b))
+    difference = compare(*(source.read() for source in sources))
     print_json(difference) if args.json else show(_report(difference))
 
 

@@ -6,7 +6,7 @@ Nothing in it is run. Several sources, or a folder of many, give a table.
 import argparse
 from typing import Any
 
-from zoo.cli.options import add_json
+from zoo.cli.options import add_json, add_statistics
 from zoo.cli.output import print_json
 from zoo.errors import ZooError
 
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a zip, a bare data or config.json, a run folder, a folder of many, a Hub repo or zoo:ALGO/ENV",
     )
     parser.add_argument("--load-best", action="store_true", help="take a run's best model instead of its last")
+    add_statistics(parser)
     add_json(parser)
 
 
@@ -29,9 +30,11 @@ def run(args: argparse.Namespace) -> None:
 
     sources = [found for source in args.sources for found in _expand(source)]
     if len(sources) == 1:
-        summary = inspect(sources[0], load_best=args.load_best)
+        summary = inspect(sources[0], load_best=args.load_best, statistics=args.statistics)
         print_json(summary) if args.json else show(report(summary))
         return
+    if args.statistics:
+        raise ZooError(f"--statistics is for one agent, and there are {len(sources)}. Name one of them.")
     summaries: list[dict[str, Any]] = []
     for source in sources:
         try:

@@ -48,7 +48,7 @@ def overview_table(summaries: list[Summary]) -> list[Line]:
             ]
         )
     return headed_table(
-        ["source", "algorithm", "env", "SB3", "steps", "reward", "success", "findings"], rows, (4, 5, 6)
+        ["source", "algorithm", "env", "SB3", "steps", "train reward", "success", "findings"], rows, (4, 5, 6)
     )
 
 
@@ -102,7 +102,7 @@ def _environment(summary: Summary) -> list[tuple[str, str | None]]:
     normalization, setup = summary["normalization"], dict(summary["env_setup"])
     if normalization:
         parts = [name for name, key in (("observations", "norm_obs"), ("rewards", "norm_reward")) if normalization[key]]
-        setup["normalize"] = f"{' and '.join(parts) or 'nothing'}, with saved statistics"
+        setup["normalize"] = f"{' and '.join(parts) or 'nothing'}, with the statistics in {summary['statistics']}"
     matches = ", ".join(summary["matching_envs"])
     return [
         ("env", f"not recorded; its spaces match {matches}" if matches else None),

@@ -31,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
         trust=args.trust,
         force=args.force,
         load_best=args.load_best,
+        statistics=args.statistics,
     )
     if args.json:
         print_json(done)

@@ -25,7 +25,7 @@ def _pairs(read: Callable[[str], Any]) -> type[argparse.Action]:
         def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
             pairs = getattr(namespace, self.dest) or {}
             for text in values:
-                if not (pair := re.fullmatch(r"\s*([\w-]+)\s*[:=](.+)", text, re.DOTALL)):
+                if not (pair := re.fullmatch(r"\s*([\w.-]+)\s*[:=](.+)", text, re.DOTALL)):
                     raise ZooError(
                         f"{option_string} takes KEY:VALUE pairs, not {text!r}. "
                         "Quote a pair that has spaces, and put SOURCE before the flag."
@@ -45,6 +45,13 @@ def _literal(text: str) -> Any:
 def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a zip, a run folder, a Hub repo or zoo:ALGO/ENV")
     parser.add_argument("--load-best", action="store_true", help="take a run's best model instead of its last")
+    add_statistics(parser)
+
+
+def add_statistics(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--statistics", metavar="FILE", help="the agent's VecNormalize file, where several could be its own; or none"
+    )
 
 
 def add_trust(parser: argparse.ArgumentParser) -> None:

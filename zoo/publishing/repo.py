@@ -17,6 +17,7 @@ from zoo.publishing.card import is_ours
 from zoo.publishing.names import AGENT_FILES, CARD, zip_name
 from zoo.runs import layout
 from zoo.runs.listing import entries
+from zoo.runs.sidecars import sidecar_files
 from zoo.sources.client import NoRepoError, NoRevisionError, call
 from zoo.sources.snapshot import Snapshot, fetch_snapshot, worth_a_bar
 
@@ -70,8 +71,9 @@ def _files_of(snapshot: Snapshot, agents: list[str]) -> list[str]:
     described = [path for path in snapshot.sizes if path.lower() in lowercase]
     for entry in layout.zips(snapshot.root):
         if entry.path in agents:
-            found = layout.beside(entry)
-            described += [each.path for each in (found.statistics, found.replay_buffer) if each and not each.is_dir()]
+            found = sidecar_files(entry)
+            own = (found.own_statistics, found.replay_buffer)
+            described += [each.path for each in own if each and not each.is_dir()]
     return list(dict.fromkeys([*agents, *described, *copies]))
 
 

@@ -1,13 +1,11 @@
-"""Which file in a folder is the agent, and which files belong to it.
+"""The names in a run folder, and which file in any folder is the agent.
 
-Everything here goes by names alone, so the same rules serve a folder on disk and a Hub repo not yet downloaded.
+The rules go by names, so the same ones serve a folder on disk and a Hub repo not yet downloaded.
 """
 
 import re
-from dataclasses import dataclass
-from typing import Generic
 
-from zoo.runs.listing import E, Entry, child, files, folders, is_folder
+from zoo.runs.listing import E, Entry, child, files, folders, head, is_folder
 
 BEST_MODEL = "best_model.zip"
 EVALUATIONS = "evaluations.npz"
@@ -24,21 +22,12 @@ METRICS_ZIP = "train_eval_metrics.zip"
 SEARCH_DEPTH = 6
 
 _ZIP = re.compile(r"(\.zip)+$", re.IGNORECASE)
-_PERIODIC = re.compile(r"(?P<prefix>.*)_(?P<steps>\d+)_steps")
-
-
-@dataclass(frozen=True)
-class SidecarFiles(Generic[E]):
-    """The files that go with one checkpoint."""
-
-    config: E | None
-    args: E | None
-    env_kwargs: E | None
-    statistics: E | None
-    replay_buffer: E | None
-    card: E | None
-    own_statistics: bool  # False when they may have been saved with another checkpoint in the folder
-    alone: bool  # no unrelated agent shares the folder
+_NO_AGENT = re.compile(
+    r"\.zip|tfevents|^licen[cs]e$|\.(csv|gif|ipynb|jpg|json|log|md|mp4|np[yz]|onnx|pdf|png|py|sh|toml|txt|ya?ml)$",
+    re.IGNORECASE,
+)
+_FIRST_MEMBER = re.compile(rb"PK\x03\x04.{22}\x04\x00..data", re.DOTALL)  # as SB3 begins a zip
+PERIODIC = re.compile(r"(?P<prefix>.*)_(?P<steps>\d+)_steps")
 
 
 def stem(entry: Entry) -> str:
@@ -48,7 +37,7 @@ def stem(entry: Entry) -> str:
 
 def periodic_steps(entry: Entry) -> int | None:
     """The N of a CheckpointCallback's `<prefix>_N_steps.zip`."""
-    match = _PERIODIC.fullmatch(stem(entry))
+    match = PERIODIC.fullmatch(stem(entry))
     return int(match["steps"]) if match else None
 
 
@@ -63,7 +52,14 @@ def is_snapshot(entry: Entry) -> bool:
 
 def zips(folder: E) -> list[E]:
     """The zips in a folder that may be agents."""
-    return [entry for entry in files(folder, ".zip") if entry.name.lower() != METRICS_ZIP]
+    found = [entry for entry in files(folder, ".zip") if entry.name.lower() != METRICS_ZIP]
+    return found + [entry for entry in unsuffixed(folder) if _FIRST_MEMBER.match(head(entry))]
+
+
+def unsuffixed(folder: E) -> list[E]:
+    """The files that may be zips under another name: `model.save("ppo_lr0.01")` adds no suffix where it sees one."""
+    found = (entry for entry in files(folder) if not _NO_AGENT.search(entry.name))
+    return [entry for entry in found if not child(folder, f"{entry.name}.zip")]
 
 
 def is_unzipped(folder: E) -> bool:
@@ -105,7 +101,7 @@ def latest_snapshots(folder: E) -> list[E]:
     """The newest periodic checkpoint of each prefix, or else best_model.zip."""
     newest = {}
     for entry in sorted(zips(folder), key=lambda entry: periodic_steps(entry) or 0):
-        if match := _PERIODIC.fullmatch(stem(entry)):
+        if match := PERIODIC.fullmatch(stem(entry)):
             newest[match["prefix"]] = entry
     return list(newest.values()) or [entry for entry in zips(folder) if is_best(entry)]
 
@@ -131,48 +127,3 @@ def candidates(folder: E, *, best: bool = False, depth: int = SEARCH_DEPTH) -> l
     ended = [entry for entry in below if not is_snapshot(entry)]
     one_run = len(ended) == 1 and not any(settings_folder(entry.parent) for entry in below)
     return ended if one_run else below
-
-
-def beside(checkpoint: E) -> SidecarFiles[E]:
-    """Find a checkpoint's companions in RL Zoo's, huggingface_sb3's or CheckpointCallback's layout."""
-    folder, name = checkpoint.parent, stem(checkpoint)
-    others = [entry for entry in finals(folder) if stem(entry) != name]
-    alone = not others or (is_snapshot(checkpoint) and len(others) == 1)
-    named = child(folder, name)  # `<env>/` beside `<env>.zip`, or the unzipped checkpoint itself
-    if named and not child(named, CONFIG, ARGS, STATISTICS, "vec_normalize.pkl"):
-        named = None
-    settings = named or settings_folder(folder)
-    if settings and not named and not is_snapshot(checkpoint) and not folder.name.startswith(settings.name):
-        settings = None  # they are another zip's
-
-    def shared(*names: str) -> E | None:
-        return child(settings, *names) or child(folder, *names)
-
-    statistics = _named_for(checkpoint, "vecnormalize", "vecnorm", "vecnormalizestats")
-    buffer = _named_for(checkpoint, "replaybuffer", "buffer")
-    last = not is_snapshot(checkpoint) and (alone or named is not None)
-    best_alone = is_best(checkpoint) and len(zips(folder)) == 1 and settings is None
-    return SidecarFiles(
-        config=shared(CONFIG),
-        args=shared(ARGS),
-        env_kwargs=shared(ENV_KWARGS),
-        statistics=statistics or shared(STATISTICS, "vec_normalize.pkl"),
-        replay_buffer=buffer or (child(folder, BUFFER) if last else None),
-        card=child(folder, "README.md"),
-        own_statistics=statistics is not None or last or best_alone,
-        alone=alone,
-    )
-
-
-def _named_for(checkpoint: E, *kinds: str) -> E | None:
-    """A pickle that carries the checkpoint's name, such as `m_vecnormalize.pkl` or `m_vecnormalize_500_steps.pkl`."""
-    name = stem(checkpoint)
-    wanted = [text for kind in kinds for text in (f"{name}{kind}", f"{kind}{name}")]
-    if match := _PERIODIC.fullmatch(name):
-        wanted += [f"{prefix}{kind}{match['steps']}steps" for kind in kinds for prefix in (match["prefix"], "")]
-    pickles = {_bare(entry.name[:-4]): entry for entry in files(checkpoint.parent, ".pkl")}
-    return next((pickles[_bare(text)] for text in wanted if _bare(text) in pickles), None)
-
-
-def _bare(name: str) -> str:
-    return re.sub(r"[-_. ]", "", name.lower())

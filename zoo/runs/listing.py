@@ -3,11 +3,13 @@
 import functools
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 _HIDDEN = {"__macosx", "__pycache__", "site-packages", "node_modules"}
+_HEAD_BYTES = 128
 _SETTLED_SECONDS = 3  # more than any file system's clock needs to tick
 
 
@@ -55,6 +57,15 @@ def is_folder(entry: Entry) -> bool:
         return entry.is_dir()
     except OSError:
         return False
+
+
+def head(entry: Entry) -> bytes:
+    """The first bytes of a file on disk. A repo's file has none until it is downloaded."""
+    with suppress(OSError):
+        if isinstance(entry, Path) and entry.is_file():  # reading a pipe would never end
+            with entry.open("rb") as file:
+                return file.read(_HEAD_BYTES)
+    return b""
 
 
 def _listing(folder: Entry) -> _Listing:

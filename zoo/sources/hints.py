@@ -10,9 +10,12 @@ from zoo.sources import peek
 
 _ENV_ID = re.compile(r"([\w.]+:)?([\w-]+/)?\w[\w.-]*", re.ASCII)
 _VERSIONED = re.compile(r"([\w-]+/)?[\w.-]+-v\d+", re.ASCII)
-_IN_NAME = re.compile(
-    r"(?<![A-Za-z0-9])(?:(?P<namespace>ALE|seals)-)?"
-    r"(?P<name>(?:MiniGrid|BabyAI)(?:-[A-Za-z0-9]+)+?|[A-Z][A-Za-z0-9]+(?:-ram)?)(?P<version>-v\d+)(?![A-Za-z\d]|\.\d)"
+_NAMESPACES = "ALE|seals|phys2d|tabular|dm_control|PyFlyt|Meta-World|gymnasium_env|gym_[a-z]+"
+_FAMILIES = "MiniGrid|BabyAI|MiniWorld|QuadX|Fixedwing|Rocket"  # whose names have hyphens
+_IN_NAME = re.compile(  # a file's name can't hold a namespace's slash, so people write - or _
+    rf"(?<![A-Za-z0-9])(?:(?P<namespace>{_NAMESPACES})(?:[-/]|__?))?"
+    rf"(?P<name>(?:{_FAMILIES})(?:-[A-Za-z0-9]+)+?|[A-Z][A-Za-z0-9]+(?:-ram)?|(?(namespace)[a-z][\w-]{{0,60}}?|(?!)))"
+    r"(?P<version>-v\d+)(?![A-Za-z\d]|\.\d)"
 )
 _NOT_ENVS = {"agent", "best", "checkpoint", "final", "mlp", "mlppolicy", "model", "policy", "run", "test"}
 
@@ -47,12 +50,17 @@ def env_in_card(card: Path) -> str | None:
             if any(task.get("type") == "reinforcement-learning" for task in _mappings(result.get("task"))):
                 for dataset in _mappings(result.get("dataset")):
                     if ids := _matching(_ENV_ID, [dataset.get("type"), dataset.get("name")]):
-                        return ids[0]
+                        return _with_slash(ids[0])
     tags = _matching(_ENV_ID, metadata.get("tags"))
     if metadata.get("library_name") == "stable-baselines3" or "reinforcement-learning" in tags:
         ids = _matching(_VERSIONED, tags)
-        return ids[0] if len(ids) == 1 else None
+        return _with_slash(ids[0]) if len(ids) == 1 else None
     return None
+
+
+def _with_slash(env_id: str) -> str:
+    """Cards also spell `ALE/Pong-v5` as `ALE-Pong-v5`."""
+    return re.sub(rf"^({_NAMESPACES})-(?!v\d+$)", r"\1/", env_id)
 
 
 def _mappings(value: Any) -> list[dict[str, Any]]:

@@ -7,10 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from zoo.errors import ZooError
+from zoo.files import leads_outside
 from zoo.notes import note, printable
 from zoo.runs import layout
 from zoo.runs.layout import is_snapshot
 from zoo.runs.listing import E, child, entries, is_folder
+from zoo.runs.sidecars import sidecar_files
 from zoo.sources import peek
 from zoo.sources.companions import companions_of
 from zoo.sources.source import Source, read_origin
@@ -46,7 +48,22 @@ def resolve_path(name: str, path: Path, *, load_best: bool, for_training: bool) 
     if not path.is_dir() or layout.is_unzipped(path):
         if load_best and not layout.is_best(path):
             path = choose(layout.candidates(path.parent, best=True, depth=0), f"The folder of {name}", str, best=True)
+            _refuse_link(path, path.parent)
         return _with_companions(name, path)
+    source = _resolve_folder(name, path, load_best=load_best, for_training=for_training)
+    for found in filter(None, (source.path, source.resume_point)):
+        _refuse_link(found, path)
+    return source
+
+
+def _refuse_link(found: Path, folder: Path) -> None:
+    if leads_outside(found, folder):
+        raise ZooError(
+            f"{found} leads out of {folder} by a link, to {os.path.realpath(found)}. If you mean that file, name it."
+        )
+
+
+def _resolve_folder(name: str, path: Path, *, load_best: bool, for_training: bool) -> Source:
     folder = _innermost(path)
     points = layout.resume_points(folder)
     run_dir = folder if points or layout.settings_folder(folder) else None
@@ -153,8 +170,17 @@ def _with_companions(name: str, path: Path) -> Source:
         anchor = agents[0]
     origin = read_origin(anchor.parent)
     names = [origin.repo_id.partition("/")[2] if origin else anchor.parent.name]
-    companions = companions_of(anchor, layout.beside(anchor), names)
+    found = sidecar_files(anchor).map(lambda file: _if_contained(file, anchor.parent))
+    companions = companions_of(anchor, found, names)
     return _with_origin(Source(name, path, companions), anchor.parent)
+
+
+def _if_contained(file: Path, folder: Path) -> Path | None:
+    """Whoever made the folder chose where its links lead."""
+    if leads_outside(file, folder if file.is_relative_to(folder) else folder.parent):
+        note(f"{file.name} is ignored, since it links out of its folder. To use it, put a copy in its place.")
+        return None
+    return file if file.is_file() else None
 
 
 def _with_origin(source: Source, folder: Path) -> Source:

@@ -3,6 +3,7 @@
 import hashlib
 import zipfile
 from pathlib import Path
+from typing import IO
 
 from zoo.checkpoint.formats.archive import check_sizes, open_zip
 from zoo.files import decode_text
@@ -12,10 +13,16 @@ _CHUNK = 1 << 20
 _TEXT_LIMIT = 1 << 16
 
 
+def _open(path: Path) -> IO[bytes]:
+    if not path.is_file():  # reading a pipe would never end
+        raise FileNotFoundError(path)
+    return path.open("rb")
+
+
 def opening(path: Path) -> str:
     """The start of a text file; empty when it can't be read."""
     try:
-        with path.open("rb") as file:
+        with _open(path) as file:
             return decode_text(file.read(_TEXT_LIMIT))
     except OSError:
         return ""
@@ -24,7 +31,7 @@ def opening(path: Path) -> str:
 def members(path: Path) -> list[zipfile.ZipInfo]:
     """A zip's members; none when it doesn't open."""
     try:
-        with path.open("rb") as file, open_zip(file) as archive:
+        with _open(path) as file, open_zip(file) as archive:
             return archive.infolist()
     except Exception:  # zipfile has no one error for a damaged file
         return []
@@ -45,7 +52,7 @@ def is_other_zip(path: Path) -> bool:
 def is_intact(path: Path, *, with_state: bool) -> bool:
     """Whether a resume point's members match their checksums. Its training state can be large, so that is optional."""
     try:
-        with path.open("rb") as file, open_zip(file) as archive:
+        with _open(path) as file, open_zip(file) as archive:
             check_sizes(archive.infolist(), path.stat().st_size)
             for name in archive.namelist():
                 if with_state or not name.startswith(f"{RESUME_FOLDER}/"):

@@ -1,27 +1,44 @@
 """SOURCEs on the Hub: choose from a commit's list of files, then download only those that are needed."""
 
-from dataclasses import dataclass, fields, replace
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from zoo.checkpoint.companions import Claim
+from zoo.checkpoint.formats.damage import MB
 from zoo.errors import ZooError, did_you_mean
+from zoo.notes import note
 from zoo.runs import layout
-from zoo.runs.layout import SidecarFiles
 from zoo.runs.listing import child, entries
+from zoo.runs.sidecars import sidecar_files
+from zoo.sources import peek
 from zoo.sources.address import Address
 from zoo.sources.companions import companions_of
 from zoo.sources.local import choose, with_repo_point
+from zoo.sources.pairing import paired
 from zoo.sources.snapshot import RepoPath, Snapshot, open_snapshot
 from zoo.sources.source import Source
 
 _MEMBERS = ("data", "parameters", "parameter_list", "_stable_baselines3_version", "system_info.txt")
+# Files that are downloaded on a guess, to see what they hold:
+_MAX_PICKLE_BYTES = 8 * MB
+_MAX_UNSUFFIXED, _MAX_UNSUFFIXED_BYTES = 4, 200 * MB
 
 
 @dataclass(frozen=True)
 class Fetched:
     source: Source
     commit: str
-    files: dict[str, Path]  # all that was needed, by its name seen from the checkpoint's folder
+    needed: dict[str, Path]  # all but the statistics, by their names seen from the checkpoint's folder
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """What a copy of the agent takes. Away from their rivals, another agent's statistics would pass for its own."""
+        companions = paired(self.source).companions
+        if companions.candidates:
+            listed = " or ".join(path.name for path in companions.candidates)
+            note(f"No statistics are copied, as they may be {listed}. Use the repo itself, with --statistics.")
+        return self.needed | ({companions.statistics.name: companions.statistics} if companions.statistics else {})
 
 
 def fetch(
@@ -35,20 +52,31 @@ def fetch(
     checkpoint, point = _select(snapshot, address, load_best)
     point = point if with_state or not checkpoint else None
     wanted = {layout.REPO_POINT: point} if point else {}
+    statistics: list[RepoPath] = []
     if checkpoint:
-        found = layout.beside(checkpoint)
-        card = found.card or child(snapshot.root, "README.md")
-        found = replace(found, card=card, replay_buffer=found.replay_buffer if with_state else None)
-        for entry in (*_members(checkpoint), *_files(found).values()):
+        found = sidecar_files(checkpoint).map(lambda entry: None if entry.is_dir() else entry)
+        found = replace(
+            found,
+            card=found.card or child(snapshot.root, "README.md"),
+            replay_buffer=found.replay_buffer if with_state else None,
+            statistics={
+                entry: claim
+                for entry, claim in found.statistics.items()
+                if claim is Claim.OWN or _is_at_hand(entry, _MAX_PICKLE_BYTES)
+            },
+        )
+        statistics = list(found.statistics)
+        logs = child(checkpoint.parent, layout.METRICS_ZIP) if with_state and not for_training else None
+        logs = logs if logs and _is_at_hand(logs) else None
+        sidecars = (found.config, found.args, found.env_kwargs, found.replay_buffer, found.card, logs)
+        for entry in (*_members(checkpoint), *(each for each in sidecars if each and not each.is_dir())):
             wanted[entry.path.removeprefix(f"{checkpoint.parent.path}/")] = entry
-    root = snapshot.download([entry.path for entry in wanted.values()])
+    root = snapshot.download([entry.path for entry in (*wanted.values(), *statistics)])
     snapshot.remember()
 
     if checkpoint:
-        paths: dict[str, Any] = {key: root / entry.path for key, entry in _files(found).items()}
-        names = [checkpoint.parent.name, snapshot.root.name]
-        path = root / checkpoint.path
-        source = Source(name, path, companions_of(path, replace(found, **paths), names))  # type: ignore[arg-type]
+        path, names = root / checkpoint.path, [checkpoint.parent.name, snapshot.root.name]
+        source = Source(name, path, companions_of(path, found.map(lambda entry: root / entry.path), names))
     if point:
         source = with_repo_point(name, source if checkpoint else None, root / point.path, for_training=for_training)
     source = replace(source, repo_id=snapshot.repo_id, commit=snapshot.commit)
@@ -68,8 +96,23 @@ def _select(snapshot: Snapshot, address: Address, load_best: bool) -> tuple[Repo
     point = None if load_best else layout.repo_point(place) or next(iter(layout.resume_points(place)), None)
     if point and not found:
         return None, point
+    found = found or ([] if load_best else _zips_by_content(place))
     where = str(address) if address.file or address.revision else address.repo_id
     return choose(found, where, lambda entry: str(replace(address, file=entry.path)), best=load_best), point
+
+
+def _is_at_hand(entry: RepoPath, limit: float = math.inf) -> bool:
+    """Whether a file that may not be needed is small enough and, offline, in the cache."""
+    snapshot = entry.snapshot
+    cached = snapshot.download([]) / entry.path
+    return snapshot.sizes.get(entry.path, 0) <= limit and (not snapshot.outage or cached.is_file())
+
+
+def _zips_by_content(folder: RepoPath) -> list[RepoPath]:
+    small = [entry for entry in layout.unsuffixed(folder) if _is_at_hand(entry, _MAX_UNSUFFIXED_BYTES)]
+    tried = small if len(small) <= _MAX_UNSUFFIXED else []
+    root = folder.snapshot.download([entry.path for entry in tried])
+    return [entry for entry in tried if peek.holds(root / entry.path, "data")]
 
 
 def _locate(snapshot: Snapshot, address: Address) -> RepoPath:
@@ -96,8 +139,3 @@ def _members(checkpoint: RepoPath) -> list[RepoPath]:
         elif entry.name in _MEMBERS or entry.name.endswith((".pth", ".npy", ".npz")):
             members.append(entry)
     return [entry for entry in members if not entry.is_dir()]
-
-
-def _files(found: SidecarFiles[RepoPath]) -> dict[str, RepoPath]:
-    values = {each.name: getattr(found, each.name) for each in fields(found)}
-    return {key: value for key, value in values.items() if isinstance(value, RepoPath) and not value.is_dir()}

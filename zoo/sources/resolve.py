@@ -4,12 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from zoo.checkpoint.findings import ambiguous_statistics
 from zoo.checkpoint.summary import summarize
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import recording
 from zoo.runs.listing import entries
 from zoo.sources.address import is_explicit, is_repo_id, parse_address
 from zoo.sources.local import find_path, find_sources, resolve_path
+from zoo.sources.pairing import paired
 from zoo.sources.source import Source
 
 __all__ = ["Source", "find_sources", "resolve"]
@@ -17,11 +19,27 @@ __all__ = ["Source", "find_sources", "resolve"]
 _FILE_ENDINGS = (".zip", ".json", ".pkl", ".pth")
 
 
-def resolve(source: str | os.PathLike[str], *, load_best: bool = False, for_training: bool = False) -> Source:
+def resolve(
+    source: str | os.PathLike[str],
+    *,
+    load_best: bool = False,
+    for_training: bool = False,
+    statistics: str | os.PathLike[str] | None = None,
+    to_describe: bool = False,
+) -> Source:
     """Find the checkpoint that `source` means, and download it if need be. A local path that exists wins.
 
-    Replay buffers and resume points can be large, so they are only downloaded `for_training`.
+    Replay buffers and resume points can be large, so they are only downloaded `for_training`. Where several files
+    could hold the agent's normalisation, `statistics` must name one, unless the caller is only `to_describe` it.
     """
+    found = paired(_locate(source, load_best, for_training), statistics)
+    if (undecided := found.companions.candidates) and not to_describe:
+        finding = ambiguous_statistics(undecided)
+        raise ZooError(f"{found.path}: {finding.message} {finding.remedy}")
+    return found
+
+
+def _locate(source: str | os.PathLike[str], load_best: bool, for_training: bool) -> Source:
     if not isinstance(source, str | os.PathLike) or not (text := os.fspath(source)).strip() or "\0" in text:
         raise ZooError(f"{source!r} is not a SOURCE. Give a checkpoint's zip, a run folder or a Hub repo.")
     if path := find_path(text):
@@ -58,9 +76,16 @@ def _no_such_path(text: str) -> str:
     return f"There is no file or folder {text}.{near}"
 
 
-def inspect(source: str | os.PathLike[str], *, load_best: bool = False) -> dict[str, Any]:
-    """The document that `zoo inspect --json` prints."""
+def inspect(
+    source: str | os.PathLike[str], *, load_best: bool = False, statistics: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
+    """The document that `zoo inspect --json` prints.
+
+    :param source: a zip, a bare `data` or `config.json`, a run folder, a Hub repo or `zoo:ALGO/ENV`
+    :param load_best: take a run's best model instead of its last
+    :param statistics: the VecNormalize file to use, where several could be the agent's
+    """
     with recording():
-        resolved = resolve(source, load_best=load_best)
+        resolved = resolve(source, load_best=load_best, statistics=statistics, to_describe=True)
         origin = {"source": resolved.name, "repo": resolved.repo_id, "commit": resolved.commit}
         return origin | summarize(resolved.read())

@@ -39,6 +39,23 @@ class Statistics:
     gamma: float = 0.99
     epsilon: float = 1e-8
     observation_space: Space | None = field(default=None, repr=False)  # before any frame stack or transposition
+    # What else the file shows of the run that it is from:
+    action_space: Space | None = field(default=None, repr=False)
+    last_observation: Any = field(default=None, repr=False)  # raw, of each env
+    n_envs: int = 1
+    training: bool = True
+
+    @property
+    def steps(self) -> float:
+        """How many steps they have counted. Observations are also counted at each `reset`, which `learn` calls once."""
+        return next((moments.count - self.n_envs for moments in self.by_key.values()), self.ret_rms.count)
+
+    def same_as(self, other: "Statistics") -> bool:
+        """Whether both normalise observations alike."""
+        ours, theirs = self.by_key, other.by_key
+        return (self.clip_obs, self.epsilon, ours.keys()) == (other.clip_obs, other.epsilon, theirs.keys()) and all(
+            np.array_equal([ours[key].mean, ours[key].var], [theirs[key].mean, theirs[key].var]) for key in ours
+        )
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -56,6 +73,8 @@ class Statistics:
 
 def read_statistics(path: Path) -> Statistics:
     with reading(path):
+        if path.exists() and not path.is_file():
+            raise ZooError(f"{path} is not a regular file. Name the file that VecNormalize saved.")
         if path.stat().st_size > MAX_DATA_BYTES:
             raise LimitError(f"it is over the limit of {size_text(MAX_DATA_BYTES)} for statistics")
         return parse_statistics(path.read_bytes(), str(path))
@@ -70,12 +89,16 @@ def parse_statistics(raw: bytes, origin: str) -> Statistics:
             what = f"it asks for {stored.path}, which is not run" if isinstance(stored, Instance) else "it has none"
             raise ZooError(f"{origin} doesn't hold VecNormalize's statistics: {what}. Replace or remove that file.")
         settings: dict[str, Any] = {key: kind(state[key]) for key, kind in SETTINGS.items() if key in state}
-        space = read_space(state.get("observation_space"))
+        space, actions = (read_space(state.get(key)) for key in ("observation_space", "action_space"))
         return Statistics(
             _observation_moments(state) if settings.get("norm_obs", True) else None,
             _moments(state["ret_rms"]),
             **settings,
             observation_space=space if isinstance(space, Space) else None,
+            action_space=actions if isinstance(actions, Space) else None,
+            last_observation=state.get("old_obs"),
+            n_envs=max(int(state.get("num_envs", 1)), 1),
+            training=bool(state.get("training", True)),
         )
 
 

@@ -1,0 +1,197 @@
+"""The files that go with a checkpoint, as far as names and places tell."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from zoo.checkpoint.companions import Claim
+from zoo.runs.layout import (
+    ARGS,
+    BUFFER,
+    CONFIG,
+    ENV_KWARGS,
+    PERIODIC,
+    STATISTICS,
+    finals,
+    is_best,
+    is_snapshot,
+    settings_folder,
+    stem,
+    zips,
+)
+from zoo.runs.listing import E, Entry, child, files, folders, head
+
+F = TypeVar("F", bound=Entry)
+
+MAX_CANDIDATES = 16
+_STATISTICS_NAMES = (STATISTICS, "vec_normalize.pkl")
+_STATISTICS = re.compile(r"(vec.?)?(env.?)?norm(ali[sz](ation|e[dr]?))?|stat(istic)?s|(?<![a-z])rms", re.IGNORECASE)
+_BUFFER = re.compile(r"replay|buffer", re.IGNORECASE)
+_FILLER = {"agent", "env", "model", "models", "pickle", "pkl", "steps", "vec"}
+_PART_OF_A_RUN = re.compile(  # the folders that one script spreads its files over
+    r"vec|norm|stat|env|final|best|eval|checkpoint|ckpt|model|log|save|buffer|replay", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class SidecarFiles(Generic[E]):
+    """The files that go with one checkpoint."""
+
+    config: E | None
+    args: E | None
+    env_kwargs: E | None
+    replay_buffer: E | None
+    card: E | None
+    statistics: dict[E, Claim]  # the files that may hold them; their content decides
+    alone: bool  # no unrelated agent shares the folder
+
+    @property
+    def own_statistics(self) -> E | None:
+        return next((entry for entry, claim in self.statistics.items() if claim is Claim.OWN), None)
+
+    def map(self, change: Callable[[E], F | None]) -> "SidecarFiles[F]":
+        """The same files in another place, less those for which `change` gives None."""
+        single = (self.config, self.args, self.env_kwargs, self.replay_buffer, self.card)
+        config, args, env_kwargs, buffer, card = (change(entry) if entry else None for entry in single)
+        statistics = {moved: claim for entry, claim in self.statistics.items() if (moved := change(entry))}
+        return SidecarFiles(config, args, env_kwargs, buffer, card, statistics, self.alone)
+
+
+def sidecar_files(checkpoint: E) -> SidecarFiles[E]:
+    """Find them in RL Zoo's, huggingface_sb3's or CheckpointCallback's layout, or in a script's own."""
+    folder = checkpoint.parent
+    alone = not _rivals(checkpoint, [*finals(folder)])
+    named = child(folder, stem(checkpoint))  # `<env>/` beside `<env>.zip`, or the unzipped checkpoint itself
+    if named and not child(named, CONFIG, ARGS, *_STATISTICS_NAMES):
+        named = None
+    settings = named or settings_folder(folder)
+    if settings and not named and not is_snapshot(checkpoint) and not folder.name.startswith(settings.name):
+        settings = None  # they are another zip's
+
+    def shared(*names: str) -> E | None:
+        return child(settings, *names) or child(folder, *names)
+
+    last = not is_snapshot(checkpoint) and (alone or named is not None)
+    best_alone = is_best(checkpoint) and len(zips(folder)) == 1 and settings is None
+    own = _named_for(checkpoint, "vecnormalize", "vecnorm", "vecnormalizestats")
+    buffer = _named_for(checkpoint, "replaybuffer", "buffer") or (child(folder, BUFFER) if last else None)
+    if own and PERIODIC.fullmatch(stem(checkpoint)):  # CheckpointCallback wrote the two together
+        statistics = {own: Claim.OWN}
+    else:
+        places = [folder, settings] if settings else _places(folder)
+        pickles = [entry for place in places for entry in files(place) if _is_pickle(entry)]
+        statistics = _claims(checkpoint, [entry for entry in pickles if not _is_buffer(entry)], places)
+        if own := own or (shared(*_STATISTICS_NAMES) if last or best_alone else None):
+            statistics[own] = Claim.OWN
+        buffer = buffer or _only_buffer(checkpoint, _claims(checkpoint, [*filter(_is_buffer, pickles)], places))
+    card = child(folder, "README.md")
+    return SidecarFiles(shared(CONFIG), shared(ARGS), shared(ENV_KWARGS), buffer, card, statistics, alone)
+
+
+def _named_for(checkpoint: E, *kinds: str) -> E | None:
+    """A pickle that carries the checkpoint's name, such as `m_vecnormalize.pkl` or `m_vecnormalize_500_steps.pkl`."""
+    name = stem(checkpoint)
+    wanted = [text for kind in kinds for text in (f"{name}{kind}", f"{kind}{name}")]
+    if match := PERIODIC.fullmatch(name):
+        wanted += [f"{prefix}{kind}{match['steps']}steps" for kind in kinds for prefix in (match["prefix"], "")]
+    pickles = {_bare(entry.name[:-4]): entry for entry in files(checkpoint.parent, ".pkl")}
+    return next((pickles[_bare(text)] for text in wanted if _bare(text) in pickles), None)
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[-_. ]", "", name.lower())
+
+
+def _places(folder: E) -> list[E]:
+    """A folder, the one above it, and those in either that are named like `best_model/` or `stats/`."""
+    parts = (entry for above in (folder, folder.parent) for entry in folders(above))
+    return list(dict.fromkeys([folder, folder.parent, *(each for each in parts if _PART_OF_A_RUN.match(each.name))]))
+
+
+def _is_pickle(entry: Entry) -> bool:
+    """`VecNormalize.save` adds no suffix, and takes any."""
+    name, dot, suffix = entry.name.lower().rpartition(".")
+    is_other = dot and suffix in ("py", "md", "txt", "csv", "json", "yml", "yaml", "png", "npz", "zip", "mp4", "pth")
+    hinted = not is_other and (_STATISTICS.search(entry.name) or _BUFFER.search(entry.name))
+    return bool(name and suffix in ("pkl", "pickle")) or bool(hinted) or (not dot and head(entry).startswith(b"\x80"))
+
+
+def _is_buffer(entry: Entry) -> bool:
+    by_name = _BUFFER.search(entry.name) and re.fullmatch(r"[^.]*|.*\.(pkl|pickle)", entry.name, re.IGNORECASE)
+    return bool(by_name) or (not _STATISTICS.search(entry.name) and b"ReplayBuffer" in head(entry))
+
+
+def _only_buffer(checkpoint: E, claims: dict[E, Claim]) -> E | None:
+    """The buffer that the names single out. A checkpoint from earlier in a run doesn't get the final one."""
+    best = max(claims.values(), default=Claim.OTHERS)
+    found = [entry for entry, claim in claims.items() if claim is best]
+    if len(found) != 1 or (is_snapshot(checkpoint) and _words(found[0].name) != _words(stem(checkpoint))):
+        return None
+    return found[0] if best >= Claim.SHARED else None
+
+
+def _claims(checkpoint: E, pickles: list[E], places: list[E]) -> dict[E, Claim]:
+    """What the names say of the likeliest pickles."""
+
+    def promise(entry: E) -> tuple[object, ...]:
+        return _likeness(entry, checkpoint), entry.name in _STATISTICS_NAMES, bool(_STATISTICS.search(entry.name))
+
+    claims = {}
+    for entry in sorted(pickles, key=promise, reverse=True)[:MAX_CANDIDATES]:
+        near = checkpoint.parent in (entry.parent, entry.parent.parent) and not zips(entry.parent)
+        near = near or entry.parent == checkpoint.parent
+        agents = [agent for place in ([checkpoint.parent] if near else places) for agent in zips(place)]
+        claims[entry] = _claim(checkpoint, entry, [agent for agent in agents if agent != checkpoint], near)
+    return claims
+
+
+def _claim(checkpoint: E, entry: E, others: list[E], near: bool) -> Claim:
+    rivals = _rivals(checkpoint, others) if near else _rivals(checkpoint, others) + _namesakes(checkpoint, others)
+    mine, theirs = (max((_likeness(entry, one) for one in group), default=0) for group in ([checkpoint], rivals))
+    if theirs > mine:
+        return Claim.OTHERS
+    if any(_likeness(entry, other) > mine for other in others):
+        return Claim.OTHERS if rivals else Claim.SIBLING
+    if mine > theirs:
+        return Claim.SIMILAR
+    if rivals:
+        return Claim.CONTESTED if near or not zips(entry.parent) else Claim.OTHERS
+    if is_snapshot(checkpoint):
+        return Claim.SHARED if near or _PART_OF_A_RUN.match(checkpoint.parent.name) else Claim.WEAK
+    return Claim.SHARED if near and not _words(entry.name) else Claim.WEAK
+
+
+def _rivals(checkpoint: E, others: list[E]) -> list[E]:
+    """The agents of other runs. A run has one final checkpoint, and its periodic ones share a prefix."""
+    ended = [other for other in others if not is_snapshot(other) and other != checkpoint]
+    ended = [other for other in ended if other.parent != checkpoint.parent or other in finals(other.parent)]
+    ended = [other for other in ended if (other.parent, stem(other)) != (checkpoint.parent, stem(checkpoint))]
+    prefix = _prefix(checkpoint)
+    periodic = [other for other in others if prefix is not None and _prefix(other) not in (None, prefix)]
+    return periodic + ([] if is_snapshot(checkpoint) and len(ended) == 1 else ended)
+
+
+def _namesakes(checkpoint: E, others: list[E]) -> list[E]:
+    return [other for other in others if other.name == checkpoint.name]
+
+
+def _prefix(checkpoint: Entry) -> str | None:
+    match = PERIODIC.fullmatch(stem(checkpoint))
+    return match["prefix"] if match else None
+
+
+def _likeness(entry: E, checkpoint: E) -> float:
+    """The share of their words that two names have in common, or 0 if each has a word that the other lacks."""
+    ours, theirs = _words(entry.name), _words(stem(checkpoint))
+    if entry.parent != checkpoint.parent and not ours <= theirs:  # as in `ppo_a/best_model.zip`
+        theirs = _words(checkpoint.parent.name) if ours - theirs <= _words(checkpoint.parent.name) else theirs
+    return len(ours & theirs) / len(ours | theirs) if ours and (ours <= theirs or theirs <= ours) else 0
+
+
+@functools.lru_cache(maxsize=8192)
+def _words(name: str) -> frozenset[str]:
+    """The words and numbers that tell one agent's files from another's."""
+    telling = _BUFFER.sub(" ", _STATISTICS.sub(" ", name.lower()))
+    return frozenset(re.findall(r"[^\W\d_]+|\d+", telling)) - _FILLER
