@@ -34,7 +34,7 @@ def no_display(monkeypatch):
     def refuse(*args, **kwargs):
         raise RenderError("Install libosmesa6.")
 
-    monkeypatch.setattr(evaluate, "prepare_drawing", refuse)
+    monkeypatch.setattr(evaluate, "record_video", refuse)
 
 
 @pytest.fixture

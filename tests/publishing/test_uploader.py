@@ -1,8 +1,6 @@
-import time
-
 import pytest
 
-from tests.support.repos import huggingface_sb3_repo, stock_zip, write_files
+from tests.support.repos import huggingface_sb3_repo, stock_zip, until, write_files
 from zoo.checkpoint.manifest import Manifest
 from zoo.errors import ZooError
 from zoo.publishing import uploader as module
@@ -23,13 +21,6 @@ def offer(tmp_path):
         point.unlink()
 
     return offer
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_newest_point_wins_while_the_hub_stalls(hub, offer):

@@ -1,6 +1,7 @@
 """A small Hugging Face Hub on loopback, for the real client to talk to.
 
-It has accounts, private and gated repos, revisions, LFS, and faults on request. Try it by hand with
+It has accounts, private and gated repos, revisions, LFS, an allowance of commits, a storage quota, Xet's refusals
+(but none of its transfers), and faults on request. Try it by hand with
 `python -m tests.support.hub_server`, which prints the variables to export.
 """
 
@@ -30,6 +31,8 @@ ROUTES = [
     ("POST", rf"/api/models/{_REPO}/preupload/(?P<revision>[^/]+)", "preupload"),
     ("POST", rf"/api/models/{_REPO}/commit/(?P<revision>[^/]+)", "commit"),
     ("POST", rf"/{_REPO}\.git/info/lfs/objects/batch", "lfs_batch"),
+    ("GET", rf"/api/models/{_REPO}/xet-write-token/[^/]+", "xet_token"),
+    ("POST", r"/xet/.*", "xet_storage"),
     ("PUT", r"/lfs/(?P<oid>\w+)", "lfs_put"),
     ("GET|HEAD", rf"/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)", "resolve"),
 ]
@@ -51,6 +54,8 @@ class Hub(ThreadingHTTPServer):
     def reset(self):
         self.heal()
         self.repos, self.lfs, self.requests = {}, {}, []
+        self.commits_left, self.window = math.inf, 3000  # the allowance, and the seconds until it is renewed
+        self.quota = math.inf  # bytes
 
     def start(self):
         threading.Thread(target=self.serve_forever, args=(3600,), daemon=True).start()
@@ -223,9 +228,22 @@ class Handler(BaseHTTPRequestHandler):
             "files": [{"path": p, "uploadMode": modes[p], "shouldIgnore": False, "oid": held.get(p)} for p in paths]
         }
 
+    def require_room(self, size):
+        if sum(map(len, self.server.lfs.values())) + size > self.server.quota:
+            raise Refusal(403, "Private repository storage limit reached, please upgrade your plan")
+
+    def xet_token(self, repo_id):
+        self.open(repo_id, write=True)
+        self.require_room(1)
+        return {"casUrl": f"{self.server.url}/xet", "accessToken": "xet", "exp": 2**32}
+
+    def xet_storage(self):
+        raise Refusal(403, "Forbidden")
+
     def lfs_batch(self, repo_id):
         self.open(repo_id, write=True)
         objects = json.loads(self.body)["objects"]
+        self.require_room(sum(each["size"] for each in objects))
         for each in objects:
             if each["oid"] not in self.server.lfs:
                 each["actions"] = {"upload": {"href": f"{self.server.url}/lfs/{each['oid']}"}}
@@ -239,6 +257,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def commit(self, repo_id, revision):
         repo, parent = self.open(repo_id, revision, write=True)
+        if self.server.commits_left <= 0:
+            raise Refusal(429, "You have exceeded the rate limit for repository commits", **self.rate_limit())
         changes = {}
         for line in map(json.loads, self.body.splitlines()):
             key, value = line["key"], line["value"]
@@ -255,7 +275,16 @@ class Handler(BaseHTTPRequestHandler):
                     raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
                 changes[value["path"]] = None
         commit = repo.commit(changes, revision)
-        return {"commitOid": commit, "commitUrl": f"{self.server.url}/{repo_id}/commit/{commit}"}
+        self.server.commits_left -= 1
+        return (
+            200,
+            {"commitOid": commit, "commitUrl": f"{self.server.url}/{repo_id}/commit/{commit}"},
+            self.rate_limit(),
+        )
+
+    def rate_limit(self):
+        left = self.server.commits_left
+        return {} if left == math.inf else {"RateLimit": f'"api";r={left};t={self.server.window}'}
 
     def resolve(self, repo_id, revision, path):
         repo, commit = self.open(repo_id, revision)

@@ -3,6 +3,7 @@
 import functools
 import io
 import pickle
+import time
 
 import gymnasium as gym
 from stable_baselines3 import PPO
@@ -35,6 +36,14 @@ def stock_zip(steps=0):
 @functools.cache
 def stock_statistics():
     return pickle.dumps(VecNormalize(DummyVecEnv([lambda: gym.make("CartPole-v1")])))
+
+
+def until(condition):
+    """Wait for another thread."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def write_files(folder, files):

@@ -15,7 +15,7 @@ from zoo.envs.setup import EnvSetup, missing_statistics, setup_for
 from zoo.envs.spaces import check_fit
 from zoo.errors import ZooError
 from zoo.evaluation.scores import MAX_ENVS, score
-from zoo.evaluation.video import check_video_name, prepare_drawing, record_video
+from zoo.evaluation.video import RenderError, check_video_name, has_display, prepare_drawing, record_video
 from zoo.files import refuse_overwrite
 from zoo.notes import note, recording
 from zoo.recipes.trust import Trust
@@ -70,8 +70,8 @@ def evaluate_checkpoint(checkpoint: Checkpoint, setup: EnvSetup, request: EvalRe
     model = load_model(checkpoint, device=request.device)
     if checkpoint.lacks_statistics:  # only a note: VecNormalize may have been for the rewards alone
         note(f"{missing_statistics(checkpoint)}, or expect a poor score.")
-    if request.render:
-        prepare_drawing(setup.id, window=True)
+    if request.render and not has_display():
+        raise RenderError("--render needs a display, and this machine has none. Use --video FILE instead.")
     if request.video:
         prepare_drawing(setup.id)
 

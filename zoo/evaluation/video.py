@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.global_state import own_randomness, torch_threads
-from zoo.envs.ids import register
+from zoo.cores import safe_children
 from zoo.errors import FailureError, ZooError
 from zoo.evaluation.scores import play
 from zoo.files import atomic
@@ -37,25 +38,41 @@ def has_display() -> bool:
     return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
 
 
-def prepare_drawing(env_id: str, *, window: bool = False) -> None:
-    """Check that `env_id` can be drawn, and choose MuJoCo's GL library if it needs one."""
-    if window:
-        if not has_display():
-            raise RenderError("--render needs a display, and this machine has none. Use --video FILE instead.")
-        return
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    if not has_display():
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    register(env_id)
-    entry_point = gym.spec(env_id).entry_point
+def prepare_drawing(env_id: str) -> None:
+    """Stop if a registered env says that it draws no frames."""
+    spec = gym.registry.get(env_id)
+    entry_point = spec and spec.entry_point
     creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
     modes = getattr(creator, "metadata", None)
     if isinstance(modes, dict) and "rgb_array" not in modes.get("render_modes", ()):
         raise RenderError(f"{env_id} can't draw frames: it has no `rgb_array` render mode. Leave the video out.")
-    homes = [base.__module__ for base in getattr(creator, "__mro__", [creator])]
-    if sys.platform == "linux" and any("mujoco" in home or "gymnasium_robotics" in home for home in homes):
-        _choose_gl()
+
+
+@contextmanager
+def _drawing(venv: VecEnv) -> Iterator[None]:
+    """Let `venv` draw without a display or sound, then put back what we and the libraries set in os.environ.
+
+    SDL's video driver is left alone: it finds an offscreen one by itself, and highway-env draws nothing under `dummy`.
+    """
+    homes = " ".join(
+        base.__module__ for env in getattr(venv.unwrapped, "envs", ()) for base in type(env.unwrapped).__mro__
+    )
+    if "highway_env" in homes and os.environ.get("SDL_VIDEODRIVER") == "dummy":
+        raise RenderError(
+            "Under SDL_VIDEODRIVER=dummy, highway-env's frames and pixel observations are black. Unset it."
+        )
+    before = dict(os.environ)
+    try:
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        with safe_children():
+            if sys.platform == "linux" and ("mujoco" in homes or "gymnasium_robotics" in homes):
+                _choose_gl()
+            yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _choose_gl() -> None:
@@ -78,6 +95,7 @@ def _gl_works(backend: str) -> bool:
         probe = subprocess.run(
             [sys.executable, "-P", "-c", _PROBE],
             env={**os.environ, "MUJOCO_GL": backend},
+            cwd=sys.prefix,  # where a search for a library finds nothing of a stranger's
             capture_output=True,
             timeout=60,
         )
@@ -110,11 +128,11 @@ def check_video_name(path: Path) -> None:
 def record_video(
     model: BaseAlgorithm, venv: VecEnv, path: Path, *, episodes: int, seed: int, deterministic: bool = True
 ) -> None:
-    """Record whole episodes of one env that was built with the `rgb_array` render mode."""
+    """Record whole episodes of the first env in `venv`, which needs the `rgb_array` render mode."""
     import imageio_ffmpeg
 
     fps: Any = venv.metadata.get("render_fps") or 25
-    with own_randomness(seed), torch_threads(1), atomic(path) as partial:
+    with _drawing(venv), own_randomness(seed), torch_threads(1), atomic(path) as partial:
         frames = _frames(venv, play(model, venv, seed, deterministic), episodes, ENOUGH_SECONDS * fps)
         first = next(frames)
         size = first.shape[1], first.shape[0]
@@ -133,7 +151,7 @@ def record_video(
 
 
 def _frames(venv: VecEnv, steps: Iterator[list[dict]], episodes: int, enough: float) -> Iterator[np.ndarray]:
-    for count, (info,) in enumerate(itertools.islice(steps, MAX_FRAMES)):
+    for count, (info, *_) in enumerate(itertools.islice(steps, MAX_FRAMES)):
         episodes -= "episode" in info
         if count and "episode" in info and (episodes <= 0 or count >= enough):
             return  # the env already shows the next episode

@@ -102,7 +102,7 @@ def write_history(source: Source, folder: Path) -> None:
             folder / layout.METRICS_ZIP, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
         ) as archive:
             for name, path in held.items():
-                if name.endswith(("monitor.csv", "evaluations.npz")):
+                if name.endswith((layout.MONITOR, layout.EVALUATIONS, layout.PROGRESS)):
                     archive.write(path, name)
     if logs and peek.members(folder / layout.METRICS_ZIP):
         try:

@@ -46,6 +46,7 @@ def push(
     device: str = "auto",
     load_best: bool = False,
     force: bool = False,
+    video: bool = True,
 ) -> dict[str, Any]:
     """Publish an agent, or with `dry_run` write its repo to that folder. Returns its score, files and place.
 
@@ -74,11 +75,11 @@ def push(
         # An agent that goes back to the repo it came from may replace itself there, as its descendants may.
         lineage = replace(manifest_of(agent), parents=({"repo": resolved.repo_id}, *manifest_of(agent).parents))
         if dry_run is None:  # refuse before the evaluation, which can take long
-            call(lambda: repo.survey(repo_id, lineage, private=private, force=force), repo_id)
+            vacant = not call(lambda: repo.survey(repo_id, lineage, private=private, force=force), repo_id).agents
 
         known = {provider.module for provider in PROVIDERS}
         agent = replace(agent, trust=checkpoint.trust.plus(name for name in setup.packages if name not in known))
-        score = _score(agent, EvalRequest(episodes, seed, device=device, video=folder / names.VIDEO))
+        score = _score(agent, EvalRequest(episodes, seed, device=device, video=folder / names.VIDEO if video else None))
         contents.write_descriptions(agent, score, folder)
         contents.write_history(resolved, folder)
         files = {**{path.name: path for path in sorted(folder.iterdir())}, **state}
@@ -90,7 +91,7 @@ def push(
             files[names.CARD].write_text(card.text(), encoding="utf-8", newline="\n")
             place(files, Path(dry_run).expanduser(), stale=names.AGENT_FILES, ours={}, force=force)
             return {**result, "folder": os.fspath(dry_run)}
-        commit = _upload(repo_id, lineage, files, card, private=private, force=force)
+        commit = _upload(repo_id, lineage, files, card, private=private, force=force, vacant=vacant)
         return {**result, "url": f"{constants.ENDPOINT}/{repo_id}", "commit": commit}
 
 
@@ -106,12 +107,20 @@ def _score(agent: Checkpoint, request: EvalRequest) -> dict[str, Any]:
     return score
 
 
-def _upload(repo_id: str, manifest: Manifest, files: dict[str, Path], card: Card, *, private: bool, force: bool) -> str:
+def _upload(
+    repo_id: str, manifest: Manifest, files: dict[str, Path], card: Card, *, private: bool, force: bool, vacant: bool
+) -> str:
     def attempt() -> str:
         # Each attempt looks again: the repo may have moved on, even by our own commit whose answer was lost.
         occupant = repo.survey(repo_id, manifest, private=private, force=force)
         if occupant.commit is None:
             repo.create(repo_id, private)
+            occupant = repo.survey(repo_id, manifest, private=private, force=force)
+        if vacant and not force and not all(repo.holds(repo_id, name, files.get(name)) for name in occupant.agents):
+            raise ZooError(
+                f"Another agent was pushed to {repo_id} meanwhile, and this one would replace it. "
+                "Choose another repo, or push again to replace it."
+            )
         text = card.text(occupant.card, keep_foreign=not occupant.agents)
         files[names.CARD].write_text(text, encoding="utf-8", newline="\n")
         removed = [path for path in occupant.files if path not in files]

@@ -1,5 +1,6 @@
 """The repo that an agent goes to: what a push may replace there, and the commit that does it."""
 
+import filecmp
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -75,6 +76,11 @@ def _files_of(snapshot: Snapshot, agents: list[str]) -> list[str]:
             own = (found.own_statistics, found.replay_buffer)
             described += [each.path for each in own if each and not each.is_dir()]
     return list(dict.fromkeys([*agents, *described, *copies]))
+
+
+def holds(repo_id: str, name: str, file: Path | None) -> bool:
+    """Whether the repo has this very file under that name."""
+    return file is not None and filecmp.cmp(fetch_snapshot(repo_id).download([name]) / name, file, shallow=False)
 
 
 def listing(paths: Collection[str]) -> str:

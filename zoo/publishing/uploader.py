@@ -1,8 +1,13 @@
 """Resume points go to the Hub from a thread of their own, so that training never waits for the network."""
 
+import os
+import shutil
+import tempfile
 import threading
+import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from huggingface_hub import HfApi, errors
 
@@ -12,15 +17,36 @@ from zoo.notes import say
 from zoo.publishing import repo
 from zoo.publishing.names import target_repo
 from zoo.runs.layout import REPO_POINT
-from zoo.sources.client import OutageError, call, require_token
+from zoo.sources.client import OutageError, call, pause_for, require_token, supervised
 
 CHECK_SECONDS = 5.0
 CLOSE_SECONDS = 30.0
 RETRY_SECONDS = 30.0
+SPACING_SECONDS = 300.0  # at most 12 commits an hour, of the 128 or more that the Hub allows
+SECONDS_PER_BYTE = 3600 / 1e9  # of all that was sent so far, since the repo's history keeps every point
+RESERVE = 20  # of the Hub's allowance of requests, kept for the finished agent
+OPEN_FILES_CAN_BE_DELETED = os.name != "nt"
+
+
+@dataclass(frozen=True)
+class _Point:
+    name: str
+    size: int
+    file: Any  # held open, so that it outlives its name
+
+
+def _hold(path: Path) -> _Point:
+    size = path.stat().st_size
+    if OPEN_FILES_CAN_BE_DELETED:
+        return _Point(path.stem, size, path.open("rb"))
+    copy = tempfile.NamedTemporaryFile(prefix="zoo-point-")  # noqa: SIM115 (closed, and so deleted, once it is sent)
+    with path.open("rb") as original:
+        shutil.copyfileobj(original, copy)
+    return _Point(path.stem, size, copy)
 
 
 class Uploader:
-    """Keeps a repo's `resume/point.zip` at the newest point offered. Only `check` ever raises."""
+    """Keeps a repo's `resume/point.zip` at a recent point, within the Hub's limits. Only `check` ever raises."""
 
     def __init__(self, repo_id: str, private: bool = False) -> None:
         self.repo_id = target_repo(repo_id)
@@ -28,8 +54,10 @@ class Uploader:
         self._manifest: Manifest | None = None
         self._ready = False  # the repo exists and may be written to
         self._problem: ZooError | None = None  # why the last attempt failed
-        self._waiting: BinaryIO | None = None  # held open, so that it outlives its name
-        self._closing = self._abandoned = self._behind = False
+        self._waiting: _Point | None = None
+        self._due = 0.0  # when the next upload may start
+        self._sent = 0  # bytes
+        self._closing = self._abandoned = self._sending = False
         self._changed = threading.Condition()
         self._checked = threading.Event()
         self._thread = threading.Thread(target=self._work, name="zoo-uploader", daemon=True)
@@ -47,29 +75,38 @@ class Uploader:
             say(f"note: {self._problem or 'The Hub is slow to answer.'} Training goes on; uploads will follow.")
 
     def offer(self, point: Path) -> None:
-        """Queue a resume point in place of any that still waits, and return at once."""
+        """Queue a resume point in place of any that still waits. The caller may delete the file straight away."""
         try:
-            file = point.open("rb")
+            self._queue(_hold(point))
         except OSError as error:
             say(f"note: {point} can't be uploaded: {error.strerror}.")
-            return
-        with self._changed:
-            if self._waiting:
-                self._waiting.close()
-            self._waiting, self._behind = file, True
-            self._changed.notify()
         self._start()
 
-    def close(self) -> None:
-        """Give the newest point a last, bounded chance to arrive."""
+    def close(self, *, finished: bool = False) -> None:
+        """Give the newest point a last, bounded chance to arrive.
+
+        The agent of a `finished` run is about to replace the point, so no commit is spent on one that isn't due.
+        """
         with self._changed:
+            if self._closing:
+                return
+            if finished and time.monotonic() < self._due:
+                self._queue(None)
             self._closing = True
             self._changed.notify()
-        if self._behind:
+        if self._waiting or self._sending:
             self._thread.join(CLOSE_SECONDS)
         self._abandoned = True
-        if self._behind:
+        if (self._waiting or self._sending) and not finished:
             say(f"note: The newest resume point has not reached {self.repo_id}. `zoo push --resumable` sends it.")
+        self._queue(None)
+
+    def _queue(self, point: _Point | None) -> None:
+        with self._changed:
+            if self._waiting:
+                self._waiting.file.close()
+            self._waiting = point
+            self._changed.notify()
 
     def _start(self) -> None:
         if self._thread.ident is None:
@@ -78,33 +115,41 @@ class Uploader:
     def _work(self) -> None:
         self._attempt(None)
         self._checked.set()
-        failed: BinaryIO | None = None
-        while True:
+        last = False
+        while not last:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closing, RETRY_SECONDS if failed else None)
-                file, self._waiting, last = self._waiting or failed, None, self._closing
-            if failed and failed is not file:
-                failed.close()
-            failed = file if file and not self._abandoned and not self._attempt(file) else None
-            if file and (last or not failed):
-                file.close()
-            with self._changed:
-                self._behind = bool(failed or self._waiting)
-            if last:
+                while not self._closing and not (self._waiting and time.monotonic() >= self._due):
+                    self._changed.wait(min(self._due - time.monotonic(), SPACING_SECONDS) if self._waiting else None)
+                point, self._waiting, last = self._waiting, None, self._closing
+                self._sending = point is not None
+            if point is None:
                 return
+            arrived = self._attempt(point)
+            with self._changed:
+                if arrived or self._waiting or self._abandoned:
+                    point.file.close()
+                else:
+                    self._waiting = point
+                self._sending = False
 
-    def _attempt(self, file: BinaryIO | None) -> bool:
-        try:
-            call(lambda: self._send(file), self.repo_id, writing=True, retry=False)
-        except ZooError as problem:
-            if file and str(problem) != str(self._problem):
-                say(f"note: {problem} Training goes on, and the upload will be tried again.")
-            self._problem = problem
-            return False
-        self._problem = None
-        return True
+    def _attempt(self, point: _Point | None) -> bool:
+        """Send a point, or without one only get the repo ready, and decide when the next may go."""
+        with supervised() as answers:
+            try:
+                call(lambda: self._send(point), self.repo_id, writing=True)
+                self._problem = None
+            except ZooError as problem:
+                if point and type(problem) is not type(self._problem):
+                    say(f"note: {problem} Training goes on, and the upload will be tried again.")
+                self._problem = problem
+        if point:
+            passing = isinstance(self._problem, OutageError)
+            self._sent += 0 if passing else point.size
+            pause = RETRY_SECONDS if passing else max(SPACING_SECONDS, self._sent * SECONDS_PER_BYTE)
+            self._due = time.monotonic() + max([pause, *(pause_for(headers, RESERVE) for headers in answers)])
+        return self._problem is None
 
-    def _send(self, file: BinaryIO | None) -> None:
+    def _send(self, point: _Point | None) -> None:
         occupant = repo.survey(self.repo_id, None if self._ready else self._manifest, private=self.private)
         if not self._ready:
             repo.create(self.repo_id, self.private)
@@ -112,12 +157,12 @@ class Uploader:
             if occupant.files:
                 say(f"note: This run will replace {repo.listing(occupant.files)} in {self.repo_id}.")
             self._ready = True
-            occupant = repo.survey(self.repo_id, None, private=False) if file else occupant
+            occupant = repo.survey(self.repo_id, None, private=self.private)
         # Naming the parent commit keeps a slow upload from landing on top of the finished agent.
-        if file and not self._abandoned:
+        if point and not self._abandoned:
+            file = getattr(point.file, "file", point.file)  # the client takes no temporary file's wrapper
             file.seek(0)
-            message = f"Save resume point {Path(file.name).stem}"
-            repo.commit(self.repo_id, occupant.commit, {REPO_POINT: file}, (), message)
+            repo.commit(self.repo_id, occupant.commit, {REPO_POINT: file}, (), f"Save resume point {point.name}")
 
 
 def _check_permission(repo_id: str) -> None:

@@ -4,12 +4,13 @@ import json
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from huggingface_hub import errors, get_session, get_token
+from huggingface_hub import constants, errors, get_session, get_token
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
 
 from zoo.errors import FailureError, ZooError
 from zoo.notes import printable, say
@@ -17,13 +18,13 @@ from zoo.notes import printable, say
 # The client retries every request but these, which are matched against "STATUS METHOD /path".
 _SENT_ONCE = re.compile(r"/revision/|/repos/create$|/validate-yaml$|/commit/main$|^5\d\d GET (?!/api/)")
 WAITS = (1, 2, 4)  # seconds before each retry of one of them
-LONGEST_WAIT = 60
+LONGEST_WAIT = 60  # seconds; a rate limit that lasts longer is reported, not waited for
 SILENCE_LIMIT = 60  # seconds without a byte, for the requests to which the client sets no limit
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN"
 
 T = TypeVar("T")
 
-_calling = ContextVar("calling the Hub", default=False)
+_answers: ContextVar[list[Mapping[str, str]] | None] = ContextVar("the headers of our answers", default=None)
 
 
 class NoRepoError(ZooError):
@@ -40,10 +41,10 @@ class NoRevisionError(ZooError):
 
 def call(action: Callable[[], T], repo_id: str, *, writing: bool = False, retry: bool = True) -> T:
     """Run `action`, and turn whatever the client raises into a ZooError. Of nested calls, the outermost retries."""
-    waits = iter(WAITS if retry and not _calling.get() else ())
+    waits = iter(WAITS if retry and _answers.get() is None else ())
     while True:
         try:
-            with _supervised():
+            with supervised():
                 return action()
         except Exception as error:
             if isinstance(error, ZooError) and not isinstance(error, OutageError):
@@ -68,6 +69,10 @@ def _explain(error: Exception, repo_id: str, writing: bool) -> ZooError:
     causes = list(_causes(error))
     if answer := next((cause for cause in causes if isinstance(cause, errors.HfHubHTTPError)), None):
         return _explain_answer(answer, repo_id, writing)
+    if isinstance(error, ConnectionError) and (
+        refusal := re.search(r"HTTP status \w+ error \((\d+) (.*?)\)", str(error))
+    ):
+        return _explain_xet(int(refusal[1]), refusal[2], repo_id, writing)
     if any(isinstance(cause, errors.OfflineModeIsEnabled) for cause in causes):
         return OutageError(f"Reaching {repo_id} needs the Hub, but HF_HUB_OFFLINE is set. Unset it and try again.")
     if any(isinstance(cause, UnicodeEncodeError) or type(cause).__name__ == "LocalProtocolError" for cause in causes):
@@ -83,9 +88,19 @@ def _explain(error: Exception, repo_id: str, writing: bool) -> ZooError:
     )
 
 
+def _explain_xet(status: int, phrase: str, repo_id: str, writing: bool) -> ZooError:
+    """Xet's client passes on a refusal's status alone. The Hub gives the reason when we ask it for Xet's token."""
+    url = f"{constants.ENDPOINT}/api/models/{repo_id}/xet-{'write' if writing else 'read'}-token/main"
+    with suppress(Exception), supervised():  # the first error is the one to report
+        try:
+            hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
+        except errors.HfHubHTTPError as answer:
+            return _explain_answer(answer, repo_id, writing)
+    return _explain_status(status, f"{status} {phrase}, from its Xet storage", 0, repo_id, writing)
+
+
 def _explain_answer(error: errors.HfHubHTTPError, repo_id: str, writing: bool) -> ZooError:
     status = error.response.status_code
-    reason = f"{status}: {_brief(error.server_message)}" if error.server_message else str(status)
     if isinstance(error, errors.GatedRepoError):
         return ZooError(f"{repo_id} is gated. Ask for access on its Hub page. {LOG_IN} to use that account.")
     if isinstance(error, errors.RevisionNotFoundError):
@@ -94,18 +109,28 @@ def _explain_answer(error: errors.HfHubHTTPError, repo_id: str, writing: bool) -
         return NoRepoError(
             f"The Hub has no repo {repo_id}, or it is private. Check the name. {LOG_IN} for a private one."
         )
+    reason = f"{status}: {_brief(error.server_message)}" if error.server_message else str(status)
+    return _explain_status(status, reason, _asked_wait(error), repo_id, writing)
+
+
+def _explain_status(status: int, reason: str, wait: int, repo_id: str, writing: bool) -> ZooError:
     if status == 401:
         return ZooError(f"The Hub did not accept the token for {repo_id}. {LOG_IN} to a valid one.")
+    if status in (403, 413, 507) and writing and re.search(r"(?i)quota|storage (limit|space)", reason):
+        return FailureError(
+            f"The Hub has no room for the upload to {repo_id} ({reason}). A repo's history counts too: delete a "
+            "repo, or drop a history with huggingface_hub.super_squash_history, which can take 36 hours to free it."
+        )
     if status == 403 and writing:
         return ZooError(
-            f"The token has no permission to write to {repo_id} ({reason}). "
-            "Use a write token, and a repo under your own name or your organisation's."
+            f"The Hub refused the upload to {repo_id} ({reason}). The token has no permission, or the account's "
+            "storage is full. Use a write token, and a repo under your own name or your organisation's."
         )
     if status == 412:
         return OutageError(f"{repo_id} got another commit meanwhile, so nothing was changed. Look at it and try again.")
     if status == 429:
-        when = f"in {seconds} s" if (seconds := _asked_wait(error)) else "in a few minutes"
-        return OutageError(f"The Hub is limiting the rate of requests for {repo_id} (429). Try again {when}.")
+        when = f"in {wait} s" if wait else "in a few minutes"
+        return OutageError(f"The Hub is limiting the rate of requests for {repo_id} ({reason}). Try again {when}.")
     if status >= 500 or status == 408:
         return OutageError(f"The Hub has a server error for {repo_id} ({reason}). Try again later.")
     return ZooError(
@@ -130,39 +155,57 @@ def _sent_once(error: Exception) -> bool:
 
 
 def _asked_wait(error: Exception) -> int:
-    for cause in _causes(error):
-        if isinstance(cause, errors.HfHubHTTPError):
-            seconds = cause.response.headers.get("Retry-After", "")
-            return int(seconds[:9]) if seconds.isdecimal() else 0
-    return 0
+    answers = (cause.response for cause in _causes(error) if isinstance(cause, errors.HfHubHTTPError))
+    return next((pause_for(answer.headers) for answer in answers), 0)
+
+
+def pause_for(headers: Mapping[str, str], reserve: int = 0) -> int:
+    """The seconds that an answer asks us to wait, if `reserve` requests of the allowance are to stay unspent."""
+    if (limit := parse_ratelimit_headers(headers)) and limit.remaining <= reserve:
+        return limit.reset_in_seconds + 1  # the Hub rounds down
+    seconds = headers.get("Retry-After", "")
+    return int(seconds[:9]) if seconds.isdecimal() else 0
 
 
 def _brief(error: object) -> str:
     text = " ".join(str(error).split()) or type(error).__name__
     token = get_token()
-    return printable((text.replace(token, "***") if token else text)[:200].rstrip("."))
+    return printable((text.replace(token, "***") if token else text)[:300].rstrip("."))
 
 
 @contextmanager
-def _supervised() -> Iterator[None]:
-    """Limit silences and mute the client's log, for this thread's calls alone: others may use the client too."""
-    hooks = get_session().event_hooks["request"]
-    if _limit_silence not in hooks:
-        hooks.append(_limit_silence)
+def supervised() -> Iterator[list[Mapping[str, str]]]:
+    """Limit silences and waits, mute the client's log, and collect the headers of the Hub's answers.
+
+    That holds for this thread's calls alone: others may use the client too.
+    """
+    for event, hook in (("request", _limit_silence), ("response", _limit_wait)):
+        if hook not in (hooks := get_session().event_hooks[event]):
+            hooks.append(hook)
     for handler in logging.getLogger("huggingface_hub").handlers:
         handler.addFilter(_is_not_ours)
-    token = _calling.set(True)
+    outer = _answers.get()
+    token = _answers.set(answers := [] if outer is None else outer)
     try:
-        yield
+        yield answers
     finally:
-        _calling.reset(token)
+        _answers.reset(token)
 
 
 def _limit_silence(request: Any) -> None:
-    if _calling.get():
+    if _answers.get() is not None:
         limits = request.extensions.get("timeout", {})
         request.extensions["timeout"] = {kind: limit or SILENCE_LIMIT for kind, limit in limits.items()}
 
 
+def _limit_wait(response: Any) -> None:
+    """The client would sleep for as long as a 429 asks, which can be an hour."""
+    if (answers := _answers.get()) is not None:
+        answers.append(response.headers)
+        if response.status_code == 429 and pause_for(response.headers) > LONGEST_WAIT:
+            response.read()
+            hf_raise_for_status(response)
+
+
 def _is_not_ours(record: logging.LogRecord) -> bool:
-    return not _calling.get() or record.levelno < logging.WARNING  # lower levels are there because the user asked
+    return _answers.get() is None or record.levelno < logging.WARNING  # lower levels are there because the user asked
