@@ -1,10 +1,14 @@
 """A schedule is recovered exactly or not at all. The old releases' fixtures cover each Python's bytecode."""
 
+import base64
 import functools
+import json
 import math
 import warnings
+from pathlib import Path
 
 import cloudpickle
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,9 +16,11 @@ from stable_baselines3.common import utils
 
 import zoo
 from tests.support.checkpoints import changed, old, pickled
+from zoo.agents.schedules import sb3_schedule
 from zoo.checkpoint.formats.inert import Unknown
 from zoo.checkpoint.formats.schedules import read_schedule
 from zoo.checkpoint.formats.unpickle import unpickle
+from zoo.recipes.schedules import parse_schedule
 from zoo.recipes.values import Linear
 
 
@@ -131,3 +137,28 @@ def test_config_yml_supplies_an_unknown_schedule(tmp_path):
     stored = zoo.inspect(done["out"])["hyperparameters"]
     assert (stored["learning_rate"], stored["clip_range"]) == ("lin_0.001", 0.1)
     assert any("taken from config.yml" in change for change in done["changes"])
+
+
+def test_a_label_that_the_values_do_not_bear_out_is_ignored():
+    stored = sb3_schedule(parse_schedule("step_1_0.5@0.5"))
+    stored.schedule = "cos_1e-3"
+    read = read_schedule(unpickle(cloudpickle.dumps(stored)).value)
+    assert (read.shape, read(0.75), read(0.5)) == ("table", 1, 0.5)
+
+
+def test_a_users_own_numpy_table_is_read():
+    function, read = recover("partial(np.interp, xp=[0, 0.5], fp=[0, 0.25])", np=np)
+    assert [read(p) for p in (1, 0.5, 0.25, 0)] == [function(p) for p in (1, 0.5, 0.25, 0)]
+    assert isinstance(recover("partial(np.interp, xp=[1, 0], fp=[0, 1])", np=np)[1], Unknown)
+
+
+def test_schedules_saved_by_python_3_14_are_recovered():
+    stored = json.loads((Path(__file__).parent.parent / "fixtures" / "schedules_3_14.json").read_text())
+    assert [read_schedule(unpickle(base64.b64decode(text)).value) for text in stored.values()] == [
+        0.2,
+        Linear(2.5e-4),
+        Linear(1.0, 0.25, 0.75),
+        Linear(1.0, 0.05, 0.1),
+        Linear(0.0, 2.0),
+        Unknown("the stored function <lambda> is not provably constant or linear"),
+    ]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.utils import LinearSchedule
 
+from zoo.agents.schedules import sb3_schedule
 from zoo.checkpoint.formats.inert import Function, Instance, names_needed
 from zoo.checkpoint.formats.spaces import Space, read_space
 from zoo.checkpoint.formats.tensors import Tensor
@@ -16,7 +16,7 @@ from zoo.checkpoint.hyperparameters import NOISES
 from zoo.envs.spaces import build_space
 from zoo.errors import ZooError
 from zoo.recipes.trust import NO_TRUST, Trust
-from zoo.recipes.values import Linear, Name
+from zoo.recipes.values import Curve, Linear, Name
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,18 @@ class MissingSchedule:
 
 
 def instantiate(value: Any, trust: Trust = NO_TRUST) -> Any:
+    """A checkpoint's or a recipe's value as SB3 takes it."""
     match value:
         case dict():
             return {key: instantiate(item, trust) for key, item in value.items()}
         case list() | tuple():
             return type(value)(instantiate(item, trust) for item in value)
-        case Name() | Function():
-            return (
-                value.target
-                if isinstance(value, Name) and value.target
-                else trust.import_name(next(names_needed(value)))
-            )
-        case Linear():
-            return LinearSchedule(value.start, value.end, value.end_fraction)
+        case Name():
+            return trust.resolve_names(value)
+        case Function():
+            return trust.import_name(next(names_needed(value)))
+        case Linear() | Curve():
+            return sb3_schedule(value)
         case Tensor():
             return torch.from_numpy(value.array())
         case np.ndarray():

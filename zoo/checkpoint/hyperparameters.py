@@ -8,7 +8,7 @@ import numpy as np
 from zoo.checkpoint.formats.inert import Instance, Unknown, is_plain, leaves
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.names import is_allowed
-from zoo.recipes.values import Linear, Name, Recipe
+from zoo.recipes.values import Name, Recipe, Schedule
 
 _SDE = "use_sde sde_sample_freq"
 _ROLLOUTS = "rollout_buffer_class rollout_buffer_kwargs"
@@ -117,7 +117,7 @@ def policy_alias(algorithm: str, policy: Name) -> str | Name:
 
 
 def _is_serializable(value: Any) -> bool:
-    return all(isinstance(leaf, str | int | float | Name | Linear | None) for leaf in leaves(value))
+    return all(isinstance(leaf, str | int | float | Name | Schedule | None) for leaf in leaves(value))
 
 
 _TELLTALES = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
-from zoo.recipes.values import Linear, Name, Recipe
+from zoo.recipes.values import SCHEDULE_KEYS, Curve, Linear, Name, Recipe, Unset
 
 VEC_ENVS = ("dummy", "subproc", "envpool", "native")
 
@@ -34,18 +34,29 @@ def _is_train_freq(value: Any) -> bool:
     return _whole(1)[0](count) and unit in ("step", "episode")
 
 
+def _is_schedule(value: Any) -> bool:
+    match value:
+        case Name():
+            return value.target is None or callable(value.target)
+        case Linear():
+            return min(value.start, value.end) >= 0
+        case Curve():
+            return value.shape == "table" or all(number >= 0 for _, number in value.points)
+    return _number(value) and value >= 0
+
+
 _FRACTION: Rule = (lambda v: _number(v) and 0 <= v <= 1, "a number from 0 to 1")
 _BOOLEAN: Rule = (lambda v: v in (True, False), "true or false")
 _SCHEDULE: Rule = (
-    lambda v: min(v.start, v.end) >= 0 if isinstance(v, Linear) else _number(v) and v >= 0,
-    "a number that is not negative, or a schedule such as lin_0.001",
+    _is_schedule,
+    "a number that is not negative, a schedule such as lin_0.001 or cos_0.001, or a function's dotted name",
 )
 _MAPPING = _optional((lambda v: isinstance(v, dict), "dict(key=value, ...) or indented `key: value` lines"))
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("n_timesteps", "n_envs", "n_steps", "n_epochs", "buffer_size", "n_delta"), _whole(1)),
     **dict.fromkeys(("target_update_interval", "policy_delay", "stats_window_size"), _whole(1)),
     **dict.fromkeys(("gamma", "gae_lambda", "tau", "exploration_initial_eps", "exploration_final_eps"), _FRACTION),
-    **dict.fromkeys(("learning_rate", "clip_range", "delta_std"), _SCHEDULE),
+    **dict.fromkeys(SCHEDULE_KEYS, _SCHEDULE),
     "head_start": _FRACTION,
     "batch_size": _optional(_whole(1)),
     "clip_range_vf": _optional(_SCHEDULE),
@@ -81,7 +92,7 @@ def check_values(recipe: Recipe, defaults: Mapping[str, Any]) -> None:
         if rule and not rule[0](value):
             raise ZooError(f"{key} is {value}, but it must be {rule[1]}.")
         if key == "replay_buffer_kwargs" and value:
-            check_values({name: item for name, item in value.items() if name in _RULES}, {})
+            check_values({name: item for name, item in value.items() if name in _RULES and item is not Unset.UNSET}, {})
 
 
 def _rule_like(key: str, default: Any) -> Rule | None:
@@ -123,4 +134,4 @@ def _without_retired(settings: dict[str, Any]) -> dict[str, Any]:
     for key in _RETIRED:
         if key in settings:
             note(f"dropped {key}, which SB3 no longer has")
-    return {key: value for key, value in settings.items() if key not in _RETIRED}
+    return type(settings)({key: value for key, value in settings.items() if key not in _RETIRED})

@@ -21,7 +21,10 @@ _SHORT_NAMES = {
     **{name: f"torch.optim.{name}" for name in ("Adam", "AdamW", "RMSprop", "SGD")},
 }
 _BY_LOWERCASE = {name.lower(): path for name, path in _SHORT_NAMES.items()}
-_CONSTANTS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "np.inf": math.inf}
+_CONSTANTS = {
+    **{"true": True, "false": False, "none": None, "null": None},
+    **{"inf": math.inf, "np.inf": math.inf, "np.pi": math.pi},
+}
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212", "''\"\"-")
 

@@ -62,7 +62,8 @@ def file_recipe(path: Path, env_id: str, preset: str | None = None) -> Recipe:
 
 
 def _is_setting(key: str, value: Any) -> bool:
-    return not isinstance(value, dict) or key.lower() in RUN_KEYS or key.lower().endswith("_kwargs")
+    key = key.lower().partition(".")[0]
+    return not isinstance(value, dict) or key in RUN_KEYS or key.endswith("_kwargs")
 
 
 def _entry_for(entries: dict[Any, Any], env_id: str, preset: str | None) -> str | None:

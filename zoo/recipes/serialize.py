@@ -4,15 +4,21 @@ from typing import Any
 
 from zoo.recipes.expressions import short_name, write_expression
 from zoo.recipes.parse import CLASS_LISTS
-from zoo.recipes.values import Linear, Name, Recipe
+from zoo.recipes.schedules import spell_schedule
+from zoo.recipes.tables import tabulate
+from zoo.recipes.values import SCHEDULE_KEYS, Curve, Linear, Name, Recipe
 
 
-def serialize_recipe(recipe: Recipe) -> dict[str, Any]:
-    """Plain data that `parse_recipe` reads back."""
-    return {key: _serialize(key, value) for key, value in recipe.items()}
+def serialize_recipe(recipe: Recipe, *, brief: bool = False) -> dict[str, Any]:
+    """Plain data that `parse_recipe` reads back. `brief` is for people: a table of values is only described."""
+    return {key: _serialize(key, value, brief) for key, value in recipe.items()}
 
 
-def _serialize(key: str, value: Any) -> Any:
+def _serialize(key: str, value: Any, brief: bool = False) -> Any:
+    if key in SCHEDULE_KEYS and str(value).startswith("__main__.") and callable(getattr(value, "target", None)):
+        value = tabulate(value.target, key)  # no other process could import it
+    if brief and isinstance(value, Curve) and value.shape == "table":
+        return str(value)
     if key in CLASS_LISTS:
         return [{name.path: _serialize("", arguments)} if arguments else name.path for name, arguments in value]
     if isinstance(value, dict) and needs_expression(value):
@@ -32,10 +38,8 @@ def needs_expression(value: Any) -> bool:
 def plain(value: Any) -> Any:
     """`value` with only what YAML and JSON have types for."""
     match value:
-        case Linear(start=start, end=0, end_fraction=1):
-            return f"lin_{start!r}"
-        case Linear(start=start, end=end, end_fraction=fraction):
-            return f"lin_{start!r}_{end!r}" + ("" if fraction == 1 else f"_{fraction!r}")
+        case Linear() | Curve():
+            return spell_schedule(value)
         case dict():
             return {key: plain(item) for key, item in value.items()}
         case list() | tuple():

@@ -1,4 +1,4 @@
-"""The few instructions that a schedule needs, from the bytecode of Python 3.6 to 3.13, under one set of names."""
+"""The few instructions that a schedule needs, from the bytecode of Python 3.6 to 3.14, under one set of names."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,8 +23,14 @@ _FROM_3_13 = {
     **{85: "local", 88: "two locals", 91: "global", 97: "jump unless", 103: "return constant", 110: "store"},
     111: "store and local",
 }
+_FROM_3_14 = {
+    **dict.fromkeys((0, 27, 28, 33, 60, 128), "skip"),  # CACHE, NOP, NOT_TAKEN, PUSH_NULL, COPY_FREE_VARS, RESUME
+    **{35: "return", 41: "negate", 44: "binary", 52: "call", 56: "compare", 82: "constant", 83: "free"},
+    **{84: "local", 86: "local", 87: "two locals", 89: "two locals", 92: "global", 94: "small integer"},
+    **{100: "jump unless", 112: "store", 113: "store and local"},
+}
 _BINARY = {0: "+", 5: "*", 8: "**", 10: "-", 11: "/", 13: "+", 18: "*", 23: "-", 24: "/"}
-_GREATER = (4, 5, 68, 92, 148, 188)  # > and >=, as Python up to 3.11, 3.12 and 3.13 number them
+_GREATER = (4, 5, 68, 92, 148, 188)  # > and >=, as Python up to 3.11, 3.12 and 3.13 onwards number them
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,8 @@ def read_code(fields: tuple[Any, ...]) -> Code:
                 yield "constant", constants[argument]
                 if action != "constant":
                     yield "return", None
+            case "small integer":
+                yield "constant", argument
             case "local" | "store":
                 yield action, variables[argument]
             case "two locals" | "store and local":
@@ -75,12 +83,12 @@ def read_code(fields: tuple[Any, ...]) -> Code:
 
 
 def _table(fields: tuple[Any, ...], raw: bytes, has_closure: bool) -> dict[int, str]:
-    """The number of fields tells 3.10 from 3.11, and the opcode of the opening RESUME tells 3.12 from 3.13."""
+    """The number of fields tells 3.10 from 3.11, and the opcode of the opening RESUME tells the later ones apart."""
     if len(fields) == 16:
         return _BEFORE_3_11
     if len(fields) != 18 or fields[15]:  # the second is a table of exception handlers
         raise ValueError("not a known kind of code")
-    return {151: _FROM_3_11, 149: _FROM_3_13}[raw[2 if has_closure else 0]]
+    return {151: _FROM_3_11, 149: _FROM_3_13, 128: _FROM_3_14}[raw[2 if has_closure else 0]]
 
 
 def _jumps_past_first_return(raw: bytes, position: int, table: dict[int, str]) -> bool:
@@ -88,4 +96,4 @@ def _jumps_past_first_return(raw: bytes, position: int, table: dict[int, str]) -
     argument = raw[position + 1]
     if table is _BEFORE_3_11:  # in bytes up to 3.9, and in instructions in 3.10
         return target in (argument, 2 * argument)
-    return target == position + 2 * argument + (4 if table is _FROM_3_13 else 2)
+    return target == position + 2 * argument + (2 if table is _FROM_3_11 else 4)

@@ -1,4 +1,4 @@
-"""Recover a stored schedule as a number or a `Linear`, by algebra on its instructions. It is never run or sampled.
+"""Recover a stored schedule as data. A function is read by algebra on its instructions, and never run or sampled.
 
 The argument is the unknown `p`, the remaining progress, and every value is kept as `a + b * p` in exact fractions.
 Whatever leaves that form makes the schedule `Unknown`.
@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from zoo.checkpoint.formats.bytecode import read_code
 from zoo.checkpoint.formats.inert import Function, Instance, Unknown, is_number
-from zoo.recipes.values import Linear, Name
+from zoo.recipes.schedules import MAX_POINTS, checked_curve, parse_schedule
+from zoo.recipes.values import Curve, Linear, Name, Schedule
 
 _SB3 = "stable_baselines3.common.utils"
+_INTERP = Name("numpy.interp")
 _RL_ZOO_LINEAR = ("rl_zoo3.utils.SimpleLinearSchedule", "utils.utils.SimpleLinearSchedule")
 
 
@@ -42,13 +46,15 @@ class _Callable:
 _P = _Line(Fraction(0), Fraction(1))
 
 
-def read_schedule(stored: Any) -> float | Linear | Name | Unknown:
+def read_schedule(stored: Any) -> float | Schedule | Name | Unknown:
     """A `Name` is a function that was pickled by reference, which `--trust` can supply."""
     while isinstance(stored, Instance) and stored.path == f"{_SB3}.FloatSchedule" and isinstance(stored.state, dict):
         stored = stored.state.get("value_schedule")
-    if isinstance(stored, Unknown | Name | Linear):
+    if isinstance(stored, Unknown | Name | Schedule):
         return stored
     try:
+        if isinstance(stored, Instance) and stored.path == "functools.partial" and stored.state[0] == _INTERP:
+            return read_curve(*stored.state[1:])
         result = _constant(stored) if is_number(stored) else _result(stored)
         if isinstance(result, Linear):
             return result
@@ -57,6 +63,23 @@ def read_schedule(stored: Any) -> float | Linear | Name | Unknown:
         if isinstance(stored, Function):
             return Unknown(f"the stored function {stored.name} is not provably constant or linear")
         return Unknown(f"it is a {stored.path}" if isinstance(stored, Instance) else "it is not a schedule")
+
+
+def read_curve(args: tuple[Any, ...], knots: dict[str, Any], attributes: dict[str, Any] | None) -> Curve:
+    """From the parts of a `partial(numpy.interp, xp=..., fp=...)`. Its label counts only if the values bear it out."""
+    progress, values = (np.asarray(knots[key], dtype=float) for key in ("xp", "fp"))
+    if args or len(knots) != 2 or progress.ndim != 1 or not 1 < len(progress) < MAX_POINTS:
+        raise ValueError("not a table")
+    if (label := (attributes or {}).get("schedule")) and isinstance(curve := parse_schedule(label), Curve):
+        pairs = ((curve.knots["xp"], progress), (curve.knots["fp"], values))
+        if all(
+            ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-9, atol=1e-18) for ours, theirs in pairs
+        ):
+            return curve
+    points = checked_curve("table", [*zip((1 - progress).tolist(), values.tolist(), strict=True)][::-1]).points
+    start = (0.0, float(np.interp(1.0, progress, values)))
+    later = [point for point in points if point[0] > 0] or [(1.0, start[1])]
+    return Curve("table", (start, *later))
 
 
 def _constant(value: Any) -> _Line:
