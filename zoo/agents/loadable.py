@@ -2,15 +2,26 @@
 
 from typing import Any
 
-from zoo.checkpoint.formats.inert import Unknown, leaves, names_needed
+from zoo.checkpoint.formats.inert import Unknown, is_number, leaves, names_needed
 from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.hyperparameters import stored_arguments
+from zoo.checkpoint.needs import missing_trust, own_schedules
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.upgrades.attributes import SCHEDULES, SPACES
+from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
-from zoo.recipes.names import trust_flags
-from zoo.recipes.values import Name, Recipe, merge_recipes
+from zoo.recipes.known_envs import provider_of
+from zoo.recipes.lookup import split_version
+from zoo.recipes.names import is_allowed, role_of, trust_flags
+from zoo.recipes.parse import CLASS_LISTS
+from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, merge_recipes
+
+_LIMITS = {
+    **dict.fromkeys(("batch_size", "n_steps", "gradient_steps"), 2**20),
+    **dict.fromkeys(("n_epochs", "n_delta"), 10_000),
+    "buffer_size": 10**8,
+}
+_MAX_RETURN_STEPS = 1_000  # off-policy, n_steps multiplies every batch
 
 
 def loadable_algorithm(checkpoint: Checkpoint) -> Algorithm:
@@ -30,17 +41,77 @@ def loadable_algorithm(checkpoint: Checkpoint) -> Algorithm:
     return ALGORITHMS[checkpoint.algorithm]
 
 
+def require_trust(
+    checkpoint: Checkpoint,
+    *,
+    env: bool = False,
+    wrappers: bool = False,
+    training: bool = False,
+    overrides: Recipe | None = None,
+) -> None:
+    """Stop with one error that lists every name that the command would need, before torch is imported.
+
+    `env` is for a command that makes the recorded env, and `wrappers` for one that wraps it or another env.
+    """
+    loadable_algorithm(checkpoint)
+    missing = missing_trust(checkpoint, env=env, wrappers=env or wrappers, training=training, overrides=overrides)
+    manifest = checkpoint.manifest
+    if manifest and (packages := set(missing) & set(manifest.gym_packages)) and _is_known(manifest.env_id or ""):
+        missing = [name for name in missing if name not in packages]
+    checkpoint.trust.require(missing)
+    _refuse_misuse(checkpoint)
+    if training:
+        _refuse_huge(checkpoint, overrides or {})
+
+
+def _refuse_huge(checkpoint: Checkpoint, overrides: Recipe) -> None:
+    """Networks are bounded by the stored weights, but what training allocates is not."""
+    limits = _LIMITS | ({"n_steps": _MAX_RETURN_STEPS} if loadable_algorithm(checkpoint).off_policy else {})
+    for key, limit in limits.items():
+        for holder in ("", "replay_buffer_kwargs"):
+            stored, given = (values.get(holder) if holder else values for values in (checkpoint.data, overrides))
+            value: Any = stored.get(key) if isinstance(stored, dict) and key not in (given or {}) else None
+            if is_number(value) and value > limit:
+                name = f"{holder}.{key}" if holder else key
+                raise ZooError(
+                    f"{checkpoint.path} records {name}: {value:,}, over the limit of {limit:,} for a source. "
+                    f"To train with that or another value, pass --hyperparams {name}:VALUE."
+                )
+
+
+def _refuse_misuse(checkpoint: Checkpoint) -> None:
+    """An allowed class in another's place, such as a buffer given as a wrapper, would escape the limits on its own."""
+    recipe = checkpoint.manifest.recipe if checkpoint.manifest else {}
+    arguments = [checkpoint.data.get("policy_class"), stored_arguments(str(checkpoint.algorithm), checkpoint.data)]
+    used = [("model", path) for path in names_needed([arguments, checkpoint.data.get("action_noise")])]
+    used += [(key, name.path) for key in CLASS_LISTS for name, _ in recipe.get(key) or ()]
+    for role, path in used:
+        if is_allowed(path) and role_of(path) != role and path not in checkpoint.trust.names:
+            raise ZooError(
+                f"{checkpoint.path} uses {path} in its {role}, which is not what that class is for. "
+                f"If you trust it, pass {trust_flags([path])}."
+            )
+
+
+def _is_known(env_id: str) -> bool:
+    """Whether the env can be made without the modules that were imported when it was trained."""
+    import gymnasium  # only for the few checkpoints that name modules
+
+    registered = {split_version(known)[0].lower() for known in gymnasium.registry}
+    return bool(provider_of(env_id)) or split_version(env_id)[0].lower() in registered
+
+
 def inert_arguments(checkpoint: Checkpoint, overrides: Recipe, *, need_schedules: bool) -> dict[str, Any]:
     """The constructor's arguments, with the user's on top, once all the names in them are allowed or trusted."""
     algorithm = loadable_algorithm(checkpoint)
-    arguments = merge_recipes(
-        {"policy": checkpoint.data.get("policy_class"), **stored_arguments(algorithm.name, checkpoint.data)}, overrides
-    )
-    for key in SCHEDULES:
+    stored = {"policy": checkpoint.data.get("policy_class"), **stored_arguments(algorithm.name, checkpoint.data)}
+    arguments = merge_recipes(stored | (own_schedules(checkpoint) if need_schedules else {}), overrides)
+    for key in SCHEDULE_KEYS:
         if isinstance(name := arguments.get(key), Name) and not checkpoint.trust.import_path(name.path):
             arguments[key] = Unknown(f"it is the function {name}, which {trust_flags([name.path])} would import")
-    unknown = {key: value for key in SCHEDULES if isinstance(value := arguments.get(key), Unknown)}
+    unknown = {key: value for key in SCHEDULE_KEYS if isinstance(value := arguments.get(key), Unknown)}
     checkpoint.trust.require(dict.fromkeys(names_needed(arguments)))
+    _refuse_misuse(checkpoint)
     if unknown and need_schedules:
         reasons = "; ".join(f"{key} ({value.reason})" for key, value in unknown.items())
         raise ZooError(

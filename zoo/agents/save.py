@@ -1,36 +1,116 @@
 """Write a model as a whole checkpoint: SB3's own zip, plus its manifest and statistics."""
 
+import os
 import pickle
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import NStepReplayBuffer
+from stable_baselines3.common.save_util import data_to_json
 
+from zoo.agents.describe import describe_model, trust_of
+from zoo.agents.schedules import storable_schedules
 from zoo.checkpoint import manifest as manifests
 from zoo.checkpoint.formats import statistics as stored_statistics
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.statistics import detached, statistics_of
-from zoo.files import atomic
+from zoo.errors import ZooError
+from zoo.files import atomic, refuse_overwrite
+from zoo.notes import note, recording
 from zoo.recipes.trust import NO_TRUST, Trust
+from zoo.sources.own_runs import remember_trust
+
+
+def save(model: BaseAlgorithm, path: str | os.PathLike[str], *, force: bool = False) -> Path:
+    """Save a model as one zip that holds its normalisation statistics, its env and its recipe too.
+
+    Stock SB3 loads the zip. Schedules are stored as data, so it also resumes under another Python.
+
+    :param model: Any SB3 or sb3-contrib model, or an instance of a subclass.
+    :param path: The file to write. `.zip` is added where it is missing.
+    :param force: Replace the file if it exists.
+    :return: The path of the zip.
+    """
+    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        raise ZooError(f"path must name a file, such as 'agent.zip', not {path!r:.80}.")
+    target = Path(path).expanduser()
+    if target.suffix.lower() != ".zip" and not target.is_dir():
+        target = target.with_name(f"{target.name}.zip")
+    with recording():
+        manifest = describe_model(model)
+        refuse_overwrite(target, force)
+        for gap in manifest.env_gaps:
+            note(gap)
+        try:
+            save_model(model, target, manifest, trust=trust_of(model, manifest))
+        except OSError as error:
+            raise ZooError(f"Can't write {target}: {error.strerror}. Choose another place.") from None
+    return target
 
 
 def save_model(
     model: BaseAlgorithm, path: Path, manifest: Manifest, statistics: Statistics | None = None, trust: Trust = NO_TRUST
 ) -> None:
-    """Write `path` atomically. The statistics default to those of the model's own env."""
+    """Write `path` atomically, and leave the model as it was. The statistics default to those of its own env.
+
+    The names in `trust` stay trusted for this zip on this machine.
+    """
     if statistics is None and (vec_normalize := model.get_vec_normalize_env()) is not None:
         statistics = statistics_of(vec_normalize)
     with atomic(path) as partial:
-        with partial.open("wb") as file:
-            model.save(file, exclude=_left_out(model))
+        with partial.open("wb") as file, _storable(model) as (excluded, losses):
+            BaseAlgorithm.save(model, file, exclude=excluded)  # a subclass's own may want a path, or write more files
+        manifest = replace(manifest, notes=tuple(dict.fromkeys([*manifest.notes, *losses])))
         with zipfile.ZipFile(partial, "a") as archive:
             archive.writestr(manifests.MEMBER, manifests.dump_manifest(manifest))
             if statistics is not None:
                 wrapper = detached(statistics, model.observation_space, model.action_space)
                 archive.writestr(stored_statistics.MEMBER, pickle.dumps(wrapper))
+        remember_trust(partial, trust)
+
+
+@contextmanager
+def _storable(model: Any) -> Iterator[tuple[list[str], list[str]]]:
+    """Lend the model attributes that can be stored. Yield the names to leave out, and a note on each loss."""
+    stand_ins, excluded, losses = storable_schedules(model), _left_out(model), []
+    in_torch_files = [name.partition(".")[0] for names in model._get_torch_save_params() for name in names]
+    skipped = {*stand_ins, *excluded, *model._excluded_save_params(), *in_torch_files}
+    for name, value in vars(model).items():
+        if name not in skipped and not _can_pickle(value):
+            if name.endswith(("_class", "_kwargs")):
+                stand_ins[name] = _with_placeholders(value)
+                losses.append(f"{name} holds something that can't be pickled, so only its own script loads this zip")
+            else:
+                excluded.append(name)
+                losses.append(f"left out the attribute {name}, which can't be pickled")
+            note(losses[-1])
+    originals = {name: vars(model)[name] for name in stand_ins}
+    try:
+        vars(model).update(stand_ins)
+        yield excluded, losses
+    finally:
+        vars(model).update(originals)
+
+
+def _can_pickle(value: Any) -> bool:
+    try:
+        data_to_json({"": value})
+    except Exception:  # an object's own __reduce__ can raise anything
+        return False
+    return True
+
+
+def _with_placeholders(value: Any) -> Any:
+    """An argument that was left out would silently get its default, while a placeholder fails when it is used."""
+    if isinstance(value, dict):
+        return {key: _with_placeholders(item) for key, item in value.items()}
+    return value if _can_pickle(value) else f"<{getattr(value, '__name__', type(value).__name__)}, not stored>"
 
 
 def _left_out(model: Any) -> list[str]:

@@ -1,6 +1,7 @@
 """The allow-list: the names that a checkpoint, a recipe or a repo may use without `--trust`.
 
-A name is listed only if calling it, with any plain arguments, touches no file, process or network.
+A name is listed only if calling it, with any plain arguments, touches no file, process or network. It may be used
+only in its own role, because that is where its sizes are checked.
 """
 
 import re
@@ -52,6 +53,7 @@ _MODULES = {
         "NormalizeReward RecordEpisodeStatistics RescaleAction RescaleObservation ReshapeObservation "
         "ResizeObservation StickyAction TimeAwareObservation TimeLimit"
     ),
+    "zoo.envs.wrappers": "FlattenNested StartAtZero",
     "minigrid.wrappers": (
         "FlatObsWrapper FullyObsWrapper ImgObsWrapper OneHotPartialObsWrapper RGBImgObsWrapper RGBImgPartialObsWrapper"
     ),
@@ -99,6 +101,13 @@ def current_name(path: str) -> str:
 
 def is_allowed(path: str) -> bool:
     return current_name(path) in _ALLOWED
+
+
+def role_of(path: str) -> str:
+    """The recipe key that an allowed class is for, or "model" for a part of the model."""
+    module = current_name(path).rpartition(".")[0]
+    roles = {"wrappers": "env_wrapper", "vec_env": "vec_env_wrapper", "callbacks": "callback"}
+    return next((role for ending, role in roles.items() if module.endswith(ending)), "model")
 
 
 def is_renamed(path: str, target: str) -> bool:

@@ -1,10 +1,13 @@
 """What may be imported: the allow-list, and the names that the user vouches for."""
 
+import importlib
+import re
 import sys
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 from zoo.errors import ZooError
@@ -18,6 +21,7 @@ class Trust:
     """A command makes one, from `--trust` and what the user typed. It then travels on the checkpoint or the env."""
 
     names: tuple[str, ...] = ()
+    folders: tuple[tuple[str, str], ...] = ()  # for a name that an own run vouches for: its package, and where that is
 
     @classmethod
     def of(cls, names: str | Iterable[str]) -> "Trust":
@@ -28,7 +32,7 @@ class Trust:
         return cls(tuple(dict.fromkeys(map(str, given))))
 
     def plus(self, names: Iterable[str]) -> "Trust":
-        return Trust.of([*self.names, *names])
+        return replace(self, names=Trust.of([*self.names, *names]).names)
 
     def import_path(self, path: str) -> str | None:
         """The name to import for `path`: itself, or the user's stand-in for a class from a script's `__main__`."""
@@ -39,6 +43,15 @@ class Trust:
         if path.startswith("__main__."):
             return next((name for name in self.names if name.rpartition(".")[2] == path.rpartition(".")[2]), None)
         return None
+
+    def env_module(self, env_id: str) -> str | None:
+        """The module to import for a recorded `module:Env`, if the user vouches for the module, the id or the class."""
+        module, _, name = (part.strip() for part in env_id.rpartition(":"))
+        if module in self.names or env_id in self.names:
+            return module
+        trusted = Trust(tuple(known.replace(":", ".") for known in self.names))
+        path = None if is_allowed(f"{module}.{name}") else trusted.import_path(f"{module}.{name}")
+        return path and path.removesuffix(f".{name}")
 
     def require(self, paths: Collection[str]) -> None:
         """Stop, naming them all at once, unless every path is allowed or trusted."""
@@ -55,8 +68,8 @@ class Trust:
         target = self.import_path(path) or path
         if is_renamed(path, target):
             note(f"using {target} for {path}")
-        if not is_allowed(target) and str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))  # last, so that a file there never hides an installed package
+        if not is_allowed(target):
+            self._extend_path(target)
         try:
             return resolve_name(target)
         except Exception as error:  # a user's module can raise anything
@@ -64,6 +77,19 @@ class Trust:
             if target.startswith("__main__."):
                 remedy = f"Put it in a module and pass {trust_flags([target])}."
             raise ZooError(f"Can't import {target}: {error}. {remedy}") from None
+
+    def import_module(self, module: str) -> ModuleType:
+        """Import a module that the caller knows to be the user's or trusted. It may raise anything."""
+        self._extend_path(module)
+        return importlib.import_module(module)
+
+    def folder_for(self, name: str) -> str:
+        """Where to look after `sys.path`. The current folder may be a download, so it is only for a typed name."""
+        return dict(self.folders).get(package_of(name), str(Path.cwd()))
+
+    def _extend_path(self, name: str) -> None:
+        if (folder := self.folder_for(name)) and folder not in sys.path:
+            sys.path.append(folder)  # last, so that a file there never hides an installed package
 
     def resolve_names(self, value: Any) -> Any:
         """A copy of `value` with each `Name` imported."""
@@ -85,3 +111,8 @@ class Trust:
 
 
 NO_TRUST = Trust()
+
+
+def package_of(name: str) -> str:
+    """The top-level module of a dotted name or a `module:Env`."""
+    return re.split("[.:]", name)[0]

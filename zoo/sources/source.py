@@ -10,6 +10,7 @@ from zoo.files import write_text
 from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.sources import peek
 from zoo.sources.address import is_repo_id, is_safe_path
+from zoo.sources.own_runs import recall_trust
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Source:
     resume_point: Path | None = None
 
     def read(self, trust: Trust = NO_TRUST) -> Checkpoint:
-        return read_checkpoint(self.path, self.companions, trust)
+        return read_checkpoint(self.path, self.companions, recall_trust(self.path, trust))
 
 
 ORIGIN_FILE = ".zoo-origin.json"

@@ -1,0 +1,94 @@
+"""What a live model says of itself: the manifest for its zips, and the user's names that it holds."""
+
+from dataclasses import replace
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import VectorizedActionNoise
+
+from zoo.agents.schedules import schedules_of
+from zoo.checkpoint.formats.inert import Instance, leaves
+from zoo.checkpoint.hyperparameters import NOISES, argument_keys, hyperparameters
+from zoo.checkpoint.manifest import Manifest
+from zoo.errors import ZooError
+from zoo.recipes.algorithms import ALGORITHMS, Algorithm
+from zoo.recipes.names import current_name
+from zoo.recipes.parse import names_in, parse_value
+from zoo.recipes.trust import Trust
+from zoo.recipes.values import Name, Recipe, name_of
+
+
+def describe_model(model: BaseAlgorithm) -> Manifest:
+    """The algorithm, the recipe and the env of any SB3 or sb3-contrib model. It changes nothing in the model."""
+    algorithm = algorithm_of(model)
+    seed = None if model.seed is None else int(model.seed)
+    manifest = Manifest(algorithm.name, recipe=_recipe(model, algorithm), seed=seed)
+    if model.env is None:
+        return manifest
+    from zoo.envs.describe import describe_env
+
+    env = describe_env(model.env)
+    recipe = {**env.recipe, **manifest.recipe}
+    return replace(
+        manifest, env_id=env.id, env_kwargs=env.kwargs, gym_packages=env.packages, recipe=recipe, env_gaps=env.gaps
+    )
+
+
+def trust_of(model: BaseAlgorithm, manifest: Manifest) -> Trust:
+    """The classes, functions and modules in a live model and its env. The user's code runs them already."""
+    held = {key: parse_value(key, value) for key, value in vars(model).items() if key.endswith(("_class", "_kwargs"))}
+    names = [*names_in(manifest.recipe), *names_in(manifest.env_kwargs), *manifest.gym_packages]
+    for leaf in (*leaves(held), name_of(_noise_of(model))):
+        if isinstance(leaf, Name) and leaf.target is not None:
+            names += _names_of(leaf.target)
+    module, _, name = (manifest.env_id or "").rpartition(":")
+    if module:
+        names.append(f"{module}.{name}" if name.isidentifier() else module)
+    return Trust.of(name for name in names if name not in NOISES)
+
+
+def _names_of(target: Any) -> list[str]:
+    if isinstance(target, partial):
+        return _names_of(target.func)
+    return [name_of(target if hasattr(target, "__qualname__") else type(target)).path]
+
+
+def algorithm_of(model: Any) -> Algorithm:
+    """The algorithm of the nearest class that is a known one."""
+    if not isinstance(model, BaseAlgorithm):
+        raise ZooError(f"model must be an SB3 or sb3-contrib model, such as PPO(...), not {type(model).__name__}.")
+    if getattr(model, "policy", None) is None:
+        raise ZooError("This model has no policy yet. Build it without _init_setup_model=False.")
+    for cls in type(model).__mro__:
+        package = cls.__module__.partition(".")[0]
+        for algorithm in ALGORITHMS.values():
+            paths = filter(None, (algorithm.path, algorithm.extended_path))
+            if any(path.startswith(f"{package}.") and resolve_name(path) is cls for path in paths):
+                return algorithm
+    raise ZooError(
+        f"{type(model).__name__} derives from none of the algorithms of SB3 or sb3-contrib, so its zips couldn't be "
+        "opened again. Derive it from the nearest one, such as PPO or SAC."
+    )
+
+
+def _recipe(model: Any, algorithm: Algorithm) -> Recipe:
+    """What the reader finds in the model's zip."""
+    schedules = schedules_of(model)
+    keys = ("policy_class", "n_envs", "_stats_window_size", *argument_keys(algorithm.name))
+    data = {key: _tidy(parse_value(key, vars(model)[key])) for key in keys if key in vars(model).keys() - schedules}
+    if (noise := _noise_of(model)) is not None:
+        data["action_noise"] = Instance(name_of(type(noise)).path, (), vars(noise))
+    return hyperparameters(algorithm.name, data | schedules)
+
+
+def _tidy(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _tidy(item) for key, item in value.items()}
+    return replace(value, path=current_name(value.path)) if isinstance(value, Name) else value
+
+
+def _noise_of(model: Any) -> Any:
+    noise = model.action_noise
+    return noise.base_noise if isinstance(noise, VectorizedActionNoise) else noise
