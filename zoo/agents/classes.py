@@ -15,6 +15,8 @@ _SET_BY_THE_RUN = ("self", "policy", "env", "seed", "device", "verbose", "tensor
 
 def algorithm_class(algorithm: Algorithm, keys: Collection[str] = ()) -> type[Any]:
     """The class for a recipe's keys or a checkpoint's: our subclass only when one of its options is among them."""
+    if algorithm.subclass:
+        return algorithm.subclass
     extended = any(option in keys for option in algorithm.options)
     return resolve_name(algorithm.extended_path if extended and algorithm.extended_path else algorithm.path)
 

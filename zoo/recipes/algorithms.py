@@ -1,6 +1,6 @@
 """The one table of algorithms. It names classes without importing them, so that every layer can read it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from zoo.errors import ZooError, did_you_mean
 
@@ -20,6 +20,7 @@ class Algorithm:
     loads_as: str | None = None  # for an algorithm of our own, the stock class that opens its zips
     options: tuple[str, ...] = ()  # the constructor arguments that we add to the stock class's
     extended_path: str | None = None  # where `path` is a stock class, our subclass that takes the options
+    subclass: type | None = field(default=None, compare=False)  # a user's class that trains it
 
     @property
     def stock_path(self) -> str:
