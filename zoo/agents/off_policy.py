@@ -11,9 +11,10 @@ import sb3_contrib
 import stable_baselines3 as sb3
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 
 from zoo.agents.hindsight import MotionSampler
+from zoo.agents.probes import replaced_methods
 from zoo.errors import ZooError
 
 _LEAST_SHARES = {"random_actions": 0, "still_episodes": 0.01, "still_goals": 0, "motion_bonus": 0}
@@ -30,7 +31,7 @@ class OffPolicyOptions(OffPolicyAlgorithm):
     :param still_goals: With HER, the share that is used of the relabelled goals which are reached without moving. In
         place of the others a transition keeps its real goal.
     :param motion_bonus: With HER, the share of a negative reward that is waived in a step that moves the achieved
-        goal. Logged returns stay as they were.
+        goal. It falls to zero over the run. Logged returns stay as they were.
     """
 
     def __init__(
@@ -73,7 +74,8 @@ class OffPolicyOptions(OffPolicyAlgorithm):
         if not self._favours_motion():
             return self.replay_buffer
         assert isinstance(self.replay_buffer, sb3.HerReplayBuffer)
-        return MotionSampler(self.replay_buffer, self.still_episodes, self.still_goals, self.motion_bonus)
+        bonus = self.motion_bonus * max(self._current_progress_remaining, 0)
+        return MotionSampler(self.replay_buffer, self.still_episodes, self.still_goals, bonus)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         buffer, self.replay_buffer = self.replay_buffer, self.sampler()
@@ -124,11 +126,20 @@ class OffPolicyOptions(OffPolicyAlgorithm):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        actions = self.with_random_actions(*super()._sample_action(learning_starts, action_noise, n_envs))
-        if updates := self.overlapped_updates():
-            self.train(gradient_steps=updates, batch_size=self.batch_size)
-            self.policy.set_training_mode(False)
-        return actions
+        return self.with_random_actions(*super()._sample_action(learning_starts, action_noise, n_envs))
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
+        sample_action = self._sample_action
+
+        def sample_and_train(*settings: Any) -> tuple[np.ndarray, np.ndarray]:
+            actions = sample_action(*settings)
+            if updates := self.overlapped_updates():
+                self.train(gradient_steps=updates, batch_size=self.batch_size)
+                self.policy.set_training_mode(False)
+            return actions
+
+        with replaced_methods(self, _sample_action=sample_and_train):
+            return super().collect_rollouts(*args, **kwargs)
 
 
 class SAC(OffPolicyOptions, sb3.SAC):
