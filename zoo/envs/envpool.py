@@ -2,21 +2,17 @@
 
 import importlib
 import sys
-import time
 import warnings
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from zoo.cores import allowed_cores, usable_cores
-from zoo.envs.ids import register
+from zoo.envs.twin import TwinVecEnv, episode_info, make_twin
 from zoo.errors import ZooError, did_you_mean
 
 _OTHERWISE = "Leave out --vec-env envpool to use Gymnasium's env."
@@ -56,14 +52,7 @@ def make_envpool(env_id: str, n_envs: int, seed: int, env_kwargs: dict[str, Any]
             f"EnvPool's {env_id} has no option {unknown[0]}.{did_you_mean(unknown[0], options)} {_OTHERWISE}"
         )
 
-    register(env_id)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*is out of date")
-            twin = gym.make(env_id, disable_env_checker=True, **env_kwargs)
-    except (ImportError, TypeError, ValueError, AssertionError, gym.error.Error) as error:
-        cause = str(error).partition(" was raised from")[0]
-        raise ZooError(f"Agents are scored on Gymnasium's {env_id}, which can't be made: {cause}") from None
+    twin = make_twin(env_id, env_kwargs)
     settings = {"num_envs": n_envs, "num_threads": min(n_envs, usable_cores(threads))}
     if sys.platform == "linux" and allowed_cores() == set(range(settings["num_threads"])):
         settings["thread_affinity_offset"] = 0  # a core each: otherwise Linux tends to wake them all on the same one
@@ -77,19 +66,19 @@ def _parts(space: spaces.Space) -> dict[str, Any]:
     return {f"obs:{key}": part for key, part in space.items()} if isinstance(space, spaces.Dict) else {"obs": space}
 
 
-class EnvPoolVecEnv(VecEnv):
-    """It has the spaces of `twin`, the same env in Gymnasium, which also answers for attributes and methods.
+class EnvPoolVecEnv(TwinVecEnv):
+    """EnvPool resets a finished env in place of its next step, and SB3 within the same step, so it is reset at once.
 
-    EnvPool resets a finished env in place of its next step, and SB3 within the same step, so it is reset here at once.
     Arrays pass through the pool's `_send` and `_recv`, since its `step` takes longer than a cheap simulator does.
     """
 
+    title, otherwise = "EnvPool's envs", _OTHERWISE
+
     def __init__(self, envpool: Any, env_id: str, twin: gym.Env, settings: dict[str, Any], seed: int) -> None:
-        self._envpool, self._env_id, self._twin, self._settings = envpool, env_id, twin, settings
-        super().__init__(settings["num_envs"], twin.observation_space, twin.action_space)
+        self._envpool, self._env_id, self._settings = envpool, env_id, settings
+        super().__init__(twin, settings["num_envs"])
         self._ids = np.arange(self.num_envs, dtype=np.int32)
         self._returns = np.zeros(self.num_envs)
-        self._started = time.time()
         self._parts = _parts(twin.observation_space)
         self._make_pool(seed)
 
@@ -151,30 +140,12 @@ class EnvPoolVecEnv(VecEnv):
         return self._observations(state), rewards, dones, infos
 
     def _episode_end(self, state: dict[str, np.ndarray], index: int) -> dict[str, Any]:
-        reward, length = round(float(self._returns[index]), 6), int(state["elapsed_step"][index])
         return {
-            "episode": {"r": reward, "l": length, "t": round(time.time() - self._started, 6)},
+            "episode": episode_info(self._returns[index], state["elapsed_step"][index], self._started),
             "terminal_observation": self._observations(state, index),
             "TimeLimit.truncated": bool(state["trunc"][index]),
         }
 
     def close(self) -> None:
-        self._twin.close()
+        super().close()
         self._pool = None  # its threads end with it
-
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return [self._twin.get_wrapper_attr(attr_name) for _ in self._get_indices(indices)]
-
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        raise ZooError(f"EnvPool's envs can't be given a new {attr_name}. {_OTHERWISE}")
-
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        if method_name not in ("compute_reward", "compute_terminated", "compute_truncated"):  # these keep no state
-            raise ZooError(f"EnvPool's envs have no method {method_name}. {_OTHERWISE}")
-        return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
-
-    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
-
-    def get_images(self) -> Sequence[None]:
-        return [None] * self.num_envs
