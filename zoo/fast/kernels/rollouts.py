@@ -1,15 +1,21 @@
-"""Running statistics, normalisation and advantage estimation."""
+"""Running statistics, normalisation, filling a rollout's tables, and advantage estimation."""
+
+from typing import Annotated
 
 import numpy as np
 
-from zoo.fast.kernels.base import ONE, Matrix, Matrix64, Vector, clamp, f32, kernel
+from zoo.fast.kernels.base import ONE, Counter, Flat, Matrix, Matrix64, Vector64, clamp, f32, kernel
 
 COUNT, MEAN, VARIANCE, EPSILON, LIMIT, CENTRED, SCALED = range(7)
 """The rows of a `moments` matrix, which has a column for each feature."""
 
+Moments = Annotated[Matrix64, "7 features"]
+Raw = Annotated[Matrix64, "samples features"]
+Table = Annotated[Matrix, "steps size"]  # a row for each step of a rollout
+
 
 @kernel
-def update_moments(moments: Matrix64, batch: Matrix64) -> None:
+def update_moments(moments: Moments, batch: Raw) -> None:
     """SB3's `RunningMeanStd.update`."""
     n = batch.shape[0]
     for i in range(batch.shape[1]):
@@ -27,23 +33,57 @@ def update_moments(moments: Matrix64, batch: Matrix64) -> None:
 
 
 @kernel
-def normalize(out: Matrix, batch: Matrix64, moments: Matrix64) -> None:
+def normalize(out: Annotated[Matrix, "samples features"], batch: Raw, moments: Moments) -> None:
     for i in range(batch.shape[1]):
         mean = moments[MEAN, i] if moments[CENTRED, i] else 0.0
-        scale = 1 / np.sqrt(moments[VARIANCE, i] + moments[EPSILON, i]) if moments[SCALED, i] else 1.0
+        deviation = np.sqrt(moments[VARIANCE, i] + moments[EPSILON, i]) if moments[SCALED, i] else 1.0
         limit = moments[LIMIT, i] if moments[SCALED, i] else np.inf
         for b in range(batch.shape[0]):
-            out[b, i] = clamp((batch[b, i] - mean) * scale, -limit, limit)
+            out[b, i] = clamp((batch[b, i] - mean) / deviation, -limit, limit)
+
+
+@kernel
+def discount(returns: Annotated[Vector64, "envs"], rewards: Annotated[Vector64, "envs"], gamma: float) -> None:
+    for env in range(len(returns)):
+        returns[env] = returns[env] * gamma + rewards[env]
+
+
+@kernel
+def clear_ended(returns: Annotated[Vector64, "envs"], ends: Annotated[Matrix64, "envs _"]) -> None:
+    """An env's episode has ended if the first entry of its row is not 0."""
+    for env in range(len(returns)):
+        if ends[env, 0]:
+            returns[env] = 0
+
+
+@kernel
+def bound_actions(out: Flat, actions: Flat, low: float, high: float, squashed: int) -> None:
+    """Clip actions to the bounds, or stretch them there from [-1, 1]."""
+    for i in range(len(out)):
+        stretched = f32(low) + f32(0.5) * (actions[i] + ONE) * f32(high - low)
+        out[i] = stretched if squashed else clamp(actions[i], f32(low), f32(high))
+
+
+@kernel
+def read_row(row: Flat, table: Table, counter: Counter) -> None:
+    for i in range(len(row)):
+        row[i] = table[counter[0], i]
+
+
+@kernel
+def write_row(table: Table, row: Flat, counter: Counter) -> None:
+    for i in range(len(row)):
+        table[counter[0], i] = row[i]
 
 
 @kernel
 def estimate_advantages(
-    advantages: Matrix,
-    rewards: Matrix,
-    values: Matrix,
-    starts: Matrix,
-    last_values: Vector,
-    last_dones: Vector,
+    advantages: Table,
+    rewards: Table,
+    values: Table,
+    starts: Table,
+    last_values: Flat,
+    last_dones: Flat,
     gamma: float,
     gae_lambda: float,
 ) -> None:
