@@ -31,21 +31,21 @@ class VecFiniteCheck:
 
     def reset(self) -> Any:
         observations = self._reset()
-        _check(observations, "observation")
+        require_finite(observations, "observation")
         return observations
 
     def step_async(self, actions: np.ndarray) -> None:
-        _check(actions, "action")
+        require_finite(actions, "action")
         self._started = time.perf_counter()
         self._step_async(actions)
 
     def step_wait(self) -> Any:
         result = observations, rewards, dones, infos = self._step_wait()
         self.seconds += time.perf_counter() - self._started
-        _check(observations, "observation")
-        _check(rewards, "reward")
+        require_finite(observations, "observation")
+        require_finite(rewards, "reward")
         for rank in dones.nonzero()[0].tolist():
-            _check(infos[rank].get("terminal_observation", 0), "final observation", rank)
+            require_finite(infos[rank].get("terminal_observation", 0), "final observation", rank)
             if "episode" in infos[rank]:
                 self.on_episode(rank, infos[rank])
         return result
@@ -60,10 +60,17 @@ def checked(venv: VecEnv, on_episode: OnEpisode) -> Iterator[VecFiniteCheck]:
         yield check
 
 
-def _check(values: Any, what: str, rank: int | None = None) -> None:
+def check_on(venv: VecEnv) -> VecFiniteCheck | None:
+    """The check that `checked` has put on this very VecEnv, for code that steps its simulators by other means."""
+    check = getattr(venv.step_wait, "__self__", None)
+    return check if isinstance(check, VecFiniteCheck) else None
+
+
+def require_finite(values: Any, what: str, rank: int | None = None) -> None:
+    """`values` are those of the env with this `rank`, or have a row for each env."""
     if isinstance(values, dict):
         for key, part in values.items():
-            _check(part, f"{what} {key!r}", rank)
+            require_finite(part, f"{what} {key!r}", rank)
         return
     values = np.asarray(values)
     # One dot product is the cheapest screen. It can overflow, so the exact test has the last word.

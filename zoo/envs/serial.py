@@ -1,4 +1,4 @@
-"""A leaner DummyVecEnv."""
+"""A leaner step for DummyVecEnv."""
 
 from collections import OrderedDict
 from copy import deepcopy
@@ -6,43 +6,44 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.util import dict_to_obs
 
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.float32, np.float64})
 
 
-def _copy(info: dict[str, Any]) -> dict[str, Any]:
-    return dict(info) if _IMMUTABLE.issuperset(map(type, info.values())) else deepcopy(info)
+def _copy(value: Any) -> Any:
+    """`deepcopy`, with shortcuts for what infos usually hold."""
+    kind = type(value)
+    if kind is dict:
+        return {key: part if type(part) in _IMMUTABLE else _copy(part) for key, part in value.items()}
+    return value.copy("K") if kind is np.ndarray and not value.dtype.hasobject else deepcopy(value)
+
+
+def step_serially(venv: Any) -> VecEnvStepReturn:
+    """Does what `DummyVecEnv.step_wait` does, but deep-copies only what could change later."""
+    actions, rewards, dones, tables, infos = venv.actions, venv.buf_rews, venv.buf_dones, venv.buf_obs, []
+    flat = tables.get(None)
+    for index, env in enumerate(venv.envs):
+        observation, rewards[index], terminated, truncated, info = env.step(actions[index])
+        dones[index] = done = terminated or truncated
+        info["TimeLimit.truncated"] = truncated and not terminated
+        if done:
+            info["terminal_observation"] = observation
+            observation, venv.reset_infos[index] = env.reset()
+        if flat is None:
+            for key, table in tables.items():
+                table[index] = observation[key]
+        else:
+            flat[index] = observation
+        venv.buf_infos[index] = info
+        plain = type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))
+        infos.append(info.copy() if plain else _copy(info))
+    if flat is not None:
+        return flat.copy(), rewards.copy(), dones.copy(), infos
+    copies = OrderedDict([(key, table.copy()) for key, table in tables.items()])
+    return dict_to_obs(venv.observation_space, copies), rewards.copy(), dones.copy(), infos
 
 
 class SerialVecEnv(DummyVecEnv):
-    """Gives what DummyVecEnv gives, but deep-copies only what could change later."""
-
-    def step_wait(self) -> VecEnvStepReturn:
-        return self._results(self._step_envs(range(self.num_envs), self.actions))
-
-    def _step_envs(self, indices: range, actions: np.ndarray) -> list[dict[str, Any]]:
-        """Fill these envs' rows of the buffers, and return their infos."""
-        rewards, dones, infos, flat = self.buf_rews, self.buf_dones, [], self.buf_obs.get(None)  # type: ignore[call-overload]
-        for index in indices:
-            env = self.envs[index]
-            observation, rewards[index], terminated, truncated, info = env.step(actions[index])
-            dones[index] = done = terminated or truncated
-            info["TimeLimit.truncated"] = truncated and not terminated
-            if done:
-                info["terminal_observation"] = observation
-                observation, self.reset_infos[index] = env.reset()
-            if flat is None:
-                self._save_obs(index, observation)
-            else:
-                flat[index] = observation
-            self.buf_infos[index] = info
-            infos.append(_copy(info))
-        return infos
-
-    def _results(self, infos: list[dict[str, Any]]) -> VecEnvStepReturn:
-        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), infos
-
-    def _obs_from_buf(self) -> VecEnvObs:
-        return dict_to_obs(self.observation_space, OrderedDict((k, v.copy()) for k, v in self.buf_obs.items()))
+    step_wait = step_serially

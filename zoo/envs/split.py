@@ -1,205 +1,291 @@
-"""Stepping half of the envs on a second core, with the results that one process would get."""
+"""Stepping half of the simulators on a second core, with the results that one process would get.
 
-import gc
-import mmap
-import os
-import pickle
-import select
-import signal
+A forked process steps the cores (see `movable`) of the far half of the envs, ahead of their wrappers, which run here
+in their usual order and are handed its results. The copies of those cores that stay here are out of date, so they are
+watched: as soon as anything looks into one, or asks for another step than the one foreseen, each replays its open
+episode, and the run goes on in one process.
+"""
+
+import copy
+import functools
+import operator
 import sys
-import time
-import warnings
-from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+from gymnasium.utils.env_checker import data_equivalence
+from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from zoo.envs.serial import SerialVecEnv
+from zoo.envs.forked import Fork
+from zoo.envs.movable import PURE_ACTION_WRAPPERS, can_split, cut, parts_are_held
+from zoo.envs.serial import SerialVecEnv, step_serially
 from zoo.errors import FailureError
+from zoo.notes import note
 
-PATIENCE = 3e-3  # seconds to watch for a message before sleeping
-CROWDED = 1e-3  # a yield that takes this long has let other work onto the core
-REST = 0.25  # seconds without watching after that
-
-
-class SpinPipe:
-    """Waking a sleeping core can take as long as the work, so it watches first, unless the machine is busy."""
-
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self._poll = select.poll()
-        self._poll.register(connection.fileno(), select.POLLIN)
-        self._resting_until = 0.0
-
-    def send(self, message: Any) -> None:
-        self.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-
-    def receive(self) -> Any:
-        now = time.perf_counter()
-        deadline = now + PATIENCE
-        while self._resting_until < now < deadline and not self._poll.poll(0):
-            os.sched_yield()
-            before, now = now, time.perf_counter()
-            if now - before > CROWDED:
-                self._resting_until = now + REST
-        return pickle.loads(self.connection.recv_bytes())
+_FAR = "_zoo_far"  # the attribute that leads from a watched layer to its FarCore
+_UNCHANGING = frozenset(
+    "__class__ __module__ class_name env unwrapped get_wrapper_attr has_wrapper_attr render_mode _zoo_opaque "  # noqa: SIM905
+    "spec _cached_spec _saved_kwargs _max_episode_steps metadata _metadata "
+    "action_space _action_space observation_space _observation_space".split()
+)
 
 
-TRIAL_STEPS = 16  # timed in one process
-WORTH_SPLITTING = 400e-6  # seconds for a step of all the envs
+@functools.cache
+def _watched(kind: type) -> type:
+    """The class that a far core's layer of this kind has for the time being."""
 
-_DESCRIPTORS = Path("/proc/self/fd")
-# These keep all their state and randomness in the env object, and hold no thread, socket or device until they render.
-_SELF_CONTAINED = ("gymnasium.envs.", "gymnasium_robotics.", "panda_gym.")
+    def read(layer: Any, name: str) -> Any:
+        if name not in _UNCHANGING:
+            own = object.__getattribute__(layer, "__dict__")
+            far = own[_FAR]
+            if layer is far.layers[0] and name in ("step", "reset"):
+                return getattr(far, name)
+            if name == "np_random" and far.lend_generator():
+                return far.generator
+            if name in own or hasattr(kind, name):
+                far.split.rejoin(f"{name} of a simulator was used")
+        return object.__getattribute__(layer, name)
+
+    def write(layer: Any, name: str, value: Any) -> None:
+        if name != "_cached_spec":
+            object.__getattribute__(layer, "__dict__")[_FAR].split.rejoin(f"{name} of a simulator was set")
+        object.__setattr__(layer, name, value)
+
+    members = {"__getattribute__": read, "__setattr__": write, "__module__": kind.__module__, "_zoo_opaque": True}
+    return type(kind.__name__, (kind,), members)
 
 
-def can_split(env: gym.Env) -> bool:
-    on_linux = sys.platform == "linux" and _DESCRIPTORS.is_dir()
-    return on_linux and type(env.unwrapped).__module__.startswith(_SELF_CONTAINED)
+class FarCore:
+    """Answers for the core of an env that the other process steps, and keeps what it takes to catch up."""
+
+    def __init__(self, split: "Split", index: int, env: gym.Env) -> None:
+        outer, self.layers = cut(env)
+        self.split, self._index, self._kinds = split, index, [type(layer) for layer in self.layers]
+        self._on_the_way = [layer.action for layer in outer if type(layer) in PURE_ACTION_WRAPPERS]
+        self.generator = env.np_random
+        self._references = sys.getrefcount(self.generator)
+        self._lent: Any = None  # the generator's state when it was last brought up to date, until the next step
+        self._start: tuple[Any, dict[str, Any] | None] = (self.generator.bit_generator.state, None)
+        self._actions: list[Any] = []  # since the fork or the last reset
+        self._observation: Any = None
+        self.foreseen: Any = None  # the action of a step that the other process has taken, and the wrappers have not
+
+    def watch(self) -> None:
+        for layer in self.layers:
+            vars(layer)[_FAR] = self
+            layer.__class__ = _watched(type(layer))
+
+    def release(self) -> None:
+        for layer, kind in zip(self.layers, self._kinds, strict=True):
+            object.__setattr__(layer, "__class__", kind)
+            del vars(layer)[_FAR]
+
+    def foresee(self, action: Any) -> Any:
+        for change in self._on_the_way:
+            action = change(action)
+        self.foreseen = action.copy() if isinstance(action, np.ndarray) else action
+        return action
+
+    def lend_generator(self) -> bool:
+        """Bring `generator` up to date, unless the other process is a step ahead."""
+        if self.foreseen is None and self._lent is None:
+            self._lent = self.generator.bit_generator.state = self.split.ask("generator", self._index)
+        return self.foreseen is None
+
+    def _generator_is_held(self) -> bool:
+        return sys.getrefcount(self.generator) > self._references
+
+    def step(self, action: Any) -> Any:
+        foreseen = self.foreseen
+        if foreseen is None or not _identical(action, foreseen):
+            self.split.rejoin("a wrapper changes or repeats actions")
+        elif self._lent and (self._generator_is_held() or self._lent != self.generator.bit_generator.state):
+            self.split.rejoin("a simulator's random generator was used")
+        elif result := self.split.result(self._index):
+            self._actions.append(foreseen)
+            self._observation, self.foreseen, self._lent = copy.copy(result[0]), None, None
+            return result
+        else:
+            self.split.rejoin("a step failed")  # it fails here too, with its traceback
+        return self.layers[0].step(action)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if not options and self.lend_generator() and not self._generator_is_held():
+            start = self.generator.bit_generator.state, {"seed": seed, "options": options}
+            if result := self.split.ask("reset", self._index, *start):
+                self._start, self._actions, self._observation, self._lent = start, [], copy.copy(result[0]), None
+                return result
+        self.split.rejoin("a simulator was reset in an unusual way")
+        return self.layers[0].reset(seed=seed, options=options)
+
+    def catch_up(self) -> bool:
+        """Replay the open episode on the released core, and tell whether that ends on the same observation."""
+        core, held, observation = self.layers[0], self.generator.bit_generator.state, None
+        self.generator.bit_generator.state, reset = self._start
+        if reset is not None:
+            observation = core.reset(**reset)[0]
+        for action in self._actions:
+            observation = core.step(action)[0]
+        self.generator.bit_generator.state = held if self._lent else core.np_random.bit_generator.state
+        core.unwrapped._np_random = self.generator  # a seed has made another
+        return data_equivalence(observation, self._observation, exact=True)
+
+
+def _identical(action: Any, foreseen: Any) -> bool:
+    if type(action) is np.int64:
+        return type(foreseen) is np.int64 and action == foreseen
+    action, foreseen = np.asarray(action), np.asarray(foreseen)
+    return (action.dtype, action.shape) == (foreseen.dtype, foreseen.shape) and action.tobytes() == foreseen.tobytes()
+
+
+class _Constants:
+    """What a simulator's module and class hold, which a program can change without touching any simulator."""
+
+    def __init__(self, kinds: set[type]) -> None:
+        self._owners = [owner for kind in kinds for owner in (kind, sys.modules[kind.__module__])]
+        self._saved = [dict(vars(owner)) for owner in self._owners]
+        self._views = [
+            (vars(owner).values(), old.values()) for owner, old in zip(self._owners, self._saved, strict=True)
+        ]
+
+    def changed(self) -> bool:
+        return any(any(map(operator.is_not, now, before)) for now, before in self._views)
+
+    @contextmanager
+    def as_they_were(self) -> Iterator[None]:
+        changes = [
+            (owner, name, old, vars(owner)[name])
+            for owner, saved in zip(self._owners, self._saved, strict=True)
+            for name, old in saved.items()
+            if vars(owner).get(name, old) is not old
+        ]
+        for owner, name, old, _ in changes:
+            setattr(owner, name, old)
+        try:
+            yield
+        finally:
+            for owner, name, _, new in changes:
+                setattr(owner, name, new)
+
+
+class Split:
+    """Its `step_wait` stands in for a DummyVecEnv's. It forks at the first step. `private` is as for `can_split`."""
+
+    def __init__(self, venv: DummyVecEnv, private: bool) -> None:
+        self._venv, self._private, self._half = venv, private, (venv.num_envs + 1) // 2
+        self._tried = False
+        self.fork: Fork | None = None
+
+    def step_wait(self) -> VecEnvStepReturn:
+        if not self._tried:
+            self._start()
+        if self.fork:
+            if any(far.foreseen is not None for far in self._far):
+                self.rejoin("a step was left out")
+            elif self._constants.changed():
+                self.rejoin("the simulators' code was changed")
+            else:
+                self._results = None
+                self._send("step", list(map(FarCore.foresee, self._far, self._venv.actions[self._half :])))
+        return step_serially(self._venv)
+
+    def _start(self) -> None:
+        self._tried, envs = True, self._venv.envs[self._half :]
+        if not self._private and parts_are_held(envs):
+            note("the envs stay in one process, since the program holds a part of a simulator")
+            return
+        self._far = [FarCore(self, index, env) for index, env in enumerate(envs)]
+        self._constants = _Constants({type(env.unwrapped) for env in envs})
+        try:
+            self.fork = Fork(self._answer)
+        except OSError as error:  # out of memory or of processes
+            note(f"the envs stay in one process: {error.strerror}")
+            return
+        for far in self._far:
+            far.watch()
+
+    def _answer(self, request: str, *args: Any) -> Any:
+        """In the other process. What fails there is answered with None."""
+        cores = [far.layers[0] for far in self._far]
+        if request == "step":
+            results: list[Any] = [None] * len(cores)
+            with suppress(Exception):
+                for index, action in enumerate(args[0]):
+                    results[index] = cores[index].step(action)
+            return results
+        core = cores[args[0]]
+        if request == "generator":
+            return core.np_random.bit_generator.state
+        with suppress(Exception):
+            core.np_random.bit_generator.state = args[1]
+            return core.reset(**args[2])
+        return None
+
+    def _send(self, *request: Any) -> None:
+        assert self.fork
+        with suppress(OSError):  # there will be no answer either
+            self.fork.pipe.send(request)
+
+    def _receive(self) -> Any:
+        assert self.fork
+        try:
+            return self.fork.pipe.receive()
+        except (EOFError, OSError):
+            raise FailureError(
+                "The process that steps half of the envs has died. --num-threads 1 does without it."
+            ) from None
+
+    def ask(self, *request: Any) -> Any:
+        self._send(*request)
+        return self._receive()
+
+    def result(self, index: int) -> Any:
+        """Of a far core's foreseen step."""
+        if self._results is None:
+            self._results = self._receive()
+        return self._results[index]
+
+    def close(self) -> None:
+        """End the other process, and leave the far cores out of date."""
+        if self.fork:
+            self.fork.close()
+            self.fork = None
+            for far in self._far:
+                far.release()
+
+    def rejoin(self, reason: str | None = None) -> None:
+        """End the other process, and bring the far cores up to date."""
+        if not self.fork:
+            return
+        self.close()
+        with self._constants.as_they_were():
+            exact = [far.catch_up() for far in self._far]
+        if reason:
+            note(f"the envs go on in one process, since {reason}")
+        if not all(exact):
+            note("replaying an episode from the second process gave another state; --num-threads 1 avoids that")
 
 
 class SplitVecEnv(SerialVecEnv):
-    """Once its envs prove slow enough, it forks, and the copy carries on with the far half of them.
-
-    From then on that half of `envs` is stale, so only the VecEnv methods give true answers.
-    """
+    """For envs that no code of a user's can reach. Its second process, if it has one, lasts until it is closed."""
 
     def __init__(self, env_fns: list[Callable[[], gym.Env]]) -> None:
-        self._near = range(len(env_fns))  # the envs that this process steps
-        self.worker: int | None = None  # its process id
         super().__init__(env_fns)
-        self._trials_left = TRIAL_STEPS if can_split(self.envs[0]) and self.render_mode is None else 0
-        self._quickest = float("inf")
+        self.split = Split(self, private=True) if can_split(self.envs, private=True) else None
+
+    @property
+    def worker(self) -> int | None:
+        """The second process's id."""
+        return self.split.fork.pid if self.split and self.split.fork else None
 
     def step_wait(self) -> VecEnvStepReturn:
-        if self.worker:
-            return self._results(self._on_both_sides("_step", self.actions.tolist(), self.actions.dtype.str))
-        began = time.perf_counter()
-        results = super().step_wait()
-        if self._trials_left:
-            self._trials_left -= 1
-            self._quickest = min(self._quickest, time.perf_counter() - began)
-            if not self._trials_left and self._quickest > WORTH_SPLITTING:
-                self._fork()
-        return results
-
-    def _step(self, side: range, actions: list[Any], dtype: str) -> list[dict[str, Any]]:
-        """A list crosses the line several times sooner than an array."""
-        return self._step_envs(side, np.array(actions, dtype))
-
-    def reset(self) -> VecEnvObs:
-        self.reset_infos = self._on_both_sides("_reset", self._seeds, self._options)
-        self._reset_seeds()
-        self._reset_options()
-        return self._obs_from_buf()
-
-    def _reset(self, side: range, seeds: list[int | None], options: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        infos = []
-        for index in side:
-            observation, info = self.envs[index].reset(seed=seeds[index], options=options[index] or None)
-            self._save_obs(index, observation)
-            infos.append(info)
-        return infos
-
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._ask("get_attr", indices, (attr_name,), {})
-
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._ask("set_attr", indices, (attr_name, value), {})
-
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        return self._ask("env_method", indices, (method_name, *args), kwargs)
-
-    def _ask(self, method: str, indices: VecEnvIndices, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        wanted = [index % self.num_envs for index in self._get_indices(indices)]
-        if all(index in self._near for index in wanted):
-            return getattr(super(), method)(*args, indices=wanted, **kwargs)
-        answers = dict(self._on_both_sides("_answer", method, wanted, args, kwargs))
-        return [answers.get(index) for index in wanted]
-
-    def _answer(
-        self, side: range, method: str, wanted: list[int], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[tuple[int, Any]]:
-        here = [index for index in wanted if index in side]
-        return list(zip(here, getattr(super(), method)(*args, indices=here, **kwargs) or (), strict=False))
-
-    def _on_both_sides(self, method: str, *args: Any) -> list[Any]:
-        if not self.worker:
-            return getattr(self, method)(self._near, *args)
-        try:
-            self._pipe.send((method, args))
-        except OSError:
-            raise self._lost() from None
-        try:
-            near = getattr(self, method)(self._near, *args)
-        finally:
-            try:
-                far = self._pipe.receive()
-            except (EOFError, OSError):
-                raise self._lost() from None
-        if isinstance(far, Exception):
-            raise far
-        return near + far
-
-    def _lost(self) -> FailureError:
-        return FailureError("The process that steps half of the envs has died. --num-threads 1 does without it.")
-
-    def _fork(self) -> None:
-        for key, buffer in self.buf_obs.items():
-            self.buf_obs[key] = _shared(buffer)
-        self.buf_rews, self.buf_dones = _shared(self.buf_rews), _shared(self.buf_dones)
-        half = (self.num_envs + 1) // 2
-        ours, theirs = Pipe()
-        self._pipe = SpinPipe(ours)
-        gc.freeze()  # or collecting would copy the shared memory, and the worker would finalise the run's objects
-        with theirs, warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # of other threads' locks, which the worker never takes
-            try:
-                self.worker = os.fork()
-            except OSError:  # out of memory or of processes
-                gc.unfreeze()
-                return
-            if not self.worker:
-                self._serve(SpinPipe(theirs), range(half, self.num_envs))
-        self._near = range(half)
-
-    def _serve(self, line: SpinPipe, side: range) -> NoReturn:
-        """The worker's life, which ends with the line."""
-        try:
-            for number in (signal.SIGINT, signal.SIGTERM):  # the run still needs its envs in order to save
-                signal.signal(number, signal.SIG_IGN)
-            inherited = {int(entry.name) for entry in _DESCRIPTORS.iterdir()}
-            for descriptor in inherited - {0, 1, 2, line.connection.fileno()}:
-                with suppress(OSError):
-                    os.close(descriptor)  # the run's lock is among these
-            while True:
-                method, args = line.receive()
-                try:
-                    line.send(getattr(self, method)(side, *args))
-                except Exception as error:
-                    line.send(error)
-        finally:
-            os._exit(0)
+        return self.split.step_wait() if self.split else step_serially(self)
 
     def close(self) -> None:
-        if self.worker:
-            with suppress(OSError):  # a host program may have collected it
-                os.kill(self.worker, signal.SIGKILL)
-                os.waitpid(self.worker, 0)
-            self._pipe.connection.close()
-            self.worker = None
-            gc.unfreeze()
+        if self.split:
+            self.split.close()
         super().close()
-
-
-def _shared(array: np.ndarray) -> np.ndarray:
-    """A copy in memory that a fork shares."""
-    copy: np.ndarray = np.ndarray(array.shape, array.dtype, mmap.mmap(-1, max(array.nbytes, 1)))
-    copy[...] = array
-    return copy

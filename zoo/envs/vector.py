@@ -1,16 +1,18 @@
 """The VecEnv that steps the envs, and finding one's way through the wrappers around it."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
-from zoo.cores import usable_cores
-from zoo.envs.serial import SerialVecEnv
+from zoo.cores import safe_children, usable_cores
+from zoo.envs.movable import can_split
+from zoo.envs.serial import SerialVecEnv, step_serially
 from zoo.envs.setup import EnvSetup
-from zoo.envs.split import SplitVecEnv
+from zoo.envs.split import Split, SplitVecEnv
 from zoo.errors import ZooError
 from zoo.recipes.parse import CLASS_LISTS
 
@@ -28,22 +30,55 @@ def make_vec_env(
     threads: int | None,
 ) -> VecEnv:
     """`n_envs` envs of the `--vec-env` kind. `make` builds one of Gymnasium's."""
-    if kind == "envpool":
-        from zoo.envs.envpool import make_envpool
-
-        if setup.recipe.get("env_wrapper"):
-            raise ZooError("EnvPool's envs take no env_wrapper. Use --vec-env dummy or subproc for this recipe.")
-        return make_envpool(setup.id, n_envs, seed or 0, setup.kwargs, threads)
+    if kind in ("envpool", "native") and setup.recipe.get("env_wrapper"):
+        owner = "EnvPool's envs" if kind == "envpool" else "The compiled envs"
+        raise ZooError(f"{owner} take no env_wrapper. Use --vec-env dummy or subproc for this recipe.")
     venv: VecEnv
-    if kind == "subproc":
-        make().close()  # a mistake is reported here, not as a worker's traceback
-        venv = SubprocVecEnv([make] * n_envs)
-    elif training and n_envs > 1 and usable_cores(threads) > 1 and not any(map(setup.recipe.get, CLASS_LISTS)):
-        venv = SplitVecEnv([make] * n_envs)  # a user's classes might reach into the envs, or share state
-    else:
-        venv = SerialVecEnv([make] * n_envs)
+    with safe_children():
+        if kind == "envpool":
+            from zoo.envs.envpool import make_envpool
+
+            return make_envpool(setup.id, n_envs, seed or 0, setup.kwargs, threads)
+        if kind == "native":
+            from zoo.envs.native import make_native
+
+            venv = make_native(setup.id, n_envs, setup.kwargs)
+        elif kind == "subproc":
+            make().close()  # a mistake is reported here, not as a worker's traceback
+            venv = SubprocVecEnv([make] * n_envs)
+        elif training and usable_cores(threads) > 1 and not _has_users_code(setup):
+            venv = SplitVecEnv([make] * n_envs)
+        else:
+            venv = SerialVecEnv([make] * n_envs)
     venv.seed(seed)
     return venv
+
+
+def _has_users_code(setup: EnvSetup) -> bool:
+    return getattr(setup, "target", None) is not None or any(map(setup.recipe.get, CLASS_LISTS))
+
+
+@contextmanager
+def quickened(venv: VecEnv, threads: int | None = None) -> Iterator[bool]:
+    """Step a plain DummyVecEnv with less work, and on two cores where that is safe. Yield whether it will be on two.
+
+    After the block its envs are ordinary and up to date.
+    """
+    base: Any = venv.unwrapped
+    if isinstance(base, SplitVecEnv):
+        yield base.split is not None
+    elif type(base) not in (DummyVecEnv, SerialVecEnv) or "step_wait" in vars(base):
+        yield False
+    elif usable_cores(threads) > 1 and can_split(base.envs, private=False):
+        split = Split(base, private=False)
+        try:
+            with replaced(base, step_wait=split.step_wait):
+                yield True
+        finally:
+            split.rejoin()
+    else:
+        with replaced(base, step_wait=functools.partial(step_serially, base)):
+            yield False
 
 
 def layers(venv: VecEnv) -> list[VecEnv]:
@@ -57,7 +92,9 @@ def layer(venv: VecEnv, kind: type[Layer]) -> Layer | None:
 
 
 def close_env(venv: VecEnv) -> None:
-    """Close an env, even when one of its worker processes has died."""
+    """Close an env, even when one of its worker processes has died. One that a user has lent keeps its workers."""
+    if getattr(type(venv), "borrowed", False):
+        return venv.close()
     if not getattr(venv.unwrapped, "waiting", False):  # in mid-step, `close` would wait for answers that never come
         with suppress(EOFError, OSError):
             venv.close()
