@@ -14,15 +14,25 @@ class Features:
         for key, part in parts.items():
             self.columns[key] = slice(self.size, self.size + spaces.flatdim(part))
             self.size += spaces.flatdim(part)
-        self._one_hot = {key for key, part in parts.items() if isinstance(part, spaces.Discrete)}
+        self._one_hot = {
+            key: _one_hot_columns(part.nvec.ravel() if isinstance(part, spaces.MultiDiscrete) else [part.n])
+            for key, part in parts.items()
+            if isinstance(part, spaces.Discrete | spaces.MultiDiscrete)
+        }
 
     def write(self, out: np.ndarray, observations: Any) -> None:
         """Fill each row of `out` from one of the observations."""
         for key, columns in self.columns.items():
             values = np.asarray(observations if key is None else observations[key]).reshape(len(out), -1)
             if key in self._one_hot:
-                values = values == np.arange(columns.stop - columns.start)
+                entries, choices = self._one_hot[key]
+                values = values.take(entries, axis=1) == choices
             out[:, columns] = values
+
+
+def _one_hot_columns(sizes: Any) -> tuple[np.ndarray, np.ndarray]:
+    """For each column, which entry of an observation it shows, and for which value of that it is 1."""
+    return np.repeat(np.arange(len(sizes)), sizes), np.concatenate([np.arange(size) for size in sizes])
 
 
 def apply(function: Any, observations: Any) -> Any:

@@ -1,11 +1,12 @@
-"""VecNormalize's arithmetic in compiled form. The statistics stay in the VecNormalize object."""
+"""Quicker steps through VecNormalize and VecFrameStack. Their state stays in those objects."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import StackedObservations, VecEnv, VecFrameStack, VecNormalize
 
 from zoo.fast.features import Features
 from zoo.fast.kernels.rollouts import CENTRED, COUNT, EPSILON, LIMIT, MEAN, SCALED, VARIANCE, normalize, update_moments
@@ -69,6 +70,7 @@ class _NormalizedStep:
 
     def __init__(self, statistics: Normalizer) -> None:
         self._statistics, n_envs = statistics, statistics.env.num_envs
+        self._step = stepper(statistics.env.venv)
         self._raw = np.zeros((n_envs, statistics.features.size))
         self._raw_rewards, self._returns = np.zeros((2, n_envs))
         self._observations, self._rewards = self._raw.astype(np.float32), np.zeros(n_envs, np.float32)
@@ -81,9 +83,7 @@ class _NormalizedStep:
 
     def __call__(self, actions: np.ndarray) -> Any:
         statistics, env = self._statistics, self._statistics.env
-        env.venv.step_async(actions)
-        raw: Any
-        raw, rewards, dones, infos = env.venv.step_wait()
+        raw, rewards, dones, infos = self._step(actions)
         env.old_obs, env.old_reward = raw, rewards
         statistics.features.write(self._raw, raw)
         self._raw_rewards[:] = rewards
@@ -111,8 +111,33 @@ class _NormalizedStep:
         )
 
 
-def stepper(env: VecEnv, statistics: Normalizer | None = None) -> Callable[[np.ndarray], Any]:
+def _stacked_step(env: VecFrameStack, step: Callable[[np.ndarray], Any], actions: np.ndarray) -> Any:
+    """`VecFrameStack.step`."""
+    observations, rewards, dones, infos = step(actions)
+    if np.count_nonzero(dones):
+        observations, infos = env.stacked_obs.update(observations, dones, infos)
+        return observations, rewards, dones, infos
+    return _push(env.stacked_obs, observations), rewards, dones, infos
+
+
+def _push(stack: StackedObservations, frames: Any) -> Any:
+    if isinstance(frames, dict):
+        return {key: _push(stack.sub_stacked_observations[key], part) for key, part in frames.items()}
+    old, axis = stack.stacked_obs, stack.stack_dimension
+    kept = old[:, frames.shape[axis] :] if stack.channels_first else old[..., frames.shape[axis] :]
+    stack.stacked_obs = np.concatenate((kept, frames), axis, dtype=old.dtype, casting="unsafe")
+    return stack.stacked_obs
+
+
+def is_stock(env: VecEnv, kind: type[VecEnv]) -> bool:
+    """Whether `env` is of this very class, and steps as the class does."""
+    return type(env) is kind and vars(env).keys().isdisjoint(("step", "step_async", "step_wait"))
+
+
+def stepper(env: Any, statistics: Normalizer | None = None) -> Callable[[np.ndarray], Any]:
     """The quickest function that does what `env.step` does."""
-    if type(env) is not VecNormalize:
-        return env.step
-    return _NormalizedStep(statistics if statistics and statistics.env is env else Normalizer(env))
+    if is_stock(env, VecFrameStack):
+        return functools.partial(_stacked_step, env, stepper(env.venv, statistics))
+    if is_stock(env, VecNormalize):
+        return _NormalizedStep(statistics if statistics and statistics.env is env else Normalizer(env))
+    return env.step
