@@ -88,8 +88,10 @@ class Trust:
         return dict(self.folders).get(package_of(name), str(Path.cwd()))
 
     def _extend_path(self, name: str) -> None:
+        """Add the folder late, so that it hides no installed package, but before a current folder added earlier."""
         if (folder := self.folder_for(name)) and folder not in sys.path:
-            sys.path.append(folder)  # last, so that a file there never hides an installed package
+            here = str(Path.cwd())
+            sys.path.insert(-1 if sys.path[-1:] == [here] else len(sys.path), folder)
 
     def resolve_names(self, value: Any) -> Any:
         """A copy of `value` with each `Name` imported."""
