@@ -133,3 +133,11 @@ def test_mistakes_are_zoo_errors(tmp_path):
             save(*arguments)
     assert save(model, path, force=True) == path
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("name", "cls", "extra"), [("sac", SAC, "policy_delay"), ("ppo", PPO, "target_entropy")])
+def test_a_stock_zip_with_another_algorithms_attribute_is_known_by_its_weights(name, cls, extra, tmp_path):
+    model = cls("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [4]})
+    setattr(model, extra, 2)
+    model.save(tmp_path / "m.zip")
+    assert read_checkpoint(tmp_path / "m.zip").algorithm == name

@@ -131,15 +131,18 @@ _TELLTALES = {
 
 def identify(data: dict[str, Any], names: Iterable[str], weights: Iterable[str]) -> str | None:
     """`names` are those that the policy's and the buffer's classes refer to, so a user's subclass shows its base."""
+    weights = list(weights)
     clues = " ".join((*names, *weights))
+    networks = {name.partition(".")[0] for name in weights}  # a subclass may add another algorithm's attribute
     if algorithm := next((algorithm for key, algorithm in _TELLTALES.items() if key in data), None):
         return algorithm
-    if "exploration_fraction" in data:
-        return "qrdqn" if "n_quantiles" in data or "qrdqn" in clues or "quantile_net" in clues else "dqn"
-    if "target_entropy" in data:
-        return "crossq" if "policy_delay" in data else "sac"
-    if "policy_delay" in data:
-        return "ddpg" if data["policy_delay"] == 1 and data.get("target_noise_clip") == 0 else "td3"
+    if "value_net" not in networks and "gae_lambda" not in data:
+        if "exploration_fraction" in data and "actor" not in networks:
+            return "qrdqn" if "n_quantiles" in data or "qrdqn" in clues or "quantile_net" in clues else "dqn"
+        if "target_entropy" in data and "actor_target" not in networks:
+            return "crossq" if "policy_delay" in data and "critic_target" not in networks else "sac"
+        if "policy_delay" in data:
+            return "ddpg" if data["policy_delay"] == 1 and data.get("target_noise_clip") == 0 else "td3"
     if "clip_range" in data:
         if "sb3_contrib.common.recurrent" in clues or "lstm_actor." in clues or "_last_lstm_states" in data:
             return "ppo_lstm"

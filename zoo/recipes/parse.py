@@ -91,6 +91,8 @@ def _set_entry(recipe: Recipe, key: str, path: list[str], value: Any) -> None:
     holder = recipe
     for parent in parents:
         below = holder.get(parent, True)
+        if not isinstance(below, dict | bool | None):
+            raise ZooError(f"{dotted} can't be set, because {parent} is {str(below)[:200]}, not a mapping.")
         kind = Replacement if not below or isinstance(below, Replacement) else dict  # after `policy_kwargs:{}`
         holder[parent] = kind(below if isinstance(below, dict) else {})
         holder = holder[parent]
@@ -193,7 +195,8 @@ def _typed(key: str, value: Any) -> Any:
         return name_of(value)
     if isinstance(value, str) and key.endswith(("_class", "_fn")):
         return _name(value)
-    if isinstance(value, float) and value.is_integer() and _WHOLE_NUMBERS.fullmatch(key):
+    is_whole = value.is_integer() if isinstance(value, float) else isinstance(value, str) and value.isdecimal()
+    if is_whole and _WHOLE_NUMBERS.fullmatch(key):
         return int(value)
     return _inert(value)
 
