@@ -71,6 +71,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}, *a{n - 
         ("policy_kwargs: __import__('os')", "would run code"),
         ("gamma: 9**9**9**9", "can't read gamma"),
         ("policy_kwargs: small\npolicy_kwargs.net_arch: [8]", "policy_kwargs is small, not a mapping"),
+        ("CartPole:\n\tgamma: 1\n  n_envs: 2", "line 3 .* not tabs"),
         (BOMB, "expands to more than"),
         ("gamma: " + "[" * 50_000, "levels deep"),
     ],

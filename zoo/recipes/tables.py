@@ -17,7 +17,7 @@ import numpy as np
 from zoo.errors import ZooError
 from zoo.recipes.values import SEGMENTS, Curve, Linear, Schedule
 
-_MAX_SAMPLES = 8_000
+_MAX_SAMPLES = 3_000  # so that a config.yml with two tables stays within the size of a recipe
 _TOLERANCE = 1e-4  # of the value, between two points of a table
 _ROUNDING = 1e-12  # of the largest value
 _NOT_COPIED = ("BaseAlgorithm", "BaseBuffer", "VecEnv", "Env", "Module")

@@ -81,6 +81,7 @@ def _check_shape(root: yaml.Node) -> None:
 
 def parse_yaml(text: str, origin: str) -> Any:
     """Parse one YAML document. `origin` names it in messages."""
+    remedy = "Indent with spaces alone, not tabs." if re.search(r"(?m)^ *\t", text) else "Correct that line."
     text = text.replace("\u00a0", " ").replace("\u200b", "").rstrip("\x1a\x00").expandtabs(4)
     text = re.sub(r"(?m)^```\w* *$", "", text)  # pasted with its Markdown fence
     try:
@@ -92,7 +93,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ZooError(f"{origin}{where} is not valid YAML: {error.problem}. Correct that line.") from None
+        raise ZooError(f"{origin}{where} is not valid YAML: {error.problem}. {remedy}") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ZooError(f"{origin} can't be read as YAML: {error}. Correct or replace it.") from None
 
