@@ -1,27 +1,32 @@
 """`zoo.load`: an agent that is ready to predict."""
 
 import os
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zoo.agents.loadable import inert_arguments
+from zoo.agents.loadable import require_trust
 from zoo.checkpoint.formats.statistics import Moments, Statistics
+from zoo.checkpoint.read import Checkpoint
 from zoo.errors import ZooError
 from zoo.notes import note, recording
 from zoo.recipes.trust import Trust
 from zoo.sources.resolve import resolve
 
 if TYPE_CHECKING:
+    import gymnasium as gym
     from stable_baselines3.common.base_class import BaseAlgorithm
 
 
 @dataclass(frozen=True)
 class Agent:
+    """What `zoo.load` returns. `model` is the SB3 object."""
+
     model: "BaseAlgorithm"
     _statistics: Statistics | None = None
+    _checkpoint: Checkpoint | None = field(default=None, repr=False, compare=False)
 
     def predict(
         self,
@@ -33,8 +38,16 @@ class Agent:
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """SB3's `predict`, for one raw observation or a batch: the saved normalisation is applied here.
 
-        The caller still applies the recipe's `env_wrapper`, `vec_env_wrapper` and `frame_stack`.
+        Raw means as the env of `make_env` gives it: after the recipe's wrappers and frame stack, and not normalised.
+
+        :param observation: One observation, or a batch of them.
+        :param state: A recurrent policy's state, as the previous call returned it.
+        :param episode_start: For a recurrent policy, which of the envs have just been reset.
+        :param deterministic: Take the most likely action instead of drawing one.
+        :param kwargs: Further arguments of the model's own `predict`, such as MaskablePPO's `action_masks`.
         """
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise ZooError("predict got both values of `env.reset()`. Write `observation, info = env.reset()`.")
         if statistics := self._statistics:
             observation = dict(observation) if isinstance(observation, dict) else observation
             for key, moments in statistics.by_key.items():
@@ -44,24 +57,61 @@ class Agent:
                     observation[key] = _normalized(observation[key], moments, statistics)
         return self.model.predict(observation, state, episode_start, deterministic, **kwargs)
 
+    def make_env(
+        self, render_mode: str | None = None, *, env: Any = None, env_kwargs: Mapping[str, Any] | None = None
+    ) -> "gym.Env":
+        """One Gymnasium env as the agent saw it, with its wrappers and frame stack. Pass its observations to `predict`.
+
+        It does not normalise, since `predict` does, so `model.predict` is not for its observations.
+
+        :param render_mode: `rgb_array` for frames from `render()`, or `human` for a window.
+        :param env: An id, class, factory or env to use instead of the recorded one. It gets the wrappers that it lacks.
+        :param env_kwargs: Arguments for the env, on top of the recorded ones.
+        """
+        from zoo.envs.setup import setup_for
+        from zoo.envs.single import single_env
+
+        if self._checkpoint is None:
+            raise ZooError("This agent has no record of its env. Get it from zoo.load.")
+        if not isinstance(render_mode, str | None):
+            raise ZooError(f"render_mode is a word such as 'rgb_array', not {render_mode!r}. An env goes in env=.")
+        with recording():
+            require_trust(self._checkpoint, env=env is None, wrappers=isinstance(env, str))
+            return single_env(setup_for(self._checkpoint, env=env, env_kwargs=env_kwargs), self.model, render_mode)
+
 
 def load(
-    source: str | os.PathLike[str], *, trust: Collection[str] = (), device: str = "auto", load_best: bool = False
+    source: str | os.PathLike[str],
+    *,
+    trust: Collection[str] = (),
+    device: str = "auto",
+    load_best: bool = False,
+    statistics: str | os.PathLike[str] | None = None,
 ) -> Agent:
-    """Load an agent from any SOURCE, running nothing that is stored in it. `.model` is the SB3 object."""
+    """Load an agent from any SOURCE, running nothing that is stored in it. `.model` is the SB3 object.
+
+    :param source: A zip, a run folder, a Hub repo or a shipped agent.
+    :param trust: The dotted names of your own code that the source may use.
+    :param device: Where the networks run, such as `cpu` or `cuda`.
+    :param load_best: Take a run's best model instead of its last.
+    :param statistics: The VecNormalize file to use, where several could be the agent's.
+    """
     with recording():
-        checkpoint = resolve(source, load_best=load_best).read(Trust.of(trust))
-        inert_arguments(checkpoint, {}, need_schedules=False)
+        checkpoint = resolve(source, load_best=load_best, statistics=statistics).read(Trust.of(trust))
+        require_trust(checkpoint)
         from zoo.agents.load import load_model  # torch takes seconds to import, so refusals come first
 
         model = load_model(checkpoint, device=device)
         if checkpoint.lacks_statistics:
-            note("it was trained with VecNormalize, but its vecnormalize.pkl is missing: expect poor actions")
-    return Agent(model, checkpoint.statistics)
+            note(
+                "it was trained with VecNormalize, but its vecnormalize.pkl is missing: name the file with "
+                "statistics=, or expect poor actions"
+            )
+    return Agent(model, checkpoint.statistics, checkpoint)
 
 
 def _normalized(observation: Any, moments: Moments, statistics: Statistics) -> np.ndarray:
-    """In training, frames were normalised one by one, then stacked along the last axis behind a padding of zeros."""
+    """Statistics narrower than `observation` are for one frame, and frames were stacked behind a padding of zeros."""
     values, shape = np.asarray(observation), moments.mean.shape
     count = values.shape[-1] // shape[-1] if values.ndim and shape and shape[-1] else 1
     frames = np.split(values, count, axis=-1) if count > 1 and values.shape[-1] % count == 0 else [values]

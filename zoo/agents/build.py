@@ -11,11 +11,12 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.agents.classes import accepted_keys, algorithm_class
 from zoo.agents.global_state import torch_threads
+from zoo.agents.instantiate import instantiate
+from zoo.envs.checks import check_spaces
 from zoo.envs.spaces import shape_of
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
@@ -23,9 +24,10 @@ from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.checks import check_keys, check_values
 from zoo.recipes.parse import RUN_KEYS
 from zoo.recipes.trust import Trust
-from zoo.recipes.values import Linear, Name, Recipe
+from zoo.recipes.values import Name, Recipe
 
 _SET_BY_THE_MODEL = ("self", "venv", "env", "observation_space", "action_space", "lr_schedule", "device")
+_SMALLEST_IMAGE = 36  # pixels a side that SB3's NatureCNN needs
 
 
 def recipe_keys(algorithm: Algorithm) -> set[str]:
@@ -47,19 +49,26 @@ def check_recipe(algorithm: Algorithm, recipe: Recipe) -> None:
     check_keys(recipe.get("monitor_kwargs") or {}, ["info_keywords"], "monitor_kwargs")
     if recipe.get("noise_type") and "noise_std" not in recipe:
         raise ZooError("noise_type needs its noise_std. Add one, such as noise_std: 0.1.")
-    if algorithm.off_policy and recipe.get("normalize") and (recipe.get("frame_stack") or 0) > 0:
-        raise ZooError("SB3's replay buffers can't hold frames that are both normalised and stacked. Drop one.")
+    stacked_after = (recipe.get("frame_stack") or 0) > 0 and not recipe.get("stack_before_normalize")
+    if algorithm.off_policy and recipe.get("normalize") and stacked_after:
+        raise ZooError(
+            "SB3's replay buffers can't hold frames that are normalised and then stacked. Drop one, or set "
+            "stack_before_normalize to true."
+        )
 
 
 def build_model(
     algorithm: Algorithm, recipe: Recipe, env: VecEnv, *, seed: int, device: str, trust: Trust
 ) -> BaseAlgorithm:
-    if type(env.action_space).__name__ not in algorithm.actions:
+    check_spaces(env.observation_space, env.action_space, off_policy=algorithm.off_policy)
+    if not isinstance(env.action_space, tuple(getattr(spaces, kind) for kind in algorithm.actions)):
         raise ZooError(
             f"{algorithm.name} needs {' or '.join(algorithm.actions)} actions, and this env has "
             f"{shape_of(env.action_space)}. Choose another algorithm, such as ppo."
         )
     model_class = algorithm_class(algorithm, recipe)
+    if not isinstance(recipe["policy"], Name):
+        _check_stock_policy(algorithm, model_class, recipe, env.observation_space)
     policy = _policy_class(model_class, recipe["policy"], trust)
     arguments = model_arguments(recipe, trust, action_space=env.action_space)
     _check_arguments(arguments.get("policy_kwargs") or {}, policy, "policy_kwargs")
@@ -69,7 +78,7 @@ def build_model(
         # Orthogonal initialisation rounds differently for each thread count, and a seed must mean the same weights.
         with torch_threads(1), warnings.catch_warnings(record=True) as advice:
             model = model_class(policy, env, seed=seed, device=device, **arguments)
-    except (AssertionError, ValueError, TypeError, AttributeError, NotImplementedError, MemoryError) as error:
+    except (AssertionError, ValueError, TypeError, AttributeError, KeyError, RuntimeError, MemoryError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise ZooError(f"{algorithm.name} can't be built for this env: {cause}. Check the recipe.") from None
     for warning in advice:
@@ -79,10 +88,7 @@ def build_model(
 
 def model_arguments(recipe: Recipe, trust: Trust, *, action_space: spaces.Space | None = None) -> dict[str, Any]:
     """A recipe's model keys as the arguments that SB3's constructors take."""
-    arguments = {
-        key: LinearSchedule(value.start, value.end, value.end_fraction) if isinstance(value, Linear) else value
-        for key, value in trust.resolve_names({k: v for k, v in recipe.items() if k not in RUN_KEYS}).items()
-    }
+    arguments = instantiate({key: value for key, value in recipe.items() if key not in RUN_KEYS}, trust)
     if "noise_type" in recipe and action_space is not None:
         arguments["action_noise"] = _action_noise(recipe, action_space)
     return arguments
@@ -94,7 +100,7 @@ def default_policy(algorithm: Algorithm, observation_space: spaces.Space) -> str
     if isinstance(observation_space, spaces.Dict):
         kind = "MultiInput"
     else:
-        kind = "Cnn" if is_image_space(observation_space) else "Mlp"
+        kind = "Cnn" if is_image_space(observation_space) and not _too_small(observation_space) else "Mlp"
     return f"{kind}{'Lstm' if algorithm.recurrent else ''}Policy"
 
 
@@ -112,6 +118,31 @@ def _action_noise(recipe: Recipe, action_space: spaces.Space) -> ActionNoise | N
     mean = np.zeros(action_space.shape or ())
     kind = NormalActionNoise if recipe["noise_type"] == "normal" else OrnsteinUhlenbeckActionNoise
     return kind(mean, mean + recipe["noise_std"])
+
+
+def _too_small(image: spaces.Space) -> bool:
+    return sorted(image.shape or ())[1] < _SMALLEST_IMAGE
+
+
+def _check_stock_policy(algorithm: Algorithm, model_class: type[BaseAlgorithm], recipe: Recipe, space: Any) -> None:
+    name, is_dict = recipe["policy"].lower(), isinstance(space, spaces.Dict)
+    flatten = "add the env_wrapper gymnasium.wrappers.FlattenObservation"
+    if is_dict and not any(alias.startswith("MultiInput") for alias in model_class.policy_aliases):
+        raise ZooError(f"{algorithm.name} has no policy for Dict observations. Choose another algorithm, or {flatten}.")
+    own_extractor = "features_extractor_class" in (recipe.get("policy_kwargs") or {})
+    if own_extractor or name not in map(str.lower, model_class.policy_aliases):
+        return
+    if is_dict != name.startswith("multiinput"):
+        raise ZooError(
+            f"{recipe['policy']} can't take observations that are {shape_of(space)}. Pass --hyperparams "
+            f"policy:{default_policy(algorithm, space)}."
+        )
+    images = [part for part in (space.values() if is_dict else [space]) if is_image_space(part)]
+    if name.startswith(("cnn", "multiinput")) and (small := next(filter(_too_small, images), None)):
+        raise ZooError(
+            f"SB3's CNN needs images of {_SMALLEST_IMAGE}x{_SMALLEST_IMAGE} or more, and this env has {small.shape}. "
+            f"Give policy_kwargs a features_extractor_class, or {flatten} and use MlpPolicy."
+        )
 
 
 def _policy_class(model_class: type[BaseAlgorithm], policy: str | Name, trust: Trust) -> Any:

@@ -1,26 +1,26 @@
-"""The one env builder, for training, evaluation and video. The wrappers go on in RL Zoo's order."""
+"""The one env builder, for training, evaluation and video."""
 
-import functools
-import time
-import warnings
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor, VecNormalize, VecTransposeImage
 
 from zoo.checkpoint.formats.statistics import Statistics
-from zoo.envs.head_start import HeadStart
-from zoo.envs.ids import import_packages, register
-from zoo.envs.recorder import is_panda
-from zoo.envs.setup import EnvSetup
-from zoo.envs.statistics import normalized
-from zoo.envs.vector import make_vec_env
+from zoo.envs.borrowed import Borrowed, moved, switch_render_mode, with_copies
+from zoo.envs.describe import as_vec_env, describe_env
+from zoo.envs.make import ANY_ENV, add_wrapper, added_kwargs, adjusted, bare_env, held_by, wrapped
+from zoo.envs.make import EPISODE_CAP as EPISODE_CAP
+from zoo.envs.serial import SerialVecEnv
+from zoo.envs.setup import EnvSetup, missing_wrappers
+from zoo.envs.statistics import normalized, statistics_of
+from zoo.envs.vector import layers, make_vec_env
 from zoo.errors import ZooError
 from zoo.notes import note
-
-EPISODE_CAP = 108_000  # steps when scoring an env with no time limit; Atari's own limit, in frames
+from zoo.recipes.env_settings import class_name
+from zoo.recipes.values import Recipe
 
 
 def build_env(
@@ -34,86 +34,138 @@ def build_env(
     render_mode: str | None = None,
     threads: int | None = None,
 ) -> VecEnv:
-    """Build `n_envs` copies of an env. Outside training, `statistics` stay frozen."""
-    recipe = setup.recipe
-    if any(name.path.endswith(".NormalizeObservation") for name, _ in recipe.get("env_wrapper") or ()):
+    """Build `n_envs` copies of an env. Outside training, `statistics` stay frozen.
+
+    A VecEnv keeps its own number of envs, and outside training an env that is already made stays one.
+    """
+    if any(class_name(name) == "NormalizeObservation" for name, _ in setup.recipe.get("env_wrapper") or ()):
         note("NormalizeObservation's statistics are never saved, so scores will be off; `normalize: true` keeps them")
-    make = functools.partial(_make_env, setup, training, render_mode)
-    venv = make_vec_env(vec_env, setup, make, n_envs=n_envs, seed=seed, training=training, threads=threads)
-    for name, arguments in recipe.get("vec_env_wrapper") or ():
-        venv = setup.trust.construct(name, venv, **arguments)
-    if statistics is not None:
-        venv = normalized(venv, statistics, training=training)
-    elif training and recipe.get("normalize"):
-        venv = _fresh_normalize(venv, recipe)
-    if (recipe.get("frame_stack") or 0) > 0:
-        if not isinstance(venv.observation_space, spaces.Box | spaces.Dict):
-            raise ZooError(f"frame_stack needs Box or Dict observations, and {setup.id} has neither. Remove it.")
-        venv = VecFrameStack(venv, recipe["frame_stack"])
+    if setup.target is not None and vec_env not in ("dummy", "subproc"):
+        raise ZooError(f"--vec-env {vec_env} has its own simulators, and takes an env id. Use dummy or subproc.")
+    borrowed = isinstance(setup.target, ANY_ENV)
+    first: Any = setup.target if borrowed or setup.target is None else bare_env(setup, render_mode)
+    borrowed = borrowed or held_by(setup.target, first)
+    with ExitStack() as undo:
+        venv: VecEnv
+        if first is not None and not isinstance(first, gym.Env):
+            venv = _given_vec_env(as_vec_env(first), setup, render_mode, undo, borrowed)
+        elif borrowed:
+            venv = _given_env(first, setup, n_envs, training, vec_env, render_mode, undo)
+        else:
+            made = [] if first is None else [first]
+
+            def make() -> gym.Env:
+                return wrapped(made.pop() if made else bare_env(setup, render_mode), setup, training, ExitStack())
+
+            venv = make_vec_env(vec_env, setup, make, n_envs=n_envs, seed=seed, training=training, threads=threads)
+        if first is not None and seed is not None:
+            venv.seed(seed)
+        venv = _vec_wrapped(venv, setup, training, statistics, given=first is not None)
+        return Borrowed(venv, undo.pop_all()) if borrowed else venv
+
+
+def _given_env(
+    env: gym.Env, setup: EnvSetup, n_envs: int, training: bool, kind: str, render_mode: str | None, undo: ExitStack
+) -> VecEnv:
+    if kind == "subproc":
+        raise ZooError("An env that is already made can't move to other processes. Pass a function that makes it.")
+    limit = _only(setup, "max_episode_steps")
+    envs = with_copies(env, n_envs if training else 1)
+    for each in envs[1:]:
+        undo.callback(each.close)
+    ready = iter([wrapped(adjusted(each, undo, render_mode, limit), setup, training, undo) for each in envs])
+    return SerialVecEnv([ready.__next__] * len(envs))
+
+
+def _given_vec_env(venv: VecEnv, setup: EnvSetup, render_mode: str | None, undo: ExitStack, borrowed: bool) -> VecEnv:
+    if borrowed:
+        _only(setup, None)
+    if wanted := setup.recipe.get("env_wrapper"):
+        missing = missing_wrappers(wanted, describe_env(venv).recipe.get("env_wrapper"))
+        # A score needs no wrapper that only changes rewards.
+        if needed := [name for name, _ in missing if gym.RewardWrapper not in getattr(name.target, "__mro__", ())]:
+            raise ZooError(
+                f"The envs of this VecEnv lack the wrapper {needed[0]}, which the agent's have. Wrap them in it, or "
+                "pass one env or a function that makes one, which then gets the wrappers."
+            )
+    switch_render_mode(venv, render_mode, undo if borrowed else ExitStack())
     return venv
 
 
-def _make_env(setup: EnvSetup, training: bool, render_mode: str | None) -> gym.Env:
-    import_packages(setup.packages)
-    register(setup.id)
-    kwargs: dict[str, Any] = {"disable_env_checker": True, **setup.kwargs}
-    if render_mode:
-        kwargs["render_mode"] = render_mode
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*is out of date")
-            env = gym.make(setup.id, **kwargs)
-    except (ImportError, gym.error.Error) as error:
-        raise ZooError(f"Can't make {setup.id}: {error}") from None
-    except (TypeError, ValueError, AssertionError, OSError) as error:
-        if not (setup.kwargs or isinstance(error, TypeError)):
-            raise
-        cause = str(error).partition(" was raised from")[0]
-        raise ZooError(f"Can't make {setup.id} with {setup.kwargs}: {cause}. Check --env-kwargs.") from None
-
-    if training and setup.recipe.get("head_start"):
-        env = HeadStart(env, setup.recipe["head_start"])
-    monitor_kwargs = setup.recipe.get("monitor_kwargs") or {}
-    env = monitor = Monitor(env, info_keywords=tuple(monitor_kwargs.get("info_keywords", ())))
-    for name, arguments in setup.recipe.get("env_wrapper") or ():
-        env = setup.trust.construct(name, env, **arguments)
-    if not training and (monitor.spec is None or monitor.spec.max_episode_steps is None):
-        env = gym.wrappers.TimeLimit(env, EPISODE_CAP)  # outermost, since TimeFeatureWrapper would read it
-    if env is not monitor:
-        env = _ReportEarlyEnds(env, monitor)
-    if isinstance(env.observation_space, spaces.Tuple):
-        env = gym.wrappers.FlattenObservation(env)  # SB3 has no policy for tuples
-    return _SeedEachReset(env) if is_panda(env) else env
+def _only(setup: EnvSetup, allowed: str | None) -> Any:
+    """The one env argument that an env which is already made can take."""
+    kwargs = added_kwargs(setup)
+    if others := [key for key in kwargs if key != allowed]:
+        raise ZooError(f"env_kwargs can't give {others[0]} to an env that is already made. Pass its class or its id.")
+    return kwargs.get(allowed or "")
 
 
-class _SeedEachReset(gym.Wrapper):
-    """panda-gym draws its goals from a generator of its own, which an unseeded reset seeds from the OS."""
+def _vec_wrapped(venv: VecEnv, setup: EnvSetup, training: bool, statistics: Statistics | None, given: bool) -> VecEnv:
+    """Add the recipe's vec wrappers, normalisation and frame stack, each in its place and only if `venv` lacks it."""
+    recipe = setup.recipe
+    wanted = recipe.get("vec_env_wrapper") or []
+    base, *own = reversed(layers(venv)) if given else [venv]
+    if own and wanted:
+        wanted = missing_wrappers(wanted, describe_env(venv).recipe.get("vec_env_wrapper"))
+    if own and type(own[-1]) is VecTransposeImage and not own[-1].skip:
+        own.pop()  # SB3 adds it where it is needed
+    if not training:  # a VecMonitor may see normalised rewards, and write to the user's file
+        own = [wrapper for wrapper in own if not isinstance(wrapper, VecMonitor)]
+    if given and not _reports_episodes(base) and not any(isinstance(wrapper, VecMonitor) for wrapper in own):
+        base = VecMonitor(base)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        return self.env.reset(seed=int(self.np_random.integers(2**31)) if seed is None else seed, options=options)
+    steps: list[Any] = list(own)  # a live wrapper, a recipe's entry, or a class that stands for its recipe key
+
+    def place(*kinds: type) -> int:
+        return next((i for i, step in enumerate(steps) if step in kinds or isinstance(step, kinds)), len(steps))
+
+    before = place(VecNormalize, VecFrameStack)
+    steps[before:before] = wanted
+    stack_first = recipe.get("stack_before_normalize")
+    if (recipe.get("frame_stack") or 0) > 0 and place(VecFrameStack) == len(steps):
+        steps.insert(place(VecNormalize) if stack_first else len(steps), VecFrameStack)
+    if (statistics is not None or (training and recipe.get("normalize"))) and place(VecNormalize) == len(steps):
+        steps.insert(len(steps) if stack_first else place(VecFrameStack), VecNormalize)
+
+    venv = base
+    for step in steps:
+        if isinstance(step, tuple):
+            venv = add_wrapper(venv, step[0], step[1], setup, training)
+        elif step is VecFrameStack:
+            venv = _stacked(venv, recipe["frame_stack"], setup)
+        elif step is VecNormalize or (isinstance(step, VecNormalize) and (statistics is not None or not training)):
+            stored = statistics or (statistics_of(step) if isinstance(step, VecNormalize) else None)
+            venv = normalized(venv, stored, training=training) if stored else _fresh_normalize(venv, recipe)
+        elif type(step) is VecFrameStack and step.venv.observation_space != venv.observation_space:
+            venv = _stacked(venv, step.stacked_obs.n_stack, setup)  # normalising has turned its images into floats
+        else:
+            venv = moved(step, venv)
+    return venv
 
 
-class _ReportEarlyEnds(gym.Wrapper):
-    """The monitor sits under the recipe's wrappers to see true rewards, so it misses episodes that they end."""
-
-    def __init__(self, env: gym.Env, monitor: Monitor) -> None:
-        super().__init__(env)
-        self._monitor = monitor
-
-    def step(self, action: Any) -> Any:
-        result = _, _, terminated, truncated, info = self.env.step(action)
-        lost_a_life = terminated and info.get("lives", 0) > 0  # Atari: the game goes on
-        if (terminated or truncated) and "episode" not in info and not lost_a_life:
-            rewards = self._monitor.rewards
-            info["episode"] = {"r": round(sum(rewards), 6), "l": len(rewards), "t": time.time() - self._monitor.t_start}
-        return result
+def _reports_episodes(venv: VecEnv) -> bool:
+    with suppress(NotImplementedError, AttributeError, TypeError):  # a VecEnv of the user's own may not say
+        return all(venv.env_is_wrapped(Monitor))
+    return False
 
 
-def _fresh_normalize(venv: VecEnv, recipe: dict[str, Any]) -> VecNormalize:
+def _stacked(venv: VecEnv, frames: int, setup: EnvSetup) -> VecFrameStack:
+    space = venv.observation_space
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    if not all(isinstance(part, spaces.Box) and part.shape for part in parts):
+        raise ZooError(
+            f"frame_stack needs observations that are a Box or a Dict of Boxes, and {setup.id} has {space}. Remove it, "
+            "or add the env_wrapper gymnasium.wrappers.FlattenObservation."
+        )
+    return VecFrameStack(venv, frames)
+
+
+def _fresh_normalize(venv: VecEnv, recipe: Recipe) -> VecNormalize:
     settings = dict(recipe["normalize"]) if isinstance(recipe["normalize"], dict) else {}
     if "gamma" in recipe:
         settings.setdefault("gamma", recipe["gamma"])
     try:
         return VecNormalize(venv, **settings)
     except (ValueError, TypeError, KeyError) as error:
-        raise ZooError(f"Can't normalise this env: {error}. Correct `normalize`, or set it to false.") from None
+        cause = str(error).rstrip(".")
+        raise ZooError(f"Can't normalise this env: {cause}. Correct `normalize`, or set it to false.") from None

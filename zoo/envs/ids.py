@@ -7,25 +7,27 @@ import io
 import sys
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 
+from zoo.cores import safe_children
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
-from zoo.recipes.known_envs import SPACES, Provider, provider_of
+from zoo.recipes.known_envs import PROVIDERS, SPACES, Provider, provider_of
 from zoo.recipes.lookup import split_version
+from zoo.recipes.trust import NO_TRUST, Trust
 
 
-def import_packages(packages: Iterable[str]) -> None:
+@safe_children()
+def import_packages(packages: Iterable[str], trust: Trust = NO_TRUST) -> None:
     """Import modules that the user named or trusts. Like `python -m`, look in the current folder too."""
     for package in packages:
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
-        if not all(part.isidentifier() for part in package.split(".")):
+        if not isinstance(package, str) or not all(part.isidentifier() for part in package.split(".")):
             raise ZooError(f"{package!r} is not a module name. Give --gym-packages what you would `import`.")
         try:
-            importlib.import_module(package)
+            if not sys.modules.get(package):
+                trust.import_module(package)
         except ImportError as error:
             raise ZooError(f"Can't import {package}: {error}. Install it, or put its folder on PYTHONPATH.") from None
 
@@ -36,6 +38,7 @@ def register(env_id: str) -> None:
         _import_provider(provider, env_id)
 
 
+@safe_children()
 def _import_provider(provider: Provider, env_id: str) -> None:
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # gymnasium_robotics prints a notice about other envs
@@ -53,7 +56,7 @@ def resolve_env_id(text: str) -> str:
     if not versions:
         raise ZooError(
             f"Unknown env {text!r}.{_suggestion(name)} For an env of your own, pass --gym-packages with the "
-            "module that registers it."
+            "module that registers it, or name its class as --env your_module:YourEnv."
         )
     if wanted is None and -1 in versions:
         return versions[-1]
@@ -67,6 +70,52 @@ def resolve_env_id(text: str) -> str:
     return versions[version]
 
 
+def resolve_in_module(module: str, name: str, *, prefer_registered: bool = True) -> Any:
+    """What `module:name` stands for: an id that the module registers, or else its class or factory of that name."""
+    import_packages([module])
+    try:
+        found = functools.reduce(getattr, name.split("."), sys.modules[module])
+    except AttributeError:
+        found = None
+    registered = _versions(split_version(name)[0])
+    if not callable(found):
+        if registered or provider_of(name) or "-" in name:
+            return resolve_env_id(name)
+        own = [key for key, value in vars(sys.modules[module]).items() if callable(value)]
+        advice = did_you_mean(name, own) or _suggestion(name)
+        raise ZooError(f"{module} has no class or function {name!r}, and registers no such env.{advice}")
+    homes = {_package(found), module.partition(".")[0]}  # a `CartPole` of the user's is not Gymnasium's
+    if prefer_registered and any(_package(gym.registry[env_id].entry_point) in homes for env_id in registered.values()):
+        return resolve_env_id(name)
+    return found
+
+
+@safe_children()
+def env_creator(env_id: str) -> Any:
+    """The class or function behind a registered id, or None where it can't be imported."""
+    register(env_id)
+    entry_point = gym.registry[env_id].entry_point if env_id in gym.registry else None
+    try:
+        return gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except (ImportError, gym.error.Error):
+        return None
+
+
+def module_of(creator: Any) -> str:
+    """The module of a class, a function or an entry point."""
+    module = creator.partition(":")[0] if isinstance(creator, str) else getattr(creator, "__module__", None) or ""
+    return "__main__" if module == "__mp_main__" else module  # as a worker process calls it
+
+
+def is_well_known(creator: Any) -> bool:
+    """Whether an env comes from Gymnasium, or from a package that is imported without being asked for."""
+    return _package(creator) in ("gymnasium", *(provider.module.partition(".")[0] for provider in PROVIDERS))
+
+
+def _package(creator: Any) -> str:
+    return module_of(creator).partition(".")[0]
+
+
 def _versions(name: str) -> dict[int, str]:
     """The registered ids with this name by version, -1 standing for none."""
     found = [(split_version(env_id), env_id) for env_id in gym.registry]
@@ -76,6 +125,7 @@ def _versions(name: str) -> dict[int, str]:
 
 
 @functools.cache
+@safe_children()
 def _runs(env_id: str) -> bool:
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):

@@ -9,26 +9,43 @@ from importlib.util import find_spec
 class Provider:
     module: str  # importing it registers the envs
     ids: str  # a pattern for the ids that it registers
-    install: str
+    pip: tuple[str, ...]  # the packages to install
+
+    @property
+    def install(self) -> str:
+        extra = "pip install '.[panda]' in zoo's checkout, or " * (self.module == "panda_gym")
+        return f"{extra}pip install {' '.join(self.pip)}"
 
 
 PROVIDERS = (
     Provider(
         "gymnasium_robotics",
         r"Fetch|Hand(Reach|Manipulate)|AdroitHand|(Point|Ant)Maze|FrankaKitchen",
-        "pip install gymnasium-robotics",
+        ("gymnasium-robotics",),
     ),
-    Provider("panda_gym", r"Panda", "pip install '.[panda]' in zoo's checkout, or pip install panda-gym"),
-    Provider("ale_py", r"ALE/|\w+NoFrameskip", "pip install ale-py opencv-python-headless"),
-    Provider("pybullet_envs_gymnasium", r"\w+BulletEnv", "pip install pybullet-envs-gymnasium"),
-    Provider("rl_zoo3.import_envs", r"\w+NoVel", "pip install rl_zoo3"),
-    Provider("minigrid", r"MiniGrid-|BabyAI-", "pip install minigrid"),
-    Provider("highway_env", r"(highway|parking|merge|roundabout|intersection|racetrack)\b", "pip install highway-env"),
+    Provider("panda_gym", r"Panda", ("panda-gym",)),
+    Provider("ale_py", r"ALE/|\w+NoFrameskip", ("ale-py", "opencv-python-headless")),
+    Provider("pybullet_envs_gymnasium", r"\w+BulletEnv", ("pybullet-envs-gymnasium",)),
+    Provider("rl_zoo3.import_envs", r"\w+NoVel", ("rl_zoo3",)),
+    Provider("minigrid", r"MiniGrid-|BabyAI-", ("minigrid",)),
+    Provider("highway_env", r"(highway|parking|merge|roundabout|intersection|racetrack)\b", ("highway-env",)),
 )
 
 
 def provider_of(env_id: str) -> Provider | None:
     return next((provider for provider in PROVIDERS if re.match(provider.ids, env_id, re.IGNORECASE)), None)
+
+
+def install_advice(error: Exception) -> str:
+    """An error from making an env, with a remedy that works where it is about a missing package."""
+    if "box2d" not in f"{error} {error.__cause__}".lower() or "pygame" in str(error):
+        missing = isinstance(error, ModuleNotFoundError) and error.name
+        return f"{error}. Install the package that provides {missing}." if missing else str(error)
+    # Gymnasium's own advice ends at Box2D's wheels, and Linux on ARM has none.
+    return (
+        "it needs Box2D. Run `pip install Box2D`. Where that has no wheel, as on Linux aarch64, install a C++ "
+        "compiler and run `pip install swig`, then `pip install box2d-py`."
+    )
 
 
 def _box(size: int) -> str:

@@ -1,0 +1,51 @@
+"""Looking into live envs: their layers of wrappers, in this process or in a worker."""
+
+import gc
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+_SLOT = "_zoo_call"
+
+
+def env_layers(env: gym.Env) -> list[Any]:
+    """The bare env, then its wrappers from the inside out."""
+    return [*env_layers(env.env), env] if isinstance(env, gym.Wrapper) else [env]
+
+
+def change(target: object, name: str, value: Any, undo: ExitStack) -> None:
+    """Set an attribute. It stays set unless `undo` is closed."""
+    undo.callback(setattr, target, name, getattr(target, name))
+    setattr(target, name, value)
+
+
+def on_each_env(venv: VecEnv, function: Callable[..., Any], *args: Any) -> list[Any]:
+    """`function(env, *args)` for each Gymnasium env inside `venv`. Other kinds of VecEnv have none."""
+    base = venv.unwrapped
+    if isinstance(base, DummyVecEnv):
+        return [function(env, *args) for env in base.envs]
+    if not isinstance(base, SubprocVecEnv):
+        return []
+    base.set_attr(_SLOT, _Call())
+    results = [cloudpickle.loads(result) for result in base.env_method(_SLOT, cloudpickle.dumps((function, args)))]
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
+
+
+class _Call:
+    """SB3's workers call an attribute of the env without handing it the env, so this looks for the one it is on."""
+
+    def __call__(self, task: bytes) -> bytes:
+        try:
+            env = next(o for o in gc.get_objects() if gym.Env in type(o).__mro__ and vars(o).get(_SLOT) is self)
+            delattr(env, _SLOT)
+            function, args = cloudpickle.loads(task)
+            return cloudpickle.dumps(function(env, *args))
+        except Exception as error:  # raised here, it would end the worker
+            return cloudpickle.dumps(error)
