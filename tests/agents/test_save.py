@@ -19,7 +19,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import zoo
 from zoo.agents.describe import describe_model
-from zoo.agents.save import save
 from zoo.checkpoint.read import read_checkpoint
 from zoo.recipes.serialize import serialize_recipe
 
@@ -34,7 +33,7 @@ def test_a_saved_model_is_whole_and_holds_no_bytecode(tmp_path):
     rate = cosine(1e-3)
     env = VecNormalize(make_vec_env("CartPole-v1", 2))
     model = PPO("MlpPolicy", env, learning_rate=rate, clip_range=lambda p: 0.2 * p, **SMALL).learn(32)
-    path = save(model, tmp_path / "agent")
+    path = zoo.save(model, tmp_path / "agent")
     assert path == tmp_path / "agent.zip"
     assert model.learning_rate is rate is model.lr_schedule.value_schedule
 
@@ -65,7 +64,7 @@ def test_a_saved_model_is_whole_and_holds_no_bytecode(tmp_path):
 def test_a_subclass_is_described_as_the_reader_finds_it(name, cls, env, arguments, tmp_path):
     kwargs = {"net_arch": [4], "activation_fn": torch.nn.ELU} | ({"lstm_hidden_size": 4} if "lstm" in name else {})
     model = type("Mine", (cls,), {})(f"Mlp{'Lstm' * ('lstm' in name)}Policy", env, policy_kwargs=kwargs, **arguments)
-    manifest, checkpoint = describe_model(model), read_checkpoint(save(model, tmp_path / "m.zip"))
+    manifest, checkpoint = describe_model(model), read_checkpoint(zoo.save(model, tmp_path / "m.zip"))
     assert (manifest.algorithm, manifest.env_id) == (name, env) == (checkpoint.algorithm, checkpoint.manifest.env_id)
     assert serialize_recipe(checkpoint.hyperparameters).items() <= serialize_recipe(manifest.recipe).items()
     assert not checkpoint.bytecode
@@ -86,7 +85,7 @@ def test_saving_disturbs_neither_a_stateful_schedule_nor_a_generator(tmp_path, c
         return len(calls), random.getstate(), np.random.get_state()[1:3][1], torch.get_rng_state().tolist()
 
     before, attributes = state(), dict(vars(model))
-    save(model, tmp_path / "m.zip")
+    zoo.save(model, tmp_path / "m.zip")
     assert state() == before
     assert list(vars(model)) == list(attributes)
     assert all(value is attributes[name] for name, value in vars(model).items())
@@ -96,13 +95,13 @@ def test_saving_disturbs_neither_a_stateful_schedule_nor_a_generator(tmp_path, c
 def test_the_schedule_in_use_is_the_one_stored(tmp_path):
     model = PPO("MlpPolicy", "CartPole-v1", **SMALL)
     model.lr_schedule = lambda _: 0.25
-    assert PPO.load(save(model, tmp_path / "m.zip")).lr_schedule(0.5) == 0.25
+    assert PPO.load(zoo.save(model, tmp_path / "m.zip")).lr_schedule(0.5) == 0.25
 
 
 def test_what_can_not_be_pickled_is_left_out_with_a_note(tmp_path, capsys):
     model = PPO("MlpPolicy", "CartPole-v1", **SMALL)
     model.lock, model.level, model.env = threading.Lock(), 3, None
-    path = save(model, tmp_path / "m.zip")
+    path = zoo.save(model, tmp_path / "m.zip")
     assert "left out the attribute lock" in capsys.readouterr().err
     assert (PPO.load(path).level, zoo.inspect(path)["env"]) == (3, None)
     assert "lock" not in json.loads(zipfile.ZipFile(path).read("data"))
@@ -115,13 +114,13 @@ def test_classes_of_a_script_stay_as_stock_sb3_stores_them(tmp_path):
 
     kwargs = {"features_extractor_class": Doubled, "activation_fn": functools.partial(torch.nn.LeakyReLU, 0.3)}
     model = PPO("MlpPolicy", "CartPole-v1", policy_kwargs=kwargs, **SMALL)
-    loaded, observation = PPO.load(save(model, tmp_path / "m.zip")), torch.ones(1, 4)
+    loaded, observation = PPO.load(zoo.save(model, tmp_path / "m.zip")), torch.ones(1, 4)
     assert loaded.policy.predict_values(observation) == model.policy.predict_values(observation)
 
 
 def test_mistakes_are_zoo_errors(tmp_path):
     model = PPO("MlpPolicy", "CartPole-v1", **SMALL)
-    path = save(model, tmp_path / "m.zip")
+    path = zoo.save(model, tmp_path / "m.zip")
     for arguments, message in (
         ((model, path), "already exists"),
         ((model, tmp_path), "is a folder"),
@@ -130,8 +129,8 @@ def test_mistakes_are_zoo_errors(tmp_path):
         ((model.policy, tmp_path / "p.zip"), "not ActorCriticPolicy"),
     ):
         with pytest.raises(zoo.ZooError, match=message):
-            save(*arguments)
-    assert save(model, path, force=True) == path
+            zoo.save(*arguments)
+    assert zoo.save(model, path, force=True) == path
     assert list(tmp_path.iterdir()) == [path]
 
 

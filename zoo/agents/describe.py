@@ -12,8 +12,10 @@ from zoo.agents.schedules import schedules_of
 from zoo.checkpoint.formats.inert import Instance, leaves
 from zoo.checkpoint.hyperparameters import NOISES, argument_keys, hyperparameters
 from zoo.checkpoint.manifest import Manifest
+from zoo.envs.describe import describe_env
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
+from zoo.recipes.env_settings import env_trust_names
 from zoo.recipes.names import current_name
 from zoo.recipes.parse import names_in, parse_value
 from zoo.recipes.trust import Trust
@@ -27,8 +29,6 @@ def describe_model(model: BaseAlgorithm) -> Manifest:
     manifest = Manifest(algorithm.name, recipe=_recipe(model, algorithm), seed=seed)
     if model.env is None:
         return manifest
-    from zoo.envs.describe import describe_env
-
     env = describe_env(model.env)
     recipe = {**env.recipe, **manifest.recipe}
     return replace(
@@ -37,22 +37,24 @@ def describe_model(model: BaseAlgorithm) -> Manifest:
 
 
 def trust_of(model: BaseAlgorithm, manifest: Manifest) -> Trust:
-    """The classes, functions and modules in a live model and its env. The user's code runs them already."""
+    """The classes, functions, modules and settings in a live model and its env, which the user's code runs already.
+
+    `manifest` must be `describe_model`'s: one that was read from a source may name anything.
+    """
     held = {key: parse_value(key, value) for key, value in vars(model).items() if key.endswith(("_class", "_kwargs"))}
-    names = [*names_in(manifest.recipe), *names_in(manifest.env_kwargs), *manifest.gym_packages]
+    names = names_in({**manifest.recipe, "env_kwargs": manifest.env_kwargs})
+    names += env_trust_names(manifest.env_id, manifest.env_kwargs, manifest.gym_packages, manifest.recipe)
     for leaf in (*leaves(held), name_of(_noise_of(model))):
         if isinstance(leaf, Name) and leaf.target is not None:
-            names += _names_of(leaf.target)
-    module, _, name = (manifest.env_id or "").rpartition(":")
-    if module:
-        names.append(f"{module}.{name}" if name.isidentifier() else module)
+            names.append(_stored_name(leaf.target))
     return Trust.of(name for name in names if name not in NOISES)
 
 
-def _names_of(target: Any) -> list[str]:
+def _stored_name(target: Any) -> str:
+    """The name that a pickle of `target` refers to."""
     if isinstance(target, partial):
-        return _names_of(target.func)
-    return [name_of(target if hasattr(target, "__qualname__") else type(target)).path]
+        return _stored_name(target.func)
+    return name_of(target if hasattr(target, "__qualname__") else type(target)).path
 
 
 def algorithm_of(model: Any) -> Algorithm:

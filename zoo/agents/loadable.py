@@ -16,7 +16,7 @@ from zoo.recipes.names import is_allowed, role_of, trust_flags
 from zoo.recipes.parse import CLASS_LISTS
 from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, merge_recipes
 
-_LIMITS = {
+LIMITS = {
     **dict.fromkeys(("batch_size", "n_steps", "gradient_steps"), 2**20),
     **dict.fromkeys(("n_epochs", "n_delta"), 10_000),
     "buffer_size": 10**8,
@@ -66,7 +66,7 @@ def require_trust(
 
 def _refuse_huge(checkpoint: Checkpoint, overrides: Recipe) -> None:
     """Networks are bounded by the stored weights, but what training allocates is not."""
-    limits = _LIMITS | ({"n_steps": _MAX_RETURN_STEPS} if loadable_algorithm(checkpoint).off_policy else {})
+    limits = LIMITS | ({"n_steps": _MAX_RETURN_STEPS} if loadable_algorithm(checkpoint).off_policy else {})
     for key, limit in limits.items():
         for holder in ("", "replay_buffer_kwargs"):
             stored, given = (values.get(holder) if holder else values for values in (checkpoint.data, overrides))

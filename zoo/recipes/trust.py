@@ -44,15 +44,6 @@ class Trust:
             return next((name for name in self.names if name.rpartition(".")[2] == path.rpartition(".")[2]), None)
         return None
 
-    def env_module(self, env_id: str) -> str | None:
-        """The module to import for a recorded `module:Env`, if the user vouches for the module, the id or the class."""
-        module, _, name = (part.strip() for part in env_id.rpartition(":"))
-        if module in self.names or env_id in self.names:
-            return module
-        trusted = Trust(tuple(known.replace(":", ".") for known in self.names))
-        path = None if is_allowed(f"{module}.{name}") else trusted.import_path(f"{module}.{name}")
-        return path and path.removesuffix(f".{name}")
-
     def require(self, paths: Collection[str]) -> None:
         """Stop, naming them all at once, unless every path is allowed or trusted."""
         if refused := [path for path in paths if self.import_path(path) is None]:

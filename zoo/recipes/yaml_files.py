@@ -6,6 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
+from yaml.constructor import SafeConstructor
+from yaml.cyaml import CParser
+from yaml.resolver import Resolver
 
 from zoo.errors import ZooError
 from zoo.files import decode_text
@@ -25,11 +29,15 @@ class Tagged:
     value: Any
 
 
-class _Loader(yaml.SafeLoader):
-    def fetch_flow_collection_start(self, token_class: Any) -> None:
-        if self.flow_level > MAX_DEPTH:  # the scanner's look-ahead is quadratic in the depth
+class _Loader(Composer, CParser, SafeConstructor, Resolver):
+    """libyaml parses, several times as fast as Python. Python composes, since deep nesting would crash C."""
+
+    def __init__(self, text: str) -> None:
+        if "[" * (MAX_DEPTH + 1) in text:  # the scanner's look-ahead is quadratic in the depth
             raise ValueError(f"it nests more than {MAX_DEPTH} levels deep")
-        super().fetch_flow_collection_start(token_class)
+        CParser.__init__(self, text)
+        for part in (Composer, SafeConstructor, Resolver):
+            part.__init__(self)
 
 
 def _plain(loader: _Loader, node: yaml.Node) -> Any:
