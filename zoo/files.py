@@ -1,5 +1,6 @@
 """Reading text as people save it, and writing files so that a crash loses nothing."""
 
+import math
 import os
 import secrets
 import shutil
@@ -14,8 +15,9 @@ from zoo.errors import ZooError
 
 def decode_text(raw: bytes) -> str:
     """UTF-8, UTF-16 or Windows-1252, with any line ending. A wider choice would misread short files."""
-    match = from_bytes(raw, threshold=0.5, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False)
-    return str(match.best() or "").replace("\r\n", "\n").replace("\r", "\n")
+    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]  # the last fits any bytes, and no text is too messy to keep
+    match = from_bytes(raw, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False)
+    return str(match.best()).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def refuse_overwrite(path: Path, force: bool) -> None:

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import zoo
 from tests.support import checkpoints
-from tests.support.checkpoints import changed, members_of, old, pickled
+from tests.support.checkpoints import changed, old, pickled
 from zoo.agents.classes import accepted_keys, algorithm_class
 from zoo.agents.load import load_model
 from zoo.agents.save import save_model
@@ -120,7 +120,6 @@ def test_plain_extra_attributes_stay_and_others_go_with_a_note(tmp_path, capsys)
     ("members", "fields", "cause"),
     [
         ({"policy.optimizer.pth": None}, {}, "lacks policy.optimizer.pth"),
-        ({"policy.optimizer.pth": members_of(old("1.6.2-lstm"))["policy.optimizer.pth"]}, {}, "state for"),
         ({}, {"policy_kwargs": {"net_arch": [3]}}, "missing"),
     ],
 )

@@ -17,6 +17,7 @@ from zoo.checkpoint.formats.damage import MB
 from zoo.checkpoint.formats.tensors import read_pth
 from zoo.checkpoint.formats.unpickle import unpickle
 from zoo.checkpoint.read import read_checkpoint
+from zoo.files import decode_text
 
 MEMBERS = members_of(PPO)
 DATA = MEMBERS["data"].decode()
@@ -91,6 +92,10 @@ WRONG = {
     "lone PyTorch file, such as the policy.pth": MEMBERS["policy.pth"],
     "lone PyTorch file": members_of(old("0.8.0-closures"))["policy.pth"],
     "gzip archive": b"\x1f\x8b\x08\0",
+    "tar archive": bytes(257).replace(b"\0", b"a") + b"ustar" + PPO.read_bytes(),
+    "saved as text": PPO.read_bytes()[:99].decode("latin-1").encode("utf-16"),
+    "HTTP headers": b"HTTP/2 200\r\n\r\n" + PPO.read_bytes(),
+    "server's error message": b'{"error": "Repository not found"}',
     "a pickle, such as": pickle.dumps({}),
     "cut short": MEMBERS["data"][:3000],
     "neither a zip nor": b"hello",
@@ -103,6 +108,28 @@ def test_a_wrong_file_is_named_for_what_it_is(cause, tmp_path, zoo_cli):
     outcome = zoo_cli("inspect", written(tmp_path / "model.zip", WRONG[cause]))
     assert (outcome.status, outcome.stdout) == (2, "")
     assert cause in outcome.stderr
+
+
+def test_a_cut_file_is_called_truncated_wherever_the_cut_falls(tmp_path):
+    statistics = (old("0.8.0-ppo-normalize").parent / "vecnormalize.pkl").read_bytes()
+    legacy = members_of(old("0.8.0-closures"))["policy.pth"]
+    beside, folder = changed(tmp_path / "b" / "m.zip"), unzipped(tmp_path / "c")
+    for source, path, whole in (
+        (tmp_path / "m.zip", tmp_path / "m.zip", PPO.read_bytes()),
+        (beside, beside.with_name("vecnormalize.pkl"), statistics),
+        (folder, folder / "policy.pth", MEMBERS["policy.pth"]),
+        (folder, folder / "policy.pth", legacy),
+    ):
+        for size in (*range(3, len(whole), len(whole) // 9), len(whole) - 1):
+            written(path, whole[:size])
+            with pytest.raises(zoo.ZooError, match=r"is (a )?truncated"):
+                zoo.inspect(source)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_short_text_reads_right(encoding):
+    for text in ("1.6.0\n", "{}", "env: é", "r,l,t\n-1.5,2,3\n", "a: \u201c€\u201d"):
+        assert decode_text(text.replace("\n", "\r\n").encode(encoding)) == text
 
 
 def test_a_pointer_in_place_of_a_member_or_a_companion_is_named(tmp_path):

@@ -13,6 +13,7 @@ from tests.support.repos import CARD, huggingface_sb3_repo, rl_zoo_run, stock_st
 from zoo.errors import ZooError
 from zoo.sources.address import Address, is_safe_path, parse_address
 from zoo.sources.resolve import find_sources, resolve
+from zoo.sources.shipped import agent_records
 
 
 @pytest.fixture(autouse=True)
@@ -155,6 +156,10 @@ def test_find_sources_counts_a_run_once(here):
         ("PPO_CartPole-v1_seed3 (1).zip", "CartPole-v1"),
         ("Pendulum-v0_2/model.zip", "Pendulum-v0"),
         ("dqn-ALE-Pong-v5.zip", "ALE/Pong-v5"),
+        ("dqn_ALE_Pong-v5.zip", "ALE/Pong-v5"),
+        ("dqn-ALE/Pong-v5.zip", "ALE/Pong-v5"),
+        ("sac-PyFlyt-QuadX-Hover-v2.zip", "PyFlyt/QuadX-Hover-v2"),
+        ("sac-dm_control-cartpole-swingup-v0.zip", "dm_control/cartpole-swingup-v0"),
         ("ppo-MiniGrid-Empty-5x5-v0.zip", "MiniGrid-Empty-5x5-v0"),
         ("PPO-v2.zip", None),
         ("model-v2.zip", None),
@@ -173,6 +178,7 @@ def test_env_id_from_a_name(here, name, env_id):
         (("\ufeff" + CARD.replace("\n", "\r\n")), "CartPole-v1"),
         (CARD.encode("utf-16"), "CartPole-v1"),
         ("---\nlibrary_name: stable-baselines3\ntags: [rl, ALE/Pong-v5]\n---\n", "ALE/Pong-v5"),
+        (CARD.replace("CartPole-v1", "ALE-Pong-v5"), "ALE/Pong-v5"),
         (CARD.replace("CartPole-v1", "'$(touch x)'"), "Acrobot-v1"),
         ("---\ntags: [\n---\n", "Acrobot-v1"),
         ("---\nmodel-index: [3, {results: {task: 1}}]\ntags: {}\n---\n", "Acrobot-v1"),
@@ -202,6 +208,13 @@ def test_shipped_agent(here, monkeypatch):
     for typed in ("zoo:ppo/CartPol", "zoo:ppo/CartPole-v0", "zoo:../checkpoints/ppo/CartPole"):
         with pytest.raises(ZooError, match="Choose from zoo:ppo/CartPole-v1"):
             resolve(typed)
+
+
+def test_an_env_alone_names_its_best_shipped_agent():
+    records = [record for record in agent_records() if record["env"] == "Pendulum-v1"]
+    best = max(records, key=lambda record: record["mean_reward"])
+    assert len(records) > 1
+    assert resolve("zoo:pendulum").path == resolve("zoo:Pendulum-v1").path == resolve(best["source"]).path
 
 
 def test_local_source_needs_no_heavy_import(here):

@@ -1,10 +1,12 @@
 """From a checkpoint to a real SB3 model, built by its own constructor from values that we have read."""
 
 import math
+import os
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,10 +18,11 @@ from zoo.agents.classes import algorithm_class
 from zoo.agents.instantiate import MissingSchedule, instantiate, instantiate_noise
 from zoo.agents.loadable import inert_arguments, loadable_algorithm
 from zoo.agents.weights import load_weights, no_larger_than
-from zoo.checkpoint.formats.damage import MB, cause_of
+from zoo.checkpoint.formats.damage import MB, cause_of, size_text
 from zoo.checkpoint.formats.inert import Instance, Unknown, is_number, is_plain
+from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.hyperparameters import NOISES, argument_keys, base_noise
-from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.read import Checkpoint, other_readings
 from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.envs.spaces import build_space, shape_of
 from zoo.errors import ZooError
@@ -48,12 +51,31 @@ def load_model(
     model_class: type | None = None,
 ) -> BaseAlgorithm:
     """Build the model and load its weights strictly. No random generator is seeded or advanced."""
-    overrides = overrides or {}
+    failures = []
+    for reading in chain([checkpoint], other_readings(checkpoint)):
+        try:
+            model = _build(reading, env, device, overrides or {}, for_training, model_class)
+        except ZooError as error:
+            failures.append(error)
+        else:
+            vars(checkpoint).update(vars(reading))  # the caller compares and records what was really loaded
+            for change in checkpoint.changes:
+                note(change)
+            return model
+    raise failures[0]
+
+
+def _build(
+    checkpoint: Checkpoint,
+    env: VecEnv | None,
+    device: str,
+    overrides: Recipe,
+    for_training: bool,
+    model_class: type | None,
+) -> BaseAlgorithm:
     own = {key: value for key, value in overrides.items() if key not in RUN_KEYS}
     arguments = inert_arguments(checkpoint, own, need_schedules=for_training)
     missing = [key for key, value in arguments.items() if isinstance(value, Unknown)]
-    for change in checkpoint.changes:
-        note(change)
     with _building(checkpoint), torch.random.fork_rng(devices=[]):
         model_class = model_class or algorithm_class(loadable_algorithm(checkpoint), arguments)
         real = instantiate(arguments | dict.fromkeys(missing, 1.0), checkpoint.trust)
@@ -153,17 +175,41 @@ def _set_up(model: Any, checkpoint: Checkpoint, for_training: bool) -> None:
     kept = {"seed": model.seed}
     model.seed = None
     off_policy = loadable_algorithm(checkpoint).off_policy
-    row_bytes = 8 * (checkpoint.data["observation_space"].width + checkpoint.data["action_space"].width + 8)
-    if not for_training and off_policy:
+    row_bytes = sum(_bytes(checkpoint.data[key]) for key in SPACES) + 64
+    if lstm := checkpoint.weights.get("lstm_actor.weight_hh_l0"):  # four states for each layer
+        row_bytes += 16 * lstm.shape[1] * sum("lstm_actor.weight_hh" in name for name in checkpoint.weights)
+    if for_training:
+        _check_memory(model, off_policy, row_bytes)
+    elif off_policy:
         needs_env = model.env is None and any(
             cls.__name__ == "HerReplayBuffer" for cls in getattr(model.replay_buffer_class, "__mro__", ())
         )
-        if needs_env or model.buffer_size * row_bytes > _SMALL_BUFFER:
+        if needs_env or max(model.buffer_size, model.n_envs) * 2 * row_bytes > _SMALL_BUFFER:
             model.replay_buffer, kept["replay_buffer"] = NotImplemented, None  # SB3 makes one only in place of None
-    elif not for_training and math.prod((getattr(model, "n_steps", 0), model.n_envs, row_bytes)) > _SMALL_BUFFER:
+    elif math.prod((getattr(model, "n_steps", 0), model.n_envs, row_bytes)) > _SMALL_BUFFER:
         kept |= {"n_steps": model.n_steps, "n_envs": model.n_envs, "rollout_buffer": None}
         model.n_steps = model.n_envs = 1
     if getattr(model, "target_entropy", None) == "auto":  # SB3 would ask the env
         model.target_entropy = -float(math.prod(model.action_space.shape))
     model._setup_model()
     vars(model).update(kept)
+
+
+def _bytes(space: Space) -> int:
+    return sum(map(_bytes, space.spaces.values())) + space.low.size * space.low.itemsize
+
+
+def _check_memory(model: Any, off_policy: bool, row_bytes: int) -> None:
+    """Refuse sizes that this machine could never hold. Only half of a replay buffer counts, as it fills slowly."""
+    memory = math.inf
+    with suppress(AttributeError, ValueError):  # Windows, which refuses such an allocation itself
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    rows = {"n_steps": getattr(model, "n_steps", 0) * model.n_envs}
+    if off_policy:
+        rows = {"buffer_size": model.buffer_size, "batch_size": 2 * (model.batch_size or 1) * model.n_steps}
+    for key, count in rows.items():
+        if count * row_bytes > memory:
+            raise ZooError(
+                f"With {key}: {getattr(model, key):,}, training needs at least {size_text(count * row_bytes)}, and "
+                f"this machine has {size_text(memory)}. Pass --hyperparams {key}:N with a smaller number."
+            )

@@ -85,14 +85,13 @@ def rewrite(
     overrides = overrides or {}
     algorithm = loadable_algorithm(checkpoint)
     own = {key: value for key, value in overrides.items() if key not in RUN_KEYS}
-    if overrides:
-        from zoo.agents.build import check_recipe
-
-        check_recipe(algorithm, overrides)
     inert_arguments(checkpoint, own, need_schedules=True)
-    from zoo.agents.load import load_model  # torch takes seconds to import, so refusals come first
+    from zoo.agents.build import check_recipe  # torch takes seconds to import, so refusals come first
+    from zoo.agents.load import load_model
     from zoo.agents.save import save_model
 
+    if overrides:
+        check_recipe(algorithm, overrides)
     with recording() as notes, atomic(out) as partial:
         model = load_model(checkpoint, device="cpu", overrides=overrides)
         if checkpoint.lacks_statistics:
@@ -106,7 +105,7 @@ def rewrite(
             recipe=_with_stand_ins(merge_recipes(old.recipe, overrides), checkpoint.trust),
             notes=tuple(dict.fromkeys([*old.notes, *notes])),
         )
-        save_model(model, partial, manifest, checkpoint.statistics)
+        save_model(model, partial, manifest, checkpoint.statistics, checkpoint.trust)
         _verify(checkpoint, read_checkpoint(partial))
     return manifest
 

@@ -1,4 +1,4 @@
-"""Load a checkpoint's weights and optimizer state into a model, strictly."""
+"""Load a checkpoint's weights and optimizer state into a model. The weights must fit exactly."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -16,6 +16,8 @@ from zoo.notes import note
 from zoo.recipes.values import Recipe
 
 _ENTROPY = ("ent_coef_optimizer", "log_ent_coef", "ent_coef_tensor")
+_SUBCLASS = "if a subclass added it, training goes on without that subclass's changes"
+_OPTIMIZER_SETTINGS = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "rho"}  # they tell the kinds apart
 
 
 @contextmanager
@@ -40,28 +42,48 @@ def load_weights(model: Any, checkpoint: Checkpoint, overrides: Recipe) -> None:
     if "optimizer_class" in new_optimizer:
         fresh |= {name for name in state_names if name.endswith(".optimizer")}
         note("the optimizer starts afresh, since its class was overridden")
+    if checkpoint.stock_policy and not checkpoint.is_policy:  # which may be from any class
+        _drop_added_networks(model.policy, checkpoint)
     states = model.get_parameters()
     for name in state_names:
         if name in fresh:
             continue
-        if name not in checkpoint.states:
-            raise ZooError(f"{checkpoint.path} lacks {name}.pth. Get the whole zip that SB3 wrote.")
         target = recursive_getattr(model, name)
-        check = _check_optimizer if isinstance(target, torch.optim.Optimizer) else _check_network
-        if problem := check(target, checkpoint.states[name]):
+        is_optimizer = isinstance(target, torch.optim.Optimizer)
+        if name not in checkpoint.states:
+            if checkpoint.is_policy:
+                continue
+            raise ZooError(f"{checkpoint.path} lacks {name}.pth. Get the whole zip that SB3 wrote.")
+        if is_optimizer and (problem := _check_optimizer(target, checkpoint.states[name])):
+            note(f"{name} starts afresh, over all its layers and at one rate, since the saved one {problem}")
+            continue
+        if not is_optimizer and (problem := _check_network(target, checkpoint.states[name])):
             raise _misfit(checkpoint, f"in {name}.pth, {problem}")
         states[name] = instantiate(checkpoint.states[name])
-        for group in states[name]["param_groups"] if check is _check_optimizer else ():
+        for group in states[name]["param_groups"] if is_optimizer else ():
             if new_optimizer and name.endswith(".optimizer"):
                 group.update(model.policy.optimizer_kwargs)
             if group.get("capturable") and model.device.type == "cpu":  # torch allows it only on a GPU
                 group["capturable"] = False
     model.set_parameters(states, exact_match=True, device=model.device)
-    _load_variables(model, checkpoint, [name for name in variable_names if name not in fresh])
-    for name in checkpoint.states.keys() - {*state_names, *fresh, "pytorch_variables"}:
-        note(f"dropped {name}.pth, which {checkpoint.algorithm} has no use for")
+    if not checkpoint.is_policy:
+        _load_variables(model, checkpoint, [name for name in variable_names if name not in fresh])
+    unused = [f"{name}.pth" for name in checkpoint.states.keys() - {*state_names, *fresh, "pytorch_variables"}]
+    unused += map(str, checkpoint.states.get("pytorch_variables", {}).keys() - {*variable_names, *_ENTROPY})
+    for name in sorted(unused):
+        note(f"dropped {name}, which {checkpoint.algorithm} has no use for; {_SUBCLASS}")
     if checkpoint.algorithm == "ars":
         _load_search_centre(model, checkpoint)
+
+
+def _drop_added_networks(policy: torch.nn.Module, checkpoint: Checkpoint) -> None:
+    """A stock policy never calls a network that a script has hung on it, such as an auxiliary head."""
+    owners = {name: name.partition(".")[0] for name in checkpoint.weights}
+    added = {name: owner for name, owner in owners.items() if not hasattr(policy, owner)}
+    if added and not _check_network(policy, {name: t for name, t in checkpoint.weights.items() if name not in added}):
+        for name in added:
+            del checkpoint.weights[name]
+        note(f"dropped the policy's {', '.join(sorted(set(added.values()))[:6])}, which it never calls; {_SUBCLASS}")
 
 
 def _changes_entropy(checkpoint: Checkpoint, overrides: Recipe) -> bool:
@@ -81,16 +103,21 @@ def _check_network(network: torch.nn.Module, stored: dict[str, Tensor]) -> str |
 
 
 def _check_optimizer(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> str | None:
-    """torch itself checks only how many parameters there are."""
+    """How a script's own optimizer differs from the policy's. torch itself only counts the parameters."""
+    groups = stored["param_groups"]
+    if len(groups) != len(optimizer.param_groups):
+        return "has parameter groups of its own"
+    if any((group.keys() ^ optimizer.defaults.keys()) & _OPTIMIZER_SETTINGS for group in groups):
+        return f"is of another kind than {type(optimizer).__name__}"
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    numbers = [number for group in stored["param_groups"] for number in group["params"]]
+    numbers = [number for group in groups for number in group["params"]]
     if len(numbers) != len(parameters):
-        return f"there is state for {len(numbers)} parameters, not {len(parameters)}"
+        return f"is for {len(numbers)} parameters, not {len(parameters)}"
     for number, parameter in zip(numbers, parameters, strict=True):
         for key, moment in stored["state"].get(number, {}).items():
             is_moment = isinstance(moment, Tensor) and key.startswith(("exp_avg", "square_avg", "momentum"))
             if is_moment and moment.shape != tuple(parameter.shape):
-                return f"an {key} has the shape {moment.shape}, not {tuple(parameter.shape)}"
+                return "has other parameters, or another order"
     return None
 
 

@@ -9,10 +9,9 @@ from typing import Any
 from zoo.checkpoint.formats.damage import reading, refuse_placeholder
 from zoo.checkpoint.formats.inert import Unknown, is_number
 from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.upgrades.attributes import SCHEDULES
 from zoo.errors import ZooError
 from zoo.recipes.parse import RUN_KEYS, parse_recipe, parse_value
-from zoo.recipes.values import Linear, Name, Recipe
+from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, Schedule
 from zoo.recipes.yaml_files import read_yaml
 
 _DEFAULTED = ("learning_rate", "clip_range")
@@ -57,7 +56,7 @@ def read_settings(path: Path | None, *, keep_case: bool = False) -> dict[str, An
 
 def restore_from_config(data: dict[str, Any], config: dict[str, Any]) -> Iterator[str]:
     """Replace what a zip has lost. RL Zoo loads with rates of 0 and a buffer of 1 to score, and uploads that model."""
-    for key in SCHEDULES:
+    for key in SCHEDULE_KEYS:
         stored, schedule = data.get(key), _configured_schedule(config, key)
         is_zero = is_number(stored) and stored == 0 and key in _DEFAULTED
         if schedule and (is_zero or isinstance(stored, Unknown | Name)):
@@ -74,12 +73,12 @@ def restore_from_config(data: dict[str, Any], config: dict[str, Any]) -> Iterato
             yield f"buffer_size is 1 in the zip, and config.yml makes it {size}"
 
 
-def _configured_schedule(config: dict[str, Any], key: str) -> float | Linear | None:
+def _configured_schedule(config: dict[str, Any], key: str) -> float | Schedule | None:
     try:
         value = parse_value(key, config.get(key))
     except ZooError:
         return None
-    return float(value) if is_number(value) else value if isinstance(value, Linear) else None
+    return float(value) if is_number(value) else value if isinstance(value, Schedule) else None
 
 
 def assemble_manifest(

@@ -21,7 +21,7 @@ _SECTIONS = {
 
 def compare(a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
     """Each section maps what differs to its two values. Both are upgraded first, so a migrated copy is the same."""
-    first, second = summarize(a), summarize(b)
+    first, second = summarize(a, brief=False), summarize(b, brief=False)
     sections = {
         section: _changed({key: first[key] for key in keys}, {key: second[key] for key in keys})
         for section, keys in _SECTIONS.items()

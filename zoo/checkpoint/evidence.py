@@ -104,13 +104,15 @@ def _misfit(contents: Contents, statistics: Statistics) -> str | None:
 def _tolerance(contents: Contents, statistics: Statistics, same_step: bool, normalized: bool | None) -> float:
     """How far from the last observation the agent's own statistics could land."""
     steps, planned = _number(contents, "num_timesteps"), _number(contents, "_total_timesteps")
+    # Saved as `learn` ended, they are exact. A callback saves before the progress and the last observation are set.
+    progress = _number(contents, "_current_progress_remaining")
+    ended = 0 < planned <= steps and abs(progress - (1 - steps / planned)) < 1e-12 and contents.algorithm != "ars"
+    unused = statistics.training or _is_off_policy(contents)  # an evaluation replaces the observation that they hold
+    if ended and unused and abs(statistics.steps - steps) < 0.5:
+        return 10 * _EXACT
     if not _is_off_policy(contents):
-        # A callback saves a step too early for this test, and any later use of the env replaces its observation.
-        progress = _number(contents, "_current_progress_remaining")
-        after_update = 0 < planned <= steps and abs(progress - (1 - steps / planned)) < 1e-12
-        untouched = statistics.training and abs(statistics.steps - steps) < 0.5
-        return 10 * _EXACT if after_update and untouched and contents.algorithm != "ars" else np.inf
-    if same_step:  # a callback saves them one step further on
+        return np.inf
+    if same_step:  # they are a step ahead
         return 0.02 + 20 * (_number(contents, "n_envs") or 1) / steps
     if normalized:
         return np.inf

@@ -2,21 +2,21 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from zoo.checkpoint.formats.damage import MB, size_text
-from zoo.checkpoint.formats.inert import Unknown, leaves, names_needed
+from zoo.checkpoint.formats.inert import Unknown, is_number, leaves
 from zoo.checkpoint.formats.tensors import Tensor
-from zoo.checkpoint.hyperparameters import NOISES, stored_arguments
+from zoo.checkpoint.hyperparameters import NOISES
+from zoo.checkpoint.needs import missing_trust
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.upgrades.attributes import SCHEDULES, SPACES
-from zoo.recipes.known_envs import PROVIDERS
+from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.recipes.names import is_allowed, trust_flags
-from zoo.recipes.parse import names_in
-from zoo.recipes.values import Name
+from zoo.recipes.trust import NO_TRUST
+from zoo.recipes.values import SCHEDULE_KEYS, Name
 
 OVERSIZED = 1 * MB
 _MIGRATE = "`zoo migrate` writes a zip that stock SB3 loads whole."
@@ -51,15 +51,8 @@ def find(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def untrusted_names(checkpoint: Checkpoint) -> list[str]:
-    """The names that loading, scoring or resuming would have to import."""
-    data, manifest = checkpoint.data, checkpoint.manifest
-    arguments = stored_arguments(checkpoint.algorithm, data) if checkpoint.algorithm else data["policy_kwargs"]
-    names = list(names_needed([data.get("policy_class"), arguments]))
-    if manifest:
-        modules = [*manifest.gym_packages, (manifest.env_id or "").rpartition(":")[0]]
-        known = ["", *(provider.module for provider in PROVIDERS)]
-        names += [*names_in(manifest.recipe), *(module for module in modules if module not in known)]
-    return [name for name in dict.fromkeys(names) if not is_allowed(name)]
+    """The names outside the allow-list that loading, scoring or resuming would have to import."""
+    return missing_trust(replace(checkpoint, trust=NO_TRUST), env=True, wrappers=True, training=True)
 
 
 def foreign_names(names: Iterable[str]) -> list[str]:
@@ -78,7 +71,7 @@ def _incomplete(checkpoint: Checkpoint) -> Iterator[Finding]:
         message = "Its attributes match no algorithm of SB3 or sb3-contrib."
         yield Finding("unknown-algorithm", message, "Load it with the class that wrote it.")
     for key, value in checkpoint.data.items():
-        if isinstance(value, Unknown) and key not in SCHEDULES and checkpoint.sizes.get(key, 0) <= OVERSIZED:
+        if isinstance(value, Unknown) and key not in SCHEDULE_KEYS and checkpoint.sizes.get(key, 0) <= OVERSIZED:
             remedy = "Download or save it again." if key in (*SPACES, "policy_class") else "Get an intact copy."
             yield Finding("unreadable-field", f"Can't read {key}: {value.reason}.", remedy, key)
 
@@ -98,9 +91,10 @@ def _not_finite(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def _untrusted(checkpoint: Checkpoint) -> Iterator[Finding]:
     needed = untrusted_names(checkpoint)
-    for name in needed:
+    missing = missing_trust(checkpoint, env=True, wrappers=True, training=True)  # less those of the user's own runs
+    remedy = f"If you have and trust that code, pass {trust_flags(missing)}."
+    for name in missing:
         where = "was defined in the training script" if name.startswith("__main__.") else "is outside the allow-list"
-        remedy = f"If you have and trust that code, pass {trust_flags([name])}."
         yield Finding("untrusted-name", f"It needs the untrusted name {name}, which {where}.", remedy)
     for key, names in checkpoint.names.items():
         foreign = [name for name in foreign_names(names) if name not in needed]
@@ -132,7 +126,7 @@ def ambiguous_statistics(candidates: Collection[Path]) -> Finding:
 
 
 def _schedules(checkpoint: Checkpoint) -> Iterator[Finding]:
-    unknown = [key for key in SCHEDULES if isinstance(checkpoint.data.get(key), Unknown)]
+    unknown = [key for key in SCHEDULE_KEYS if isinstance(checkpoint.data.get(key), Unknown)]
     for key in unknown:
         yield Finding(
             "unknown-schedule",
@@ -140,6 +134,10 @@ def _schedules(checkpoint: Checkpoint) -> Iterator[Finding]:
             f"To resume or migrate it, pass --hyperparams {key}:VALUE.",
             key,
         )
+    for key in ("learning_rate", "clip_range"):
+        if is_number(value := checkpoint.data.get(key)) and value == 0:
+            message = f"Its {key} is 0, as when a model is loaded with placeholders and saved again."
+            yield Finding("zero-schedule", message, f"To train on, pass --hyperparams {key}:VALUE.", key)
     if keys := [key for key in checkpoint.bytecode if key not in unknown]:
         python = checkpoint.system.get("Python")
         yield Finding(

@@ -1,6 +1,7 @@
 """The one reader: any SB3 checkpoint as inert values in today's form."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,13 +27,14 @@ from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.formats.tensors import Tensor, read_pth
 from zoo.checkpoint.hyperparameters import foreign_library, hyperparameters, identify
 from zoo.checkpoint.manifest import Manifest
+from zoo.checkpoint.policy_file import DUMMY_SCHEDULE, policy_contents
 from zoo.checkpoint.upgrades import attributes, weights
-from zoo.checkpoint.upgrades.contents import Contents
+from zoo.checkpoint.upgrades.contents import Contents, Subclass
 from zoo.checkpoint.upgrades.her import her_class
 from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.recipes.trust import NO_TRUST, Trust
-from zoo.recipes.values import Name, Recipe
+from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe
 
 __all__ = ["Checkpoint", "Companions", "read_checkpoint"]
 
@@ -60,6 +62,11 @@ STEPS = (
     attributes.episode_buffers,
 )
 _MAX_STATES = 32
+_SB3_MEMBERS = (
+    *("policy.pth", "pytorch_variables.pth", "tensors.pth", "ent_coef_optimizer.pth"),
+    *(f"{network}.optimizer.pth" for network in ("policy", "actor", "critic")),
+)
+_SB3_VARIABLES = ("log_ent_coef", "ent_coef_tensor")
 _ALONE = Companions()
 
 
@@ -74,6 +81,7 @@ class Checkpoint(Contents):
     system: dict[str, str] = field(default_factory=dict)  # the versions that wrote it
     library: str | None = None  # set when another library than SB3 wrote it
     is_bare: bool = False  # a `data` file alone
+    is_policy: bool = False  # from `policy.save`, so without hyperparameters or optimizers
     is_whole: bool = False  # it holds its own manifest
     statistics_file: Path | None = None  # the checkpoint itself, if they are inside
     names: dict[str, list[str]] = field(default_factory=dict)  # what each field's or member's pickle refers to
@@ -115,29 +123,56 @@ class Checkpoint(Contents):
         return digest.hexdigest()
 
 
-def read_checkpoint(path: Path, companions: Companions = _ALONE, trust: Trust = NO_TRUST) -> Checkpoint:
-    """Read a zip, an unzipped folder or a bare `data` file. Nothing in it is imported or run."""
+def read_checkpoint(
+    path: Path, companions: Companions = _ALONE, trust: Trust = NO_TRUST, subclass: Subclass = Subclass.INHERITS
+) -> Checkpoint:
+    """Read a zip, an unzipped folder, a bare `data` or a `policy.save` file. Nothing in it is imported or run."""
     with reading(path), np.errstate(all="ignore"):
-        checkpoint = _read_members(Archive(Path(path)), companions)
-        checkpoint.trust = trust
+        archive = Archive(Path(path))
+        checkpoint = _read_policy(archive) if archive.is_torch else _read_members(archive)
+        checkpoint.companions, checkpoint.trust, checkpoint.subclass = companions, trust, subclass
         if checkpoint.library:
             checkpoint.hyperparameters = hyperparameters(None, checkpoint.data)
             list(attributes.gymnasium_spaces(checkpoint))
             return checkpoint
+        if companions.statistics and not checkpoint.statistics:
+            checkpoint.statistics = stored_statistics.read_statistics(companions.statistics)
+            checkpoint.statistics_file = companions.statistics
         _check_declared(checkpoint)
         for step in STEPS:
             checkpoint.changes += step(checkpoint)
+        if checkpoint.is_policy:
+            del checkpoint.data["learning_rate"]
         _complete(checkpoint)
     return checkpoint
 
 
-def _read_members(archive: Archive, companions: Companions) -> Checkpoint:
+def other_readings(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
+    """The checkpoint as upgraded for the other things that an old release's policy subclass may do."""
+    if checkpoint.before(1, 8) and not checkpoint.stock_policy:
+        for subclass in Subclass:
+            if subclass is not checkpoint.subclass:
+                yield read_checkpoint(checkpoint.path, checkpoint.companions, checkpoint.trust, subclass)
+
+
+def _read_policy(archive: Archive) -> Checkpoint:
+    stored, names = read_pth(archive.seekable("policy.pth"))
+    found = Checkpoint(**vars(policy_contents(stored, archive.path)), path=archive.path, is_policy=True)
+    found.names["policy_kwargs"] = [name for name in names if not name.startswith(DUMMY_SCHEDULE)]
+    found.changes.append(
+        f"a policy.save file names no class or algorithm, so it is taken as the stock policy of {found.algorithm}, "
+        "whose default hyperparameters any training starts from"
+    )
+    return found
+
+
+def _read_members(archive: Archive) -> Checkpoint:
     path = archive.path
     with archive.stream("data") as stream:
         data = read_data(stream, path)
-    found = Checkpoint(data.values, path=path, companions=companions, names=data.names, sizes=data.sizes)
+    found = Checkpoint(data.values, path=path, names=data.names, sizes=data.sizes)
     found.is_bare = archive.is_bare
-    found.bytecode = tuple(key for key in attributes.SCHEDULES if attributes.holds_bytecode(found.data.get(key)))
+    found.bytecode = tuple(key for key in SCHEDULE_KEYS if attributes.holds_bytecode(found.data.get(key)))
     found.system = _system(archive, found.data.pop("system_info", None))
     found.sb3_version = found.system.get("Stable-Baselines3")
     classes = [name for key in ("policy", "policy_class", "rollout_buffer_class") for name in data.names.get(key, ())]
@@ -158,9 +193,6 @@ def _read_members(archive: Archive, companions: Companions) -> Checkpoint:
         raw = archive.read(stored_statistics.MEMBER, MAX_DATA_BYTES)
         found.statistics = stored_statistics.parse_statistics(raw, f"{stored_statistics.MEMBER} in {path}")
         found.statistics_file = path
-    elif companions.statistics:
-        found.statistics_file = companions.statistics
-        found.statistics = stored_statistics.read_statistics(companions.statistics)
     return found
 
 
@@ -168,6 +200,10 @@ def _read_state(archive: Archive, member: str) -> tuple[dict[Any, Any], list[str
     file = archive.seekable(member)
     refuse_placeholder(file.read(4096), f"{member} in {archive.path}")
     state, names = read_pth(file)
+    if member not in _SB3_MEMBERS and not _is_tensors(state):  # a subclass's scheduler, say, which is left out
+        return {}, names
+    if member == "pytorch_variables.pth" and isinstance(state, dict):
+        state = {key: value if key in _SB3_VARIABLES or _is_tensors(value) else None for key, value in state.items()}
     if foreign := next((leaf.path for leaf in leaves(state) if isinstance(leaf, Instance | Name)), None):
         raise ZooError(
             f"{member} in {archive.path} asks for {foreign}, which is not run. SB3 stores only tensors and numbers "
@@ -179,6 +215,10 @@ def _read_state(archive: Archive, member: str) -> tuple[dict[Any, Any], list[str
     if member == "policy.pth" and not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
         raise ValueError("it holds something other than tensors")
     return state, names
+
+
+def _is_tensors(state: Any) -> bool:
+    return not any(isinstance(leaf, Instance | Name) for leaf in leaves(state))
 
 
 def _system(archive: Archive, in_config: Any) -> dict[str, str]:

@@ -12,11 +12,10 @@ from zoo.checkpoint.formats.inert import Unknown, is_number
 from zoo.checkpoint.formats.spaces import describe_space
 from zoo.checkpoint.formats.tensors import Tensor
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.upgrades.attributes import SCHEDULES
 from zoo.recipes.known_envs import matching_envs
 from zoo.recipes.parse import ENV_KEYS
 from zoo.recipes.serialize import serialize_recipe
-from zoo.recipes.values import Name
+from zoo.recipes.values import SCHEDULE_KEYS, Name
 
 _ON_POLICY_PARTS = {
     "mlp_extractor.policy_net": "actor",
@@ -27,18 +26,19 @@ _ON_POLICY_PARTS = {
 }
 
 
-def summarize(checkpoint: Checkpoint) -> dict[str, Any]:
+def summarize(checkpoint: Checkpoint, *, brief: bool = True) -> dict[str, Any]:
+    """`brief` describes a schedule that is a table of values, instead of listing it."""
     with reading(checkpoint.path), np.errstate(all="ignore"):
-        return _json(_summary(checkpoint))
+        return _json(_summary(checkpoint, brief))
 
 
-def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
+def _summary(checkpoint: Checkpoint, brief: bool) -> dict[str, Any]:
     data, manifest = checkpoint.data, checkpoint.manifest
     observation, action = checkpoint.observation_space, checkpoint.action_space
     env = manifest.env_id if manifest else checkpoint.companions.env_id
     recipe = manifest.recipe if manifest else {}
     hyperparameters = {key: value for key, value in checkpoint.hyperparameters.items() if key != "policy"}
-    hyperparameters |= {key: None for key in SCHEDULES if isinstance(data.get(key), Unknown)}
+    hyperparameters |= {key: None for key in SCHEDULE_KEYS if isinstance(data.get(key), Unknown)}
     policy = data.get("policy_class", data.get("policy"))
     networks = _networks(checkpoint.weights)
     return {
@@ -58,7 +58,7 @@ def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
         "n_updates": _number(data.get("_n_updates")),
         "n_envs": _number(data.get("n_envs")),
         "seed": manifest.seed if manifest else None,
-        "hyperparameters": _spelt(hyperparameters) if checkpoint.algorithm else hyperparameters,
+        "hyperparameters": _spelt(hyperparameters, brief) if checkpoint.algorithm else hyperparameters,
         "her": _her(checkpoint),
         "observation_space": observation and describe_space(observation),
         "action_space": action and describe_space(action),
@@ -75,11 +75,9 @@ def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _spelt(recipe: dict[str, Any]) -> dict[str, Any]:
+def _spelt(recipe: dict[str, Any], brief: bool) -> dict[str, Any]:
     """Schedules as a recipe spells them, while dicts stay dicts."""
-    return {
-        key: value if isinstance(value, dict) else serialize_recipe({key: value})[key] for key, value in recipe.items()
-    }
+    return recipe | serialize_recipe({k: v for k, v in recipe.items() if not isinstance(v, dict)}, brief=brief)
 
 
 def _her(checkpoint: Checkpoint) -> dict[str, Any] | None:

@@ -47,9 +47,12 @@ def overview_table(summaries: list[Summary]) -> list[Line]:
                 ", ".join(dict.fromkeys(finding["code"] for finding in summary["findings"])) or "none",
             ]
         )
-    return headed_table(
+    lines = headed_table(
         ["source", "algorithm", "env", "SB3", "steps", "train reward", "success", "findings"], rows, (4, 5, 6)
     )
+    if any(each["code"] == "unfinished-run" for summary in summaries for each in summary.get("findings", ())):
+        lines += [("", ""), ("", "For progress and evaluations: zoo runs FOLDER")]
+    return lines
 
 
 def _formatted(value: float | None, spec: str) -> str:

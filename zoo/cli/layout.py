@@ -1,5 +1,6 @@
 """Aligned text for a terminal. Every cell is escaped, since much of it comes from other people's files."""
 
+import itertools
 import shutil
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
@@ -70,8 +71,8 @@ def table(rows: Sequence[Sequence[object]], right: Collection[int] = (), indent:
     """Rows of cells, never cut to the terminal's width. The columns in `right` are aligned as numbers are."""
     columns = (Column(justify="right" if at in right else "left") for at in range(max(map(len, rows), default=0)))
     grid = Table.grid(*columns, padding=(0, 2))
-    for row in rows:
-        grid.add_row(*(Text(printable(str(cell)[:500])) for cell in row))
+    cells = itertools.zip_longest(*([printable(str(cell)[:500]) for cell in row] for row in rows), fillvalue="")
+    grid.add_row(*(Text("\n".join(column), no_wrap=True) for column in cells))  # one tall row renders much faster
     lines = Console(width=100_000, height=1).render_lines(grid, pad=False) if rows else []
     return [("", indent + "".join(segment.text for segment in line).rstrip()) for line in lines]
 

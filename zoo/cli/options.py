@@ -43,7 +43,7 @@ def _literal(text: str) -> Any:
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a zip, a run folder, a Hub repo or zoo:ALGO/ENV")
+    parser.add_argument("source", metavar="SOURCE", help="a zip, a run folder, a Hub repo, zoo:ENV or zoo:ALGO/ENV")
     parser.add_argument("--load-best", action="store_true", help="take a run's best model instead of its last")
     add_statistics(parser)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
+from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.lookup import shipped_entries, shipped_folder, split_version
 
@@ -19,9 +20,14 @@ def shipped_agents() -> dict[str, Path]:
 
 
 def find_shipped(text: str) -> Path:
-    """Look an agent up in any letter case, with or without the env's version."""
+    """Look an agent up in any letter case, with or without the env's version. `zoo:ENV` is the best for that env."""
     agents = shipped_agents()
     wanted = text.lower().removesuffix(".zip")
+    env = _unversioned(wanted.removeprefix(PREFIX))
+    if records := [record for record in agent_records() if _unversioned(record["env"].lower()) == env]:
+        best = max(records, key=lambda record: (record["success_rate"] or 0, record["mean_reward"]))
+        note(f"{text} is {best['source']}, which has the best recorded score on {best['env']}")
+        wanted = best["source"].lower()
     for name, path in agents.items():
         versions_differ = _unversioned(wanted) != wanted and _unversioned(name) != name and name.lower() != wanted
         if _unversioned(name.lower()) == _unversioned(wanted) and not versions_differ:

@@ -1,6 +1,7 @@
 """A checkpoint's members, within limits, be it a zip, a repacked zip, an unzipped folder or a bare `data` file."""
 
 import io
+import re
 import shutil
 import struct
 import tempfile
@@ -19,6 +20,7 @@ from zoo.checkpoint.formats.damage import (
     MAX_TEXT_BYTES,
     MB,
     RATIO_APPLIES_FROM,
+    TORCH_MAGIC,
     LimitError,
     other_zip,
     refuse_binary,
@@ -26,8 +28,10 @@ from zoo.checkpoint.formats.damage import (
     size_text,
 )
 from zoo.errors import ZooError
+from zoo.files import leads_outside
 
 _END_RECORD = b"PK\x05\x06"
+_TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/\0]{1,255}/(data\.pkl|version)FB", re.DOTALL)  # "FB" begins its padding
 _MAX_TABLE_BYTES = 200 * MAX_MEMBERS
 
 
@@ -73,6 +77,9 @@ def open_zip(file: IO[bytes]) -> zipfile.ZipFile:
         count, table_bytes = struct.unpack_from("<QQ", tail, end64 + 32)
     if table_bytes > size or (count <= MAX_MEMBERS and table_bytes <= _MAX_TABLE_BYTES):  # the first is mere damage
         archive = zipfile.ZipFile(file)
+        # Each `.pth` member is a zip too, and after a cut the last whole one's table passes for the file's.
+        if min((member.header_offset for member in archive.infolist()), default=0) > len(b"PK00"):
+            raise zipfile.BadZipFile("its table of contents is missing")
         if len(archive.infolist()) <= MAX_MEMBERS:
             return archive
     raise LimitError(f"it has more than {MAX_MEMBERS:,} members")
@@ -115,6 +122,7 @@ class Archive:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.is_bare = False
+        self.is_torch = False  # a file of torch's own, which is then the member `policy.pth`
         self._members: dict[str, Path | zipfile.ZipInfo] = {}
         self._room = _IN_MEMORY
         self._files = ExitStack()
@@ -123,6 +131,9 @@ class Archive:
             self._members = {file.name: file for file in sorted(path.iterdir()) if _is_member(file)}
             if "data" not in self._members:
                 raise other_zip(self._members, path)
+            for name in self._members:
+                if leads_outside(path / name, path):
+                    raise ZooError(f"{path / name} leads out of its folder by a link. Put a copy in its place.")
         elif path.exists() and not path.is_file():
             raise ZooError(f"{path} is not a regular file. Save the checkpoint to one first.")
         else:
@@ -173,7 +184,10 @@ class Archive:
 
     def _open(self, file: IO[bytes], depth: int) -> None:
         head = file.read(4096)
-        if not head.startswith(b"PK"):
+        if depth == 1 and (head.startswith(TORCH_MAGIC) or _TORCH_ZIP.match(head)):
+            self.is_torch, self._members = True, {"policy.pth": self.path}
+            return
+        if not b"PK".startswith(head[:2]) or not head:
             refuse_placeholder(head, self.path)
             refuse_binary(head, self.path)
             if depth > 1:

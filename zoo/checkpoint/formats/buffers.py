@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint.findings import foreign_names
-from zoo.checkpoint.formats.damage import MAX_PICKLE_STEPS, reading, refuse_placeholder
+from zoo.checkpoint.formats.damage import MAX_PICKLE_STEPS, reading, refuse_non_pickle
 from zoo.checkpoint.formats.inert import Instance, is_plain
 from zoo.checkpoint.formats.unpickle import unpickle
 from zoo.errors import ZooError
@@ -22,7 +22,7 @@ def read_replay_buffer(path: Path, *, only_a_buffer: bool = False) -> Arrays:
     `only_a_buffer` refuses a file that names anything more, which matters before it is handed on as it is.
     """
     with reading(path), path.open("rb") as file:
-        refuse_placeholder(file.read(4096), path)
+        refuse_non_pickle(file.read(4096), path, "a replay buffer")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stream:  # its reads stop at the file's end
             found = unpickle(stream, max_steps=MAX_PICKLE_STEPS + len(stream) // 4)  # HER has a dict per row
         stored = found.value

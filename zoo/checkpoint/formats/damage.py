@@ -1,5 +1,6 @@
 """Files that are damaged, oversized or of another kind: the reader's limits, and one clear error for each."""
 
+import re
 import struct
 import zipfile
 import zlib
@@ -55,6 +56,8 @@ def reading(origin: object) -> Iterator[None]:
     except OSError as error:
         raise ZooError(f"Can't read {origin}: {error.strerror or error}. Check the path and the file.") from None
     except _DAMAGE as error:
+        if isinstance(error, EOFError) or _ENDED_EARLY.search(str(error)):
+            raise ZooError(f"{origin} is truncated: it ends too early. Download or save it again.") from None
         raise ZooError(f"{origin} is damaged: {cause_of(error)}. Download or save it again.") from None
 
 
@@ -71,11 +74,13 @@ def size_text(count: float) -> str:
     return f"{count:,.1f} GB"
 
 
-_LONE_WEIGHTS = (
-    "a lone PyTorch file, such as the policy.pth from inside a checkpoint: it has no hyperparameters or spaces. "
-    "Give the whole zip that `model.save` wrote"
-)
+TORCH_MAGIC = b"\x80\x02\x8a\x0a"  # of its format before 1.6; since then it writes zips
 _ARCHIVES = {b"\x1f\x8b": "gzip", b"7z\xbc\xaf": "7-Zip", b"Rar!": "RAR", b"\xfd7zXZ": "xz", b"BZh": "bzip2"}
+_ARCHIVES[b"(\xb5/\xfd"] = "Zstandard"
+_REFUSAL = re.compile(
+    r'\{\s*"error"\s*:|entry not found|(\d{3}:? )?not found|invalid username or password|<\?xml.*<error>', re.DOTALL
+)
+_ENDED_EARLY = re.compile(r"pickle exhausted|but only \d+ remain|not enough data in stream|no newline found")
 
 
 def refuse_placeholder(head: bytes, origin: object) -> None:
@@ -89,6 +94,8 @@ def refuse_placeholder(head: bytes, origin: object) -> None:
         cause = "is a git-annex pointer, not the file itself. Run `git annex get` on it"
     elif text.startswith("<") and ("<html" in text or "<!doctype html" in text or "<head" in text):
         cause = "is a saved HTML page, not the file that the page shows. Download it with the page's raw link"
+    elif len(head) < 1000 and _REFUSAL.match(text):
+        cause = "is a server's error message, not the file that was asked for. Check the address and download it again"
     else:
         return
     raise ZooError(f"{origin} {cause}.")
@@ -96,8 +103,12 @@ def refuse_placeholder(head: bytes, origin: object) -> None:
 
 def refuse_binary(head: bytes, origin: object) -> None:
     """Stop at a file that is neither a zip nor text."""
-    if head.startswith(b"\x80\x02\x8a\x0a"):
-        what = _LONE_WEIGHTS
+    if head[257:262] == b"ustar":
+        what = "a tar archive, not a zip. Unpack it, and give the checkpoint inside"
+    elif head.startswith(b"\xff\xfeP\0K\0"):
+        what = "a zip that was saved as text, as PowerShell's > does. Download it again with curl -o or -OutFile"
+    elif head.startswith(b"HTTP/") and b"PK\x03\x04" in head:
+        what = "a zip with HTTP headers before it. Download it again without curl's -i"
     elif head.startswith(b"\x80") and b"stable_baselines." in head:
         what = "a pickle from the TensorFlow stable-baselines, which zoo can't load. Use that library"
     elif head.startswith(b"\x80"):
@@ -109,12 +120,17 @@ def refuse_binary(head: bytes, origin: object) -> None:
     raise ZooError(f"{origin} is {what}.")
 
 
+def refuse_non_pickle(head: bytes, origin: object, what: str) -> None:
+    """Stop at a file that can't be `what`, since SB3 writes that as a pickle."""
+    refuse_placeholder(head, origin)
+    if head.startswith((b"PK", b"\x93NUMPY", b"{", *_ARCHIVES)):
+        raise ZooError(f"{origin} is not a pickle, so not {what} that SB3 saved. Replace or remove that file.")
+
+
 def other_zip(names: Collection[str], origin: object) -> ZooError:
     """The error for a sound zip, or a folder, without a `data` member."""
     if not names:
         return ZooError(f"{origin} is empty: it has no members. Download or save it again.")
-    if any(name.endswith("/data.pkl") for name in names):
-        return ZooError(f"{origin} is {_LONE_WEIGHTS}.")
     listed = ", ".join(name[:80] for name in sorted(names)[:6]) + (", ..." if len(names) > 6 else "")
     if any(name.lower().endswith(".pth") for name in names):
         return ZooError(f"{origin} has weights ({listed}) but no `data` member. Give the whole zip that SB3 wrote.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.formats.damage import MAX_DATA_BYTES, LimitError, reading, refuse_placeholder, size_text
+from zoo.checkpoint.formats.damage import MAX_DATA_BYTES, LimitError, reading, refuse_non_pickle, size_text
 from zoo.checkpoint.formats.inert import Instance
 from zoo.checkpoint.formats.spaces import Space, read_space
 from zoo.checkpoint.formats.unpickle import unpickle
@@ -81,12 +81,14 @@ def read_statistics(path: Path) -> Statistics:
 
 
 def parse_statistics(raw: bytes, origin: str) -> Statistics:
-    refuse_placeholder(raw[:4096], origin)
+    refuse_non_pickle(raw[:4096], origin, "the statistics")
     with reading(origin):
         stored = unpickle(raw).value
         state = stored.state if isinstance(stored, Instance) else None
         if not (isinstance(state, dict) and "ret_rms" in state):
-            what = f"it asks for {stored.path}, which is not run" if isinstance(stored, Instance) else "it has none"
+            what = (
+                f"it asks for {stored.path}, which is not run" if isinstance(stored, Instance) else "it is other data"
+            )
             raise ZooError(f"{origin} doesn't hold VecNormalize's statistics: {what}. Replace or remove that file.")
         settings: dict[str, Any] = {key: kind(state[key]) for key, kind in SETTINGS.items() if key in state}
         space, actions = (read_space(state.get(key)) for key in ("observation_space", "action_space"))

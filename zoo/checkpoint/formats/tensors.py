@@ -41,7 +41,7 @@ class Storage:
         values = np.empty(count, self.dtype)
         self.file.seek(self.position + start * self.dtype.itemsize)
         if self.file.readinto(values.view(np.uint8).data) != values.nbytes:  # type: ignore[attr-defined]
-            raise ValueError("a tensor in it is cut short")
+            raise EOFError
         return (values.astype(np.uint32) << 16).view(np.float32) if self.dtype == np.uint16 else values
 
 
@@ -98,7 +98,7 @@ def read_pth(file: IO[bytes]) -> tuple[Any, list[str]]:
     value, names = (_read_zip if is_zip else _read_legacy)(file, size, hooks, storages)
     for storage in storages.values():
         if not 0 <= storage.position <= size - storage.count * storage.dtype.itemsize:
-            raise LimitError(f"a tensor in it declares {storage.count:,} values, more than the file holds")
+            raise ValueError(f"it is truncated, or a tensor in it declares {storage.count:,} values that it lacks")
     if sum(leaf.size for leaf in leaves(value) if isinstance(leaf, Tensor)) > 8 * size + MB:
         raise LimitError("its tensors declare far more values than the file holds")
     return value, names
@@ -141,7 +141,10 @@ def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *_: Any) ->
 
 
 def _read_zip(file: IO[bytes], size: int, hooks: dict[str, Hook], storages: dict[str, Storage]) -> Any:
-    members = {member.filename.partition("/")[2]: member for member in open_zip(file).infolist()}
+    try:
+        members = {member.filename.partition("/")[2]: member for member in open_zip(file).infolist()}
+    except zipfile.BadZipFile:  # its table of contents comes last
+        raise EOFError from None
     if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
         raise ValueError("it was compressed after torch wrote it")
     start = content_offset(file, members["data.pkl"])

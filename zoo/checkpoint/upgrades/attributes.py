@@ -13,9 +13,9 @@ from zoo.checkpoint.formats.schedules import read_schedule
 from zoo.checkpoint.formats.spaces import read_space
 from zoo.checkpoint.upgrades.contents import Contents
 from zoo.recipes.names import current_name
-from zoo.recipes.values import Linear, Name, uses_her
+from zoo.recipes.values import SCHEDULE_KEYS, Name, Schedule, uses_her
 
-SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
+SCHEDULES = SCHEDULE_KEYS
 SPACES = ("observation_space", "action_space")
 _STRATEGIES = ("future", "final", "episode")
 
@@ -39,13 +39,13 @@ def schedules_as_data(contents: Contents) -> Changes:
     if "delta_std_schedule" in data:
         data["delta_std"] = data.pop("delta_std_schedule")
     data.pop("exploration_schedule", None)  # SB3 always rebuilds it from the three exploration_ values
-    for key in SCHEDULES:
+    for key in SCHEDULE_KEYS:
         if (stored := data.get(key)) is not None:
             data[key] = schedule = read_schedule(stored)
-            if isinstance(schedule, float | Linear) and holds_bytecode(stored):
+            if isinstance(schedule, float | Schedule) and holds_bytecode(stored):
                 yield f"{key} was stored as bytecode, and is now data: {schedule}"
     declared, in_use = data["learning_rate"], read_schedule(in_use)
-    if declared != in_use and all(isinstance(rate, float | Linear) for rate in (declared, in_use)):
+    if declared != in_use and all(isinstance(rate, float | Schedule) for rate in (declared, in_use)):
         yield f"dropped lr_schedule ({in_use}) for learning_rate ({declared}), as SB3's own load does"
 
 

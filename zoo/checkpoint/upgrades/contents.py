@@ -2,12 +2,21 @@
 
 import re
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.formats.tensors import Tensor
 from zoo.recipes.names import is_allowed
 from zoo.recipes.values import Name
+
+
+class Subclass(Enum):
+    """What a user's policy class may do about its layers. Only building it shows which, so each is tried in turn."""
+
+    INHERITS = auto()  # it has SB3's layers, and passes its arguments on
+    SETS_ARGUMENTS = auto()  # it has SB3's layers, and chooses `net_arch` itself
+    OWN_LAYERS = auto()
 
 
 @dataclass
@@ -17,6 +26,7 @@ class Contents:
     sb3_version: str | None = None
     algorithm: str | None = None
     statistics: Statistics | None = None
+    subclass: Subclass = Subclass.INHERITS
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -31,6 +41,10 @@ class Contents:
         """The name of the policy's class, unless it is a user's own, whose layers we can't know."""
         policy = self.data.get("policy_class")
         return policy.path.rpartition(".")[2] if isinstance(policy, Name) and is_allowed(policy.path) else None
+
+    def inherits_defaults(self, *release: int) -> bool:
+        """Whether its policy's arguments have SB3's meaning, and their defaults may be those before `release`."""
+        return bool(self.stock_policy) or (self.subclass is Subclass.INHERITS and self.before(*release))
 
     def before(self, *release: int) -> bool:
         """Whether an SB3 older than `release` wrote it. Zips before 0.9 have no version."""

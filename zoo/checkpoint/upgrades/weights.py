@@ -6,7 +6,7 @@ import numpy as np
 
 from zoo.checkpoint.formats.tensors import Tensor
 from zoo.checkpoint.upgrades.attributes import Changes
-from zoo.checkpoint.upgrades.contents import Contents
+from zoo.checkpoint.upgrades.contents import Contents, Subclass
 from zoo.recipes.values import Name
 
 _TRUNK, _PI, _VF = (f"mlp_extractor.{name}_net" for name in ("shared", "policy", "value"))
@@ -20,12 +20,15 @@ def optimizer_slots(contents: Contents, optimizer: str, names: list[str]) -> Slo
     if not names or optimizer not in contents.states:
         return dict.fromkeys(names)
     state = contents.states[optimizer]
+    if len(state["param_groups"]) != 1 or len(state["param_groups"][0]["params"]) < len(names):
+        state.update(state={}, param_groups=[])  # the user chose its parameters, so positions say nothing
+        return dict.fromkeys(names)
     numbers = state["param_groups"][0]["params"][-len(names) :]
     return {name: state["state"].get(number) for name, number in zip(names, numbers, strict=True)}
 
 
 def _replace_last_slots(contents: Contents, optimizer: str, count: int, slots: list[dict[str, Any] | None]) -> None:
-    if state := contents.states.get(optimizer):
+    if (state := contents.states.get(optimizer)) and state["param_groups"]:
         numbers = state["param_groups"][0]["params"]
         _set_slots(state, [*(state["state"].get(number) for number in numbers[: len(numbers) - count]), *slots])
 
@@ -78,14 +81,15 @@ def sde_network(contents: Contents) -> Changes:
     if (log_std := weights.get(f"{owner}log_std")) and len(log_std.shape) == 2:
         head = weights.get("action_net.weight") or weights.get("actor.mu.0.weight") or weights["actor.mu.weight"]
         weights[f"{owner}log_std"] = Tensor.of(np.tile(log_std.array().mean(axis=0), (head.shape[1], 1)))
-        if state := contents.states.get(optimizer):
+        if (state := contents.states.get(optimizer)) and state["param_groups"]:
             state["state"].pop(state["param_groups"][0]["params"][0], None)
     yield "dropped sde_net_arch: deterministic actions are the same, and the exploration noise is approximated"
 
 
 def shared_layers(contents: Contents) -> Changes:
     """1.8: on-policy networks lost their shared layers. The actor and the critic each get a copy."""
-    trunk = contents.layers(_TRUNK) if contents.stock_policy or contents.before(1, 8) else []
+    built_by_sb3 = contents.stock_policy or (contents.before(1, 8) and contents.subclass is not Subclass.OWN_LAYERS)
+    trunk = contents.layers(_TRUNK) if built_by_sb3 else []
     architecture = contents.policy_kwargs.get("net_arch")
     if not trunk:
         match architecture:
@@ -94,7 +98,8 @@ def shared_layers(contents: Contents) -> Changes:
                 yield f"the shared layers {shared} were copied into the actor and the critic"
         return
     shared = contents.widths(_TRUNK)
-    contents.policy_kwargs["net_arch"] = {"pi": shared + contents.widths(_PI), "vf": shared + contents.widths(_VF)}
+    if contents.inherits_defaults(1, 8):
+        contents.policy_kwargs["net_arch"] = {"pi": shared + contents.widths(_PI), "vf": shared + contents.widths(_VF)}
     slots = optimizer_slots(contents, "policy.optimizer", _names_from(contents, _TRUNK))
     sources = {}  # each new name's old one
     for branch in (_PI, _VF):
@@ -146,7 +151,9 @@ def extractor_sharing(contents: Contents) -> Changes:
     own = [name for name in weights if name.startswith("actor.features_extractor.")]
     if contents.algorithm not in _TWO_NETWORKS or not own or "share_features_extractor" in arguments:
         return
-    if contents.stock_policy and all(weights[n] == weights.get(n.replace("actor", "critic", 1)) for n in own):
+    if contents.inherits_defaults(1, 6) and all(
+        weights[n] == weights.get(n.replace("actor", "critic", 1)) for n in own
+    ):
         arguments["share_features_extractor"] = True
         yield "set share_features_extractor=True, the default before SB3 1.6"
 
@@ -154,10 +161,11 @@ def extractor_sharing(contents: Contents) -> Changes:
 def default_layers(contents: Contents) -> Changes:
     """1.1 and 1.6: the default `net_arch` changed for policies with an extractor. The weights tell the old one."""
     arguments, policy = contents.policy_kwargs, contents.stock_policy
-    if not policy or not contents.weights or arguments.get("net_arch") is not None:
+    if not contents.inherits_defaults(1, 6) or not contents.weights or arguments.get("net_arch") is not None:
         return
     extractor = arguments.get("features_extractor_class")
-    is_cnn = extractor.path.endswith(".NatureCNN") if isinstance(extractor, Name) else "Cnn" in policy
+    is_cnn = "Cnn" in policy if policy else any("features_extractor.cnn." in name for name in contents.weights)
+    is_cnn = extractor.path.endswith(".NatureCNN") if isinstance(extractor, Name) else is_cnn
     stored: Any
     today: Any
     match contents.algorithm:
@@ -181,7 +189,7 @@ def default_layers(contents: Contents) -> Changes:
 def target_in_optimizer(contents: Contents) -> Changes:
     """2.4: DQN's optimizer stopped listing the target network's parameters, which it never trained."""
     state = contents.states.get("policy.optimizer")
-    if contents.algorithm not in ("dqn", "qrdqn") or not state:
+    if contents.algorithm not in ("dqn", "qrdqn") or not state or len(state["param_groups"]) != 1:
         return
     online = [name for name in contents.weights if "_target." not in name]
     own = len({contents.weights[name] for name in online if "running_" not in name and "num_batches" not in name})
