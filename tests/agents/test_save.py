@@ -92,10 +92,11 @@ def test_saving_disturbs_neither_a_stateful_schedule_nor_a_generator(tmp_path, c
     assert capsys.readouterr().out == ""
 
 
-def test_the_schedule_in_use_is_the_one_stored(tmp_path):
+def test_the_schedule_in_use_is_the_one_stored(tmp_path, capsys):
     model = PPO("MlpPolicy", "CartPole-v1", **SMALL)
     model.lr_schedule = lambda _: 0.25
     assert PPO.load(zoo.save(model, tmp_path / "m.zip")).lr_schedule(0.5) == 0.25
+    assert "trains by its lr_schedule: 0.25" in capsys.readouterr().err
 
 
 def test_what_can_not_be_pickled_is_left_out_with_a_note(tmp_path, capsys):

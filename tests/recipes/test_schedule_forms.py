@@ -98,6 +98,8 @@ def test_a_table_follows_its_function(formula):
         assert table(progress) == pytest.approx(function(progress), rel=2e-4, abs=1e-10)
     if not isinstance(table, Linear):
         assert_survives(table)
+        assert_survives(table.ending_at(0.07))
+        assert_survives(table.ending_at(3.3))
 
 
 def test_a_function_may_fail_at_an_end_but_not_everywhere():

@@ -9,11 +9,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import VectorizedActionNoise
 
 from zoo.agents.schedules import schedules_of
-from zoo.checkpoint.formats.inert import Instance, leaves
+from zoo.checkpoint.formats.inert import Instance, is_number, leaves
 from zoo.checkpoint.hyperparameters import NOISES, argument_keys, hyperparameters
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.describe import describe_env
 from zoo.errors import ZooError
+from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
 from zoo.recipes.env_settings import env_trust_names
 from zoo.recipes.names import current_name
@@ -78,6 +79,8 @@ def algorithm_of(model: Any) -> Algorithm:
 def _recipe(model: Any, algorithm: Algorithm) -> Recipe:
     """What the reader finds in the model's zip."""
     schedules = schedules_of(model)
+    if is_number(model.learning_rate) and model.learning_rate != (rate := schedules["learning_rate"]):
+        note(f"learning_rate was set to {model.learning_rate}, but the model trains by its lr_schedule: {rate}")
     keys = ("policy_class", "n_envs", "_stats_window_size", *argument_keys(algorithm.name))
     data = {key: _tidy(parse_value(key, vars(model)[key])) for key in keys if key in vars(model).keys() - schedules}
     if (noise := _noise_of(model)) is not None:

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Collection
 from typing import Any
 
-from zoo.recipes.values import Name
+from zoo.recipes.values import Name, stand_in_name
 
 _ACTIVATIONS = (
     "CELU ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid LogSoftmax Mish PReLU RReLU ReLU "
@@ -130,4 +130,5 @@ def todays_arguments(name: Name, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def trust_flags(paths: Collection[str]) -> str:
     """The flags that would let `paths` through."""
-    return " ".join(f"--trust {shlex.quote(path.replace('__main__.', 'your_module.', 1))}" for path in paths)
+    names = (f"your_module.{stand_in_name(path)}" if path.startswith("__main__.") else path for path in paths)
+    return " ".join(f"--trust {shlex.quote(name)}" for name in names)

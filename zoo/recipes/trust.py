@@ -13,7 +13,7 @@ from typing import Any
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.names import current_name, is_allowed, is_renamed, todays_arguments, trust_flags
-from zoo.recipes.values import Name
+from zoo.recipes.values import Name, stand_in_name
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Trust:
         if path in self.names:
             return path
         if path.startswith("__main__."):
-            return next((name for name in self.names if name.rpartition(".")[2] == path.rpartition(".")[2]), None)
+            wanted = stand_in_name(path)
+            return next((name for name in self.names if name.rpartition(".")[2] == wanted), None)
         return None
 
     def require(self, paths: Collection[str]) -> None:

@@ -35,7 +35,12 @@ def name_of(target: Any) -> Name:
     name = getattr(target, "__qualname__", f"{type(target).__name__}_object")
     if reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(str(module))) is target:
         return Name(f"{module}.{name}", target)
-    return Name(f"__main__.{name.rpartition('.')[2].replace('<lambda>', 'lambda_')}", target)
+    return Name(f"__main__.{stand_in_name(name)}", target)
+
+
+def stand_in_name(path: str) -> str:
+    """What a module must call its stand-in for a script's class or function."""
+    return path.rpartition(".")[2].replace("<lambda>", "lambda_")
 
 
 @dataclass(frozen=True)
@@ -94,8 +99,9 @@ class Curve:
         """The arguments with which `numpy.interp` turns the remaining progress into the value."""
         knots = [(1.0, 0.0)] if self.warmup else []
         knots.append((1 - self.warmup, self.start))
+        between = [n / SEGMENTS for n in range(1, SEGMENTS)] if self.shape in ("cos", "exp") else []
         for (begin, old), (finish, new) in pairwise(self.points):
-            for share in (n / SEGMENTS for n in range(1, SEGMENTS) if self.shape in ("cos", "exp")):
+            for share in between:
                 cosine = new + (old - new) * (1 + math.cos(math.pi * share)) / 2
                 value = cosine if self.shape == "cos" else old * (new / old) ** share
                 knots.append((1 - begin - share * (finish - begin), value))
@@ -119,9 +125,13 @@ class Curve:
         return f"{kind} {ends}{span}" + (f", after a warm-up of {self.warmup * 100:g}%" if self.warmup else "")
 
     def ending_at(self, fraction: float) -> "Curve":
-        scale = fraction / self.end_fraction
-        # A share that has been through `1 - x` comes back unchanged from the progress that a zip stores.
-        return replace(self, points=tuple((1 - (1 - share * scale), value) for share, value in self.points))
+        points: list[tuple[float, float]] = []
+        for share, value in self.points:
+            moved = share * fraction / self.end_fraction
+            if points:  # the two sides of a jump must stay apart
+                moved = max(moved, points[-1][0] + math.ulp(max(moved, 1.0)))
+            points.append((1 - (1 - moved), value))  # such a share comes back unchanged from a zip's progress
+        return replace(self, points=tuple(points))
 
 
 Schedule = Linear | Curve
