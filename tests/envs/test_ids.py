@@ -41,3 +41,11 @@ def test_the_table_of_spaces_is_true(env_id):
         pytest.skip("its package isn't installed")
     with closing(build_env(EnvSetup(resolve_env_id(env_id)))) as venv:
         assert (shape_of(venv.observation_space), shape_of(venv.action_space)) == SPACES[env_id]
+
+
+def test_a_missing_box2d_has_a_remedy_without_its_wheel(monkeypatch):
+    monkeypatch.setitem(sys.modules, "Box2D", None)
+    for module in [name for name in sys.modules if name.startswith("gymnasium.envs.box2d")]:
+        monkeypatch.delitem(sys.modules, module)
+    with pytest.raises(ZooError, match="pip install box2d-py"):
+        build_env(EnvSetup("LunarLander-v3"))
