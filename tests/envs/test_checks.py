@@ -75,6 +75,7 @@ WRAPPERS = [
     "policy:CnnPolicy",
     "policy:MultiInputPolicy",
     "use_sde:true",
+    "n_envs:2",
 ]
 
 

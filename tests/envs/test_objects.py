@@ -129,6 +129,12 @@ def test_an_evaluation_env_shows_what_training_showed_and_the_true_reward(first,
         assert episodes == [(7, 7)] * 2
 
 
+def test_a_described_class_builds_again():
+    described = describe_env(DummyVecEnv([lambda: TimeLimit(Corridor(9, pay=2.0), 3)]))
+    assert (described.name, described.max_episode_steps) == ("Corridor", 3)
+    assert play(build_env(described), 3)[1] == [(6, 3)]
+
+
 def test_worker_processes_are_described_and_left_running():
     venv = SubprocVecEnv([short_cartpole, short_cartpole], "fork")
     with closing(venv):

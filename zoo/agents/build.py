@@ -66,6 +66,8 @@ def build_model(
             f"{algorithm.name} needs {' or '.join(algorithm.actions)} actions, and this env has "
             f"{shape_of(env.action_space)}. Choose another algorithm, such as ppo."
         )
+    if algorithm.recurrent and isinstance(env.action_space, spaces.MultiBinary):
+        raise ZooError("sb3-contrib's LSTM can't learn MultiBinary actions. Use ppo, or make them a MultiDiscrete.")
     model_class = algorithm_class(algorithm, recipe)
     if not isinstance(recipe["policy"], Name):
         _check_stock_policy(algorithm, model_class, recipe, env.observation_space)
@@ -95,7 +97,7 @@ def model_arguments(recipe: Recipe, trust: Trust, *, action_space: spaces.Space 
 
 
 def default_policy(algorithm: Algorithm, observation_space: spaces.Space) -> str:
-    if algorithm.name == "ars":
+    if algorithm.name in ("ars", "crossq"):
         return "MlpPolicy"
     if isinstance(observation_space, spaces.Dict):
         kind = "MultiInput"
@@ -132,12 +134,18 @@ def _check_stock_policy(algorithm: Algorithm, model_class: type[BaseAlgorithm], 
     own_extractor = "features_extractor_class" in (recipe.get("policy_kwargs") or {})
     if own_extractor or name not in map(str.lower, model_class.policy_aliases):
         return
-    if is_dict != name.startswith("multiinput"):
+    if is_dict != name.startswith("multiinput") or (name.startswith("cnn") and len(space.shape) != 3):
         raise ZooError(
             f"{recipe['policy']} can't take observations that are {shape_of(space)}. Pass --hyperparams "
             f"policy:{default_policy(algorithm, space)}."
         )
-    images = [part for part in (space.values() if is_dict else [space]) if is_image_space(part)]
+    for key in space if is_dict else ():
+        if not isinstance(key, str) or not key or "." in key or hasattr(torch.nn.ModuleDict(), key):
+            raise ZooError(f"torch can't name a layer after the observation's key {key!r}. Rename it, or {flatten}.")
+    parts = list(space.values()) if is_dict else [space]
+    if algorithm.recurrent and any(isinstance(part, spaces.MultiDiscrete) for part in parts):
+        raise ZooError(f"sb3-contrib's LSTM can't take MultiDiscrete observations. Use ppo, or {flatten}.")
+    images = filter(is_image_space, parts)
     if name.startswith(("cnn", "multiinput")) and (small := next(filter(_too_small, images), None)):
         raise ZooError(
             f"SB3's CNN needs images of {_SMALLEST_IMAGE}x{_SMALLEST_IMAGE} or more, and this env has {small.shape}. "

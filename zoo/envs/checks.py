@@ -1,6 +1,7 @@
 """Finding, before any training, what SB3 would crash on or silently learn wrong."""
 
 import copy
+import sys
 import traceback
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from zoo.envs.describe import describe_env
 from zoo.envs.ids import module_of
 from zoo.envs.make import ANY_ENV, add_wrapper, bare_env, held_by, recipe_wrapped
 from zoo.envs.setup import FLATTEN, EnvSetup, Wrappers, with_own_wrappers
@@ -52,8 +54,7 @@ def settled(setup: EnvSetup) -> EnvSetup:
                 env = add_wrapper(env, found[0], {}, setup, True)
                 wrappers: Wrappers = [*(setup.recipe.get("env_wrapper") or ()), (found[0], {})]
                 setup = replace(setup, recipe={**setup.recipe, "env_wrapper": wrappers})
-        if not setup.recipe.get("vec_env_wrapper"):
-            check_spaces(env.observation_space, env.action_space)
+        check_spaces(env.observation_space, env.action_space)
         _try(env, setup.name, _TRIAL_STEPS if setup.recipe.get("monitor_kwargs") else 1)
     return setup
 
@@ -61,6 +62,8 @@ def settled(setup: EnvSetup) -> EnvSetup:
 def check_model(model: BaseAlgorithm) -> None:
     """Refuse a live model that SB3 has built but would train wrongly. Its env is not stepped."""
     check_spaces(model.observation_space, model.action_space, off_policy=isinstance(model, OffPolicyAlgorithm))
+    if model.env is not None and "ale_py" in sys.modules:
+        _skipping_once(replace(describe_env(model.env), target=model.env))
 
 
 def check_spaces(observations: spaces.Space, actions: spaces.Space, *, off_policy: bool = False) -> None:
@@ -161,7 +164,7 @@ def _try(env: gym.Env, name: str, steps: int) -> None:
                 raise cause from None
         place = traceback.extract_tb(error.__traceback__)[-1]
         remedy = "Correct the env, or the recipe's wrappers."
-        if isinstance(error, TypeError) and "reset()" in str(error):
+        if isinstance(error, TypeError) and "argument 'seed'" in str(error):
             remedy = "Gymnasium's form is `def reset(self, *, seed=None, options=None)`."
         elif isinstance(error, KeyError) and place.filename.endswith("monitor.py"):
             remedy = "Its last info lacks that key, so take it out of monitor_kwargs."

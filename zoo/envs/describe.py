@@ -1,6 +1,7 @@
 """From a live env to the record that builds it again. What can't be recorded is said, never guessed."""
 
 import inspect
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -44,7 +45,7 @@ _NORMALIZE_SETTINGS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "ga
 
 
 def describe_env(venv: VecEnv) -> EnvSetup:
-    """Read a live VecEnv, without stepping or resetting it."""
+    """Read a live VecEnv, without stepping or resetting it. The result builds another like it, but for its `gaps`."""
     base, *wrappers = reversed(vector.layers(venv))
     first, *others = on_each_env(base, describe_single) or _describe_vectorised(base)
     gaps = list(first.gaps)
@@ -101,7 +102,7 @@ def describe_object(env: Any) -> EnvSetup:
     except (TypeError, ValueError):  # it needs env_kwargs, so it can't be tried yet
         return named
     described = describe_product(named)
-    return replace(described, target=described.target or env, described=described)
+    return replace(described, described=described)
 
 
 def describe_product(setup: EnvSetup) -> EnvSetup:
@@ -111,10 +112,8 @@ def describe_product(setup: EnvSetup) -> EnvSetup:
     product = bare_env(setup)
     if held_by(setup.target, product):
         return replace(_describe_any(product), target=product)
-    try:
-        return _describe_any(product)
-    finally:
-        product.close()
+    with closing(product):
+        return replace(_describe_any(product), target=setup.target)
 
 
 def as_vec_env(env: VecEnv | gym.vector.VectorEnv) -> VecEnv:
@@ -132,7 +131,7 @@ def _describe_any(env: Any) -> EnvSetup:
 def _describe_class(env: Any) -> EnvSetup:
     kind = type(env)
     arguments = constructor_arguments(env, wrapper=False)
-    return EnvSetup(id_of(kind), _known(arguments), gaps=tuple(_gaps(kind.__name__, arguments)))
+    return EnvSetup(id_of(kind), _known(arguments), gaps=tuple(_gaps(kind.__name__, arguments)), target=kind)
 
 
 def _describe_spec(spec: Any, ignored: tuple[str, ...]) -> EnvSetup:
@@ -161,12 +160,13 @@ def _describe_vectorised(base: VecEnv) -> list[EnvSetup]:
     if isinstance(bare, gym.vector.SyncVectorEnv):
         setups = [describe_single(env) for env in bare.envs]
     elif isinstance(bare, gym.vector.AsyncVectorEnv):
-        setups = [describe_product(EnvSetup("AsyncVectorEnv:env_fns", target=bare.env_fns[0]))]
+        with closing(bare.env_fns[0]()) as env:
+            setups = [describe_single(env)]
     elif getattr(spec, "id", None) in gym.registry:
         setups = [_describe_spec(spec, ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs"))]
     else:
         setups = [_describe_class(bare)]
-    return [replace(setup, gaps=(*setup.gaps, *gaps), target=None) for setup in setups]
+    return [replace(setup, gaps=(*setup.gaps, *gaps)) for setup in setups]
 
 
 def _describe_wrappers(layers: list[Any]) -> tuple[Wrappers, list[str]]:

@@ -1,6 +1,5 @@
 """One Gymnasium env, from whatever names it, under the recipe's wrappers in RL Zoo's order."""
 
-import functools
 import inspect
 import time
 import warnings
@@ -22,8 +21,9 @@ from zoo.envs.recorder import is_panda
 from zoo.envs.setup import EnvSetup, missing_wrappers
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.recipes.env_settings import UNKNOWN
+from zoo.recipes.env_settings import UNKNOWN, class_name
 from zoo.recipes.known_envs import install_advice
+from zoo.recipes.parse import names_in
 from zoo.recipes.values import Name
 
 EPISODE_CAP = 108_000  # steps when scoring an env with no time limit; Atari's own limit, in frames
@@ -35,18 +35,18 @@ def bare_env(setup: EnvSetup, render_mode: str | None = None) -> Any:
     """What the id, class or factory gives. A factory may give a vector env."""
     import_packages(setup.packages, setup.trust)
     kwargs: dict[str, Any] = added_kwargs(setup) | ({"render_mode": render_mode} if render_mode else {})
+    kwargs |= {key: setup.trust.resolve_names(value) for key, value in kwargs.items() if names_in({key: value})}
     later: dict[str, Any] = {}  # as `gym.make` takes these for any env
     if setup.target is None:
         register(setup.id)
-        make = functools.partial(gym.make, setup.id, **{"disable_env_checker": True, **kwargs})
+        kwargs.setdefault("disable_env_checker", True)
     else:
         takes = inspect.signature(setup.target).parameters
         later = {key: kwargs.pop(key) for key in ("render_mode", "max_episode_steps") if key in kwargs.keys() - takes}
-        make = functools.partial(setup.target, **kwargs)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*is out of date")
-            env = make()
+            env = gym.make(setup.id, **kwargs) if setup.target is None else setup.target(**kwargs)
     except (ImportError, gym.error.Error) as error:
         raise ZooError(f"Can't make {setup.id}: {install_advice(error)}") from None
     except (TypeError, ValueError, AssertionError, LookupError, OSError) as error:
@@ -132,7 +132,7 @@ def recipe_wrapped(env: gym.Env, setup: EnvSetup, training: bool, undo: ExitStac
     if training and setup.recipe.get("head_start"):
         env = HeadStart(env, setup.recipe["head_start"])
     if monitor is None:
-        keywords = tuple((setup.recipe.get("monitor_kwargs") or {}).get("info_keywords", ()))
+        keywords = tuple((setup.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())) if training else ()
         added = split_layers(env)[1] if missing != wanted else []
         if added and not any(isinstance(layer, RecordEpisodeStatistics) for layer in added):
             monitor = Monitor(added[0].env, info_keywords=keywords)
@@ -153,10 +153,12 @@ def add_wrapper(env: Any, name: Name, arguments: dict[str, Any], setup: EnvSetup
             f"The agent needs the wrapper {name}, whose {', '.join(unknown)} could not be recorded. Pass an env that "
             "has this wrapper already, or a function that makes one."
         )
+    if class_name(name) == "RecordEpisodeStatistics" and arguments.get("stats_key", "episode") == "episode":
+        return env  # the monitor fills that entry of `info`, and this wrapper fails if it finds it filled
     kind, key = (VecEnv, "vec_env_wrapper") if isinstance(env, VecEnv) else (gym.Env, "env_wrapper")
     try:
         result = setup.trust.construct(name, env, **arguments)
-    except (AttributeError, LookupError, NotImplementedError, gym.error.Error) as error:
+    except (AttributeError, LookupError, TypeError, NotImplementedError, gym.error.Error) as error:
         raise ZooError(f"The {key} {name} doesn't fit {setup.id}: {error!r}. Correct it in the recipe.") from error
     if not isinstance(result, kind):
         raise ZooError(f"The {key} {name} gives a {type(result).__name__}, not a {kind.__name__}. Correct the recipe.")

@@ -87,8 +87,8 @@ def _risky_wrappers(recipe: Recipe) -> dict[str, str]:
     """The wrapper settings that need trust. A wrapper that needs trust itself gets its arguments with it."""
     risks = {}
     frames: Any = recipe.get("frame_stack") or 1
-    if not isinstance(frames, int) or not 0 < frames <= MAX_FRAMES:
-        risks["frame_stack"], frames = f"is not a whole number from 1 to {MAX_FRAMES}", 1
+    if not isinstance(frames, int) or frames > MAX_FRAMES:
+        risks["frame_stack"], frames = f"is not a whole number up to {MAX_FRAMES}", 1
     for key in ("env_wrapper", "vec_env_wrapper"):
         listed = [(name, arguments) for name, arguments in recipe.get(key) or () if is_allowed(name.path)]
         if len(listed) > MAX_WRAPPERS:
@@ -98,7 +98,7 @@ def _risky_wrappers(recipe: Recipe) -> dict[str, str]:
             for argument, value in arguments.items():
                 if reason := _risk(str(argument), value, MAX_GRID if argument == "tile_size" else MAX_NUMBER):
                     risks[key] = f"gives {class_name(name)} a {argument} that {reason}"
-        frames *= _product(listed, _STACKS)
+        frames = max(frames, 1) * _product(listed, _STACKS)
         if max(frames, _product(listed, _SKIPS)) > MAX_FRAMES:
             risks[key], frames = f"stacks or skips over {MAX_FRAMES} frames", 1
     return risks
