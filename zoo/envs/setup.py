@@ -73,10 +73,10 @@ class EnvSetup:
         elif ":" not in self.id:
             register(self.id)
             limits.append(gym.registry[self.id].max_episode_steps if self.id in gym.registry else None)
-        elif callable(self.target) and self.described is None:
+        elif inspect.isfunction(self.target) and self.described is None:  # a factory may add a limit of its own
             from zoo.envs.describe import describe_product
 
-            limits.append(describe_product(self).max_episode_steps)
+            limits.append(replace(describe_product(self), target=None).max_episode_steps)
         return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
 
