@@ -1,111 +1,123 @@
-"""`zoo export`: load an agent, trace it, check the graph, and only then write it."""
+"""`zoo.export`: load an agent, turn it into ONNX or C, check that, and only then write it."""
 
-import json
+import importlib.util
 import os
+import re
+import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
-from typing import Any
-
-from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
+from typing import TYPE_CHECKING, Any
 
 from zoo.agents.agent import Agent
-from zoo.agents.load import load_model
-from zoo.checkpoint.read import Checkpoint
-from zoo.envs.build import build_env
-from zoo.envs.setup import missing_statistics, setup_for
-from zoo.envs.spaces import check_fit
-from zoo.errors import FailureError, ZooError
-from zoo.export.inputs import has_images, observation_inputs
+from zoo.agents.loadable import require_trust
+from zoo.checkpoint.read import Checkpoint, read_checkpoint
+from zoo.errors import ZooError
 from zoo.files import atomic, refuse_overwrite
-from zoo.notes import note
+from zoo.notes import recording
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import Recipe
 from zoo.sources.resolve import resolve
 
-try:
-    import onnx
-
-    from zoo.export.graph import OPSET, Graph, check, to_onnx
-except ImportError:
-    raise ZooError("zoo export needs ONNX and its runtime. In zoo's checkout, run: pip install '.[onnx]'") from None
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
 
 
 def export(
-    source: str | os.PathLike[str],
-    out: Path,
+    source: "str | os.PathLike[str] | BaseAlgorithm | Agent",
+    out: str | os.PathLike[str] = "policy.onnx",
     *,
+    prefix: str | None = None,
     env: str | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     gym_packages: Sequence[str] = (),
     trust: Collection[str] = (),
     load_best: bool = False,
+    statistics: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
-    """Write the agent's deterministic policy to `out`, and return what `zoo export --json` prints."""
+    """Write an agent's deterministic policy, from raw observation to env action, for use outside Python.
+
+    :param source: a zip, a run folder, a Hub repo, `zoo:ALGO/ENV`, a live model, or what `zoo.load` returns
+    :param out: the file to write: `.onnx` for an ONNX graph, or `.h` for a C header
+    :param prefix: what each name in a C header begins with; by default, the file's name
+    :param env: the env, where the checkpoint doesn't name it. Only an agent that sees images needs it.
+    :param env_kwargs: arguments for that env
+    :param gym_packages: modules to import, which register envs
+    :param trust: dotted names of your own classes that the agent may use
+    :param load_best: take a run's best model instead of its last
+    :param statistics: the VecNormalize file to use, where several could be the agent's
+    :param force: replace `out`, and export an agent whose normalisation statistics are lost
+    :return: what `zoo export --json` prints
+    """
+    if not isinstance(out, str | os.PathLike):
+        raise ZooError(f"out is the name of a file, such as 'policy.onnx' or 'policy.h', not {out!r}.")
+    out = Path(out)
     refuse_overwrite(out, force)
-    if out.suffix.lower() != ".onnx":
-        raise ZooError(f"{out} is not the name of an ONNX file. End it in .onnx.")
-    checkpoint = resolve(source, load_best=load_best).read(Trust.of(trust))
-    model = load_model(checkpoint, device="cpu")
-    manifest = checkpoint.manifest
-    assert manifest is not None
-    if checkpoint.lacks_statistics:
-        if not force:
-            raise ZooError(f"{missing_statistics(checkpoint)}, or pass --force for a graph that doesn't normalise.")
-        note("the agent was trained with VecNormalize, but the graph doesn't normalise: the statistics are missing")
-    if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
-        raise ZooError(f"{source} has NaN or infinite weights. Export an earlier checkpoint, such as with --load-best.")
+    prefix = _c_prefix(out, prefix)
+    if prefix is None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        raise ZooError("zoo export needs ONNX and its runtime. In zoo's checkout, run: pip install '.[onnx]'")
+    with recording(), tempfile.TemporaryDirectory(prefix="zoo-") as scratch:
+        if isinstance(source, str | os.PathLike):
+            checkpoint = resolve(source, load_best=load_best, statistics=statistics).read(Trust.of(trust))
+        elif load_best or statistics:
+            raise ZooError("load_best and statistics choose among a SOURCE's files. Leave them out for a live model.")
+        else:
+            checkpoint = _saved(source, Path(scratch, "agent.zip"), Trust.of(trust))
+        require_trust(checkpoint)
+        from zoo.export.interface import load_interface  # torch takes seconds to import, so refusals come first
 
-    env_space = None
-    if env or has_images(model.observation_space):
-        env_space = _env_space(checkpoint, model, env, env_kwargs=env_kwargs, gym_packages=gym_packages)
-    inputs = observation_inputs(model.observation_space, checkpoint.statistics, env_space)
-    graph = Graph(model.policy, inputs, checkpoint.statistics)
-    about = {"algorithm": manifest.algorithm, "env": env or manifest.env_id, "wrappers": _wrappers(manifest.recipe)}
-    try:
-        metadata = {
-            key: value if isinstance(value, str) else json.dumps(value) for key, value in about.items() if value
-        }
-        traced = to_onnx(graph, metadata)
-        serialized = traced.SerializeToString()
-        agreement = check(serialized, graph, Agent(model, checkpoint.statistics))
-    except ZooError:
-        raise
-    except Exception as error:  # torch, ONNX and its runtime share no narrower class
-        cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
-        raise FailureError(f"This policy can't be put into ONNX: {cause}. Run it with zoo.load instead.") from error
+        interface = load_interface(checkpoint, force, env, env_kwargs=env_kwargs, gym_packages=gym_packages)
+        manifest = checkpoint.manifest
+        assert manifest is not None
+        wrappers = _wrappers(manifest.recipe)
+        about = {"algorithm": manifest.algorithm, "env": env or manifest.env_id, "wrappers": wrappers}
+        if prefix:
+            from zoo.export.c_header import to_c
+
+            content, details = to_c(interface, prefix, about)
+        else:
+            from zoo.export.onnx_graph import to_onnx
+
+            content, details = to_onnx(interface, about)
     with atomic(out) as partial:
-        partial.write_bytes(serialized)
-    return {
-        "path": str(out),
-        **about,
-        "opset": OPSET,
-        "normalized": any(given.moments for given in inputs),
-        "inputs": [_described(value) for value in traced.graph.input],
-        "outputs": [_described(value) for value in traced.graph.output],
-        "check": agreement,
-    }
+        partial.write_bytes(content)
+    return {"path": str(out), **about, "normalized": any(given.moments for given in interface.inputs), **details}
 
 
-def _env_space(checkpoint: Checkpoint, model: BaseAlgorithm, env: str | None, **how: Any) -> spaces.Space | None:
-    """The env's observation space. A checkpoint doesn't say where its images' channels were before SB3 moved them."""
-    try:
-        setup = setup_for(checkpoint, env=env, **how)
-        with closing(build_env(setup, statistics=checkpoint.statistics)) as venv:
-            check_fit(model, venv, setup.id)
-            return venv.observation_space
-    except ZooError:
-        if env:
-            raise
-        note("the env can't be made here, so the graph takes images with their channels last; --env would settle it")
+def _saved(source: Any, path: Path, trust: Trust) -> Checkpoint:
+    """A copy of a live model, so that the user's own stays on its device and in its mode."""
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+    from zoo.agents.describe import describe_model, trust_of
+    from zoo.agents.save import save_model
+
+    agent = source if isinstance(source, Agent) else Agent(source)
+    if not isinstance(agent.model, BaseAlgorithm):
+        raise ZooError(f"export takes a SOURCE, an SB3 model or what zoo.load returns, not {source!r:.80}.")
+    manifest = (agent._checkpoint and agent._checkpoint.manifest) or describe_model(agent.model)
+    save_model(agent.model, path, manifest, agent._statistics)
+    return read_checkpoint(path, trust=trust.plus(trust_of(agent.model, manifest).names))
+
+
+def _c_prefix(out: Path, prefix: str | None) -> str | None:
+    """The prefix of a header's names, or None for an ONNX file."""
+    if out.suffix.lower() not in (".onnx", ".h"):
+        raise ZooError(f"Can't tell which kind of file {out} should be. End it in .onnx, or in .h for a C header.")
+    if out.suffix.lower() == ".onnx":
+        if prefix is not None:
+            raise ZooError("--prefix is for the names in a C header. Leave it out, or end the file's name in .h.")
         return None
+    if prefix is None:
+        name = "_".join(re.findall(r"[A-Za-z0-9]+", out.stem))
+        return name if name[:1].isalpha() else f"policy_{name}".rstrip("_")
+    if not (isinstance(prefix, str) and re.fullmatch(r"[A-Za-z]\w*", prefix, re.ASCII)):
+        raise ZooError(f"--prefix {prefix!r} is no name in C. Use letters, digits and '_', beginning with a letter.")
+    return prefix.rstrip("_")
 
 
 def _wrappers(recipe: Recipe) -> list[str]:
-    """What stood between the env and the agent and is not in the graph, innermost first."""
+    """What stood between the env and the agent and is not exported, innermost first."""
     wrappers = [
         f"{name}({', '.join(f'{key}={value!r}' for key, value in serialize_recipe(arguments).items())})"
         for name, arguments in (*(recipe.get("env_wrapper") or ()), *(recipe.get("vec_env_wrapper") or ()))
@@ -113,9 +125,3 @@ def _wrappers(recipe: Recipe) -> list[str]:
     if (recipe.get("frame_stack") or 0) > 1:
         wrappers.append(f"stable_baselines3.common.vec_env.VecFrameStack(n_stack={recipe['frame_stack']})")
     return wrappers
-
-
-def _described(value: onnx.ValueInfoProto) -> dict[str, Any]:
-    tensor = value.type.tensor_type
-    shape = [size.dim_param or size.dim_value for size in tensor.shape.dim]
-    return {"name": value.name, "dtype": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, "shape": shape}
