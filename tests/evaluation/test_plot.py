@@ -1,5 +1,7 @@
+import io
 import json
 import shutil
+import tracemalloc
 import zipfile
 from xml.etree import ElementTree
 
@@ -7,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.support.checkpoints import PPO
 from zoo.errors import ZooError
-from zoo.evaluation.curves import seed_groups
-from zoo.evaluation.plot import draw_curves
+from zoo.evaluation.plot import plot, read_groups
 from zoo.recipes.yaml_files import dump_yaml
 from zoo.runs.history import find_runs, read_run
 
@@ -28,7 +30,7 @@ def write_run(folder, rewards, *, algo="ppo", env="Maze-v0", length=10, ranks=1,
 
 
 def trials(*paths, **axes):
-    return seed_groups([read_run(folder) for folder in find_runs(paths)], **axes)
+    return read_groups(paths, **axes)
 
 
 def svg_text(path):
@@ -101,8 +103,8 @@ def test_a_monitor_reads_the_same_however_it_was_saved(tmp_path, save, capsys):
     monitor = write_run(tmp_path, [-1.5, 2.25, 1e6], success=[False, True, 1.0]) / "0.monitor.csv"
     monitor.write_bytes(save(monitor.read_text()))
     episodes = read_run(tmp_path).training
-    assert episodes.reward.tolist() == [-1.5, 2.25, 1e6]
-    assert episodes.success.tolist() == [0, 1, 1]
+    assert episodes.values.tolist() == [-1.5, 2.25, 1e6]
+    assert read_run(tmp_path, "success").training.values.tolist() == [0, 1, 1]
     assert (episodes.steps.tolist(), episodes.time.tolist()) == ([10, 20, 30], [0.5, 1, 1.5])
     assert not capsys.readouterr().err
 
@@ -143,12 +145,81 @@ def test_a_hub_repos_zipped_logs(tmp_path):
     assert (trial.label, trial.env_id, trial.training.x[-1]) == ("PPO", "Maze-v0", 400)
 
 
+def test_a_hub_repo_pulled_or_not(zoo_cli, hub, tmp_path):
+    run = write_run(tmp_path / "run", range(10), n_envs=4)
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as logs:
+        logs.write(run / "0.monitor.csv", "0.monitor.csv")
+    settings = {path.name: path.read_bytes() for path in (run / "env").iterdir()}
+    hub.add("me/maze", {"agent.zip": PPO.read_bytes(), "train_eval_metrics.zip": packed.getvalue(), **settings})
+    assert zoo_cli("pull", "me/maze", "-o", tmp_path / "pulled").status == 0
+    (tmp_path / "pulled/train_eval_metrics.zip").unlink(missing_ok=True)  # as the first release pulled it
+    for source in ("me/maze", "hf://me/maze/agent.zip", tmp_path / "pulled"):
+        (trial,) = trials(source)
+        assert (trial.label, trial.env_id, trial.training.x[-1]) == ("PPO", "Maze-v0", 400)
+    with pytest.raises(ZooError, match="There is no me/mace"):
+        trials("me/mace")
+
+
+def test_evaluations_with_fewer_episodes_are_kept(tmp_path):
+    write_run(tmp_path, [1])
+    np.savez(tmp_path / "evaluations.npz", timesteps=[100, 200], results=[[1, np.nan, np.nan], [2, 3, 7]])
+    assert trials(tmp_path)[0].evaluations.mean.tolist() == [1, 4]
+
+
+PROGRESS = "train/loss,time/total_timesteps,My/Loss,my/Height\n0.5,100,,\n,,1,7.5\n0.25,200,,\n"
+
+
+@pytest.mark.parametrize("text", [PROGRESS, PROGRESS.replace(",", ";").replace(".", ",").replace("\n", "\r\n")])
+def test_any_column_of_the_progress_file_is_drawn_as_logged(tmp_path, text):
+    (write_run(tmp_path, range(20)) / "progress.csv").write_text(text, newline="")
+    loss, height = (trials(tmp_path, metric=name)[0].training for name in ("train/loss", "height"))
+    assert (loss.x.tolist(), loss.mean.tolist()) == ([100, 200], [0.5, 0.25])
+    assert (height.x.tolist(), height.mean.tolist()) == ([150], [7.5])
+    assert trials(tmp_path, metric="train/loss", x="time")[0].training.x.tolist() == [5, 10]
+    assert "my/height" in svg_text(plot(tmp_path, tmp_path / "out.svg", metric="my/Height"))
+    with pytest.raises(ZooError, match="train/loss or my/loss"):
+        trials(tmp_path, metric="loss")
+
+
+def test_a_monitors_own_column_and_its_lengths(tmp_path):
+    (tmp_path / "monitor.csv").write_text("#{}\nr,l,t,fuel\n1,10,4,3\n2,10,1,3\n")
+    assert np.allclose(trials(tmp_path, metric="fuel")[0].training.mean, 3)
+    assert np.allclose(trials(tmp_path, metric="length")[0].training.mean, 10)
+    assert read_run(tmp_path).training.time.tolist() == [4, 5]
+
+
+def test_a_continued_run_goes_on_from_its_parent_or_from_its_own_start(tmp_path):
+    parent, short = write_run(tmp_path / "parent", range(1000)), write_run(tmp_path / "short", range(20))
+    child = write_run(tmp_path / "child", range(20), header={"start_steps": 10_000})
+    assert [(trial.origin, trial.end) for trial in trials(parent, child)] == [(0, 10_000), (0, 10_200)]
+    assert [(trial.origin, trial.end) for trial in trials(short, child)] == [(0, 200), (0, 200)]
+    assert trials(short, child)[1].label == "PPO, resumed at 10,000, drawn from 0"
+    ticks = {text for text in svg_text(plot(child, tmp_path / "out.svg")) if text.endswith("k")}
+    assert ticks and all(10 <= float(tick[:-1]) <= 10.2 for tick in ticks)
+
+
+def test_named_runs_stay_apart(tmp_path):
+    for name in ("old", "new"):
+        (write_run(tmp_path / name, [1, 2]) / "status.json").write_text(json.dumps({"name": f"{name} reward"}))
+    assert [trial.label for trial in trials(tmp_path)] == ["new reward", "old reward"]
+
+
+def test_a_long_monitor_takes_a_few_times_its_size_in_memory(tmp_path):
+    size = (write_run(tmp_path, np.linspace(0, 1, 15_000).round(6)) / "0.monitor.csv").stat().st_size
+    tracemalloc.start()
+    try:
+        assert read_run(tmp_path).training.steps[-1] == 150_000
+        assert tracemalloc.get_traced_memory()[1] < 8 * size
+    finally:
+        tracemalloc.stop()
+
+
 def test_rl_zoos_curves_end_where_their_runs_did(shared):
-    runs = [read_run(folder) for folder in find_runs([shared / "checkpoints/rl-zoo"])]
-    assert len(seed_groups(runs)) == len(runs) > 10
+    runs = [read_run(folder) for folder in find_runs(shared / "checkpoints/rl-zoo")]
+    assert len(trials(shared / "checkpoints/rl-zoo")) == len(runs) > 10
     for run in runs:
         if run.training:
-            assert run.training.steps[-1] == pytest.approx(run.evaluations.steps[-1], rel=0.03), run.folder
+            assert run.training.steps[-1] == pytest.approx(run.evaluations.steps[-1], rel=0.03), run.about.folder
 
 
 def test_our_own_run(zoo_cli, ppo_run, tmp_path, monkeypatch):
@@ -176,9 +247,9 @@ def test_a_pdf_is_replaced_only_by_force(tmp_path):
     run, out = write_run(tmp_path / "run", [1, 2]), tmp_path / "out.pdf"
     out.write_text("mine")
     with pytest.raises(ZooError, match="--force"):
-        draw_curves([run], out)
+        plot([run], out)
     assert out.read_text() == "mine"
-    draw_curves([run], out, force=True)
+    plot([run], out, force=True)
     assert out.read_bytes().startswith(b"%PDF")
 
 
@@ -189,6 +260,8 @@ def test_a_pdf_is_replaced_only_by_force(tmp_path):
         (["run/env"], "has no monitor.csv"),
         (["empty"], "no finished episode"),
         (["run", "--metric", "success"], "--metric reward"),
+        (["run", "--metric", "lenght"], "Did you mean length"),
+        (["zoo:ppo/LunarLander"], "without its logs"),
         (["run", "-o", "out.txt"], ".png, .pdf or .svg"),
     ],
 )

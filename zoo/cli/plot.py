@@ -11,7 +11,7 @@ from zoo.cli.output import print_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a folder of runs")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, a folder of runs or a Hub repo")
     parser.add_argument(
         "-o",
         "--out",
@@ -20,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a .png, .pdf or .svg (default: curves.png)",
     )
-    parser.add_argument("--metric", type=str.lower, choices=("reward", "success"), default="reward", help="the y axis")
+    metrics = "reward (the default), success, length, or any logged column, such as train/value_loss"
+    parser.add_argument("--metric", default="reward", metavar="NAME", help=metrics)
     parser.add_argument("--x", type=str.lower, choices=("steps", "time"), default="steps", help="the x axis")
     options.add_force(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from zoo.evaluation.plot import draw_curves
+    from zoo.evaluation.plot import plot
 
-    draw_curves(args.runs, args.out, metric=args.metric, x=args.x, force=args.force)
-    print_text(str(args.out))
+    print_text(str(plot(args.runs, args.out, metric=args.metric, x=args.x, force=args.force)))

@@ -2,17 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from zoo.errors import ZooError
+from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.runs.history import RunHistory
+from zoo.runs.history import RunHistory, differing
 from zoo.runs.logs import Series
 
 POINTS = 250
+CELLS = 1000
+REACH = 1.1  # a run's last episode ends a little before its last step
 SMOOTHING = 0.018  # the Gaussian window's standard deviation, as a share of the run
 
 
@@ -41,25 +44,32 @@ class SeedGroup:
     seeds: int
     training: Curve | None
     evaluations: Curve | None
-    episodes: Points | None  # a lone seed's, unsmoothed
+    dots: Points | None  # a lone seed's values, where its curve is smoothed
+    origin: float  # where on the x axis it, or the first of its ancestors that is drawn, begins
+
+    @property
+    def end(self) -> float:
+        return max(curve.x[-1] for curve in (self.training, self.evaluations) if curve)
 
 
 def seed_groups(runs: Sequence[RunHistory], metric: str = "reward", x: str = "steps") -> list[SeedGroup]:
     """Group the runs that have something to show. Stop if none has."""
-    shown = [bool(_points(run.training, metric, x) or _points(run.evaluations, metric, x)) for run in runs]
+    shown = [bool(_points(run.training, x) or _points(run.evaluations, x)) for run in runs]
     if not any(shown):
         raise ZooError(_nothing_to_draw(runs, metric, x))
-    groups: dict[str | None, dict[str, list[RunHistory]]] = defaultdict(lambda: defaultdict(list))
+    panels: dict[str | None, dict[str, list[RunHistory]]] = defaultdict(lambda: defaultdict(list))
     for run, is_shown in zip(runs, shown, strict=True):
+        about = run.about
         if is_shown:
-            groups[run.env_id][repr((run.algorithm, run.start_steps, sorted(run.settings.items())))].append(run)
+            key = repr((_algorithm(run), about.name, run.start_steps, sorted(about.settings.items())))
+            panels[about.env_id][key].append(run)
         else:
-            note(f"{run.folder} is left out: it has no record of {metric} by {x}")
-    trials = []
-    for by_recipe in groups.values():
-        labels = _labels([seeds[0] for seeds in by_recipe.values()])
-        trials += [_trial(seeds, label, metric, x) for seeds, label in zip(by_recipe.values(), labels, strict=True)]
-    return trials
+            note(f"{about.folder} is left out: it has no record of {metric} by {x}")
+    groups = []
+    for panel in panels.values():
+        labels = _labels([seeds[0] for seeds in panel.values()])
+        groups += _aligned([_group(seeds, label, x) for seeds, label in zip(panel.values(), labels, strict=True)])
+    return groups
 
 
 def smoothed(points: Points) -> Points:
@@ -68,12 +78,14 @@ def smoothed(points: Points) -> Points:
     if span == 0:
         return Points(points.x[:1], points.y.mean(keepdims=True))
     # Pool the episodes into cells first, so that millions cost no more than a thousand.
-    cells, members, counts = np.unique(np.round((points.x - start) / span, 3), return_inverse=True, return_counts=True)
-    width = max(SMOOTHING, 0.6 * float(np.median(np.diff(cells))))
+    members = ((points.x - start) * (CELLS / span) + 0.5).astype(int)
+    counts, sums = np.bincount(members), np.bincount(members, points.y)
+    filled = np.flatnonzero(counts)
+    width = max(SMOOTHING, 0.6 * float(np.median(np.diff(filled))) / CELLS)
     grid = np.linspace(0, 1, POINTS)
-    distance = ((grid[:, None] - cells) / width) ** 2
+    distance = ((grid[:, None] - filled / CELLS) / width) ** 2
     weights = np.exp((distance.min(axis=1, keepdims=True) - distance) / 2)
-    return Points(start + span * grid, weights @ np.bincount(members, points.y) / (weights @ counts))
+    return Points(start + span * grid, weights @ sums[filled] / (weights @ counts[filled]))
 
 
 def averaged(seeds: Sequence[Points]) -> Curve:
@@ -91,45 +103,70 @@ def averaged(seeds: Sequence[Points]) -> Curve:
     return Curve(grid, mean.filled(np.nan), low.filled(np.nan), high.filled(np.nan))
 
 
-def _points(scores: Series | None, metric: str, x: str) -> Points | None:
-    if scores is None:
+def _points(series: Series | None, x: str) -> Points | None:
+    if series is None:
         return None
-    across, up = getattr(scores, x), getattr(scores, metric)
-    known = np.flatnonzero(np.isfinite(across) & np.isfinite(up))
-    known = known[np.argsort(across[known], kind="stable")]
-    return Points(across[known], up[known]) if len(known) else None
+    across, up = getattr(series, x), series.values
+    if not (known := np.isfinite(across) & np.isfinite(up)).all():
+        across, up = across[known], up[known]
+    if np.any(across[1:] < across[:-1]):
+        order = np.argsort(across, kind="stable")
+        across, up = across[order], up[order]
+    return Points(across, up) if len(across) else None
 
 
-def _trial(runs: list[RunHistory], label: str, metric: str, x: str) -> SeedGroup:
-    training = [points for run in runs if (points := _points(run.training, metric, x))]
-    evaluations = [points for run in runs if (points := _points(run.evaluations, metric, x))]
+def _group(runs: list[RunHistory], label: str, x: str) -> SeedGroup:
+    training = [points for run in runs if (points := _points(run.training, x))]
+    evaluations = [points for run in runs if (points := _points(run.evaluations, x))]
     if 0 < len(training) < len(runs):
         note(f"{len(runs) - len(training)} of the runs of {label} logged no training episodes, and are not in its band")
+    # Rows of progress.csv are drawn as they were logged, unless there are too many to see.
+    smooth = any(run.per_episode for run in runs) or any(len(points.x) > POINTS for points in training)
     return SeedGroup(
-        env_id=runs[0].env_id,
+        env_id=runs[0].about.env_id,
         label=label,
         seeds=len(training or evaluations),
-        training=averaged([smoothed(points) for points in training]) if training else None,
+        training=averaged([smoothed(points) if smooth else points for points in training]) if training else None,
         evaluations=averaged(evaluations) if evaluations else None,
-        episodes=training[0] if len(training) == 1 else None,
+        dots=training[0] if smooth and len(training) == 1 else None,
+        origin=runs[0].start_steps if x == "steps" else 0,
     )
 
 
+def _aligned(groups: list[SeedGroup]) -> list[SeedGroup]:
+    """A continued run goes on from a run that reaches its start. Runs that then still begin apart all begin at 0."""
+    origins: dict[float, float] = {}
+    for start in sorted({group.origin for group in groups}):
+        parents = (group for group in groups if group.origin < start <= REACH * group.end)
+        origins[start] = next((origins[parent.origin] for parent in parents), start)
+    groups = [replace(group, origin=origins[group.origin]) for group in groups]
+    return groups if len(set(origins.values())) == 1 else [_from_zero(group) for group in groups]
+
+
+def _from_zero(group: SeedGroup) -> SeedGroup:
+    if not group.origin:
+        return group
+    marks = {name: getattr(group, name) for name in ("training", "evaluations", "dots")}
+    moved: dict[str, Any] = {name: replace(mark, x=mark.x - group.origin) for name, mark in marks.items() if mark}
+    return replace(group, **moved, label=f"{group.label}, drawn from 0", origin=0)
+
+
+def _algorithm(run: RunHistory) -> str:
+    name = run.about.algorithm or run.about.folder.resolve().name
+    return ALGORITHMS[name.lower()].class_name if name.lower() in ALGORITHMS else "HER" if name == "her" else name
+
+
 def _labels(runs: list[RunHistory]) -> list[str]:
-    """Name each trial of an env by its algorithm, and by what sets it apart from that algorithm's other trials."""
+    """Call each group of an env by its name, or by its algorithm and what sets it apart from that one's others."""
     labels = []
     for run in runs:
-        rivals = [other for other in runs if other.algorithm == run.algorithm]
-        keys = sorted({key for other in rivals for key in other.settings})
-        apart = [key for key in keys if len({repr(other.settings.get(key)) for other in rivals}) > 1]
-        details = [f"{key} {run.settings.get(key, 'default')}" for key in apart]
+        settings = run.about.settings
+        apart = differing([other.about.settings for other in runs if _algorithm(other) == _algorithm(run)])
+        details = [f"{key.rpartition('.')[2]} {settings.get(key, 'default')}" for key in apart]
         if len(", ".join(details)) > 50:
-            details = [run.folder.resolve().name]
-        if run.start_steps:
-            details.append(f"resumed at {run.start_steps:,}")
-        algorithm = ALGORITHMS.get(run.algorithm.lower())
-        name = algorithm.class_name if algorithm else "HER" if run.algorithm == "her" else run.algorithm
-        labels.append(", ".join([name, *details]))
+            details = [run.about.folder.resolve().name]
+        words = [run.about.name] if run.about.name else [_algorithm(run), *details]
+        labels.append(", ".join(words + [f"resumed at {run.start_steps:,}"] * bool(run.start_steps)))
     return [
         f"{label} #{labels[:place].count(label) + 1}" if labels.count(label) > 1 else label
         for place, label in enumerate(labels)
@@ -137,10 +174,14 @@ def _labels(runs: list[RunHistory]) -> list[str]:
 
 
 def _nothing_to_draw(runs: Sequence[RunHistory], metric: str, x: str) -> str:
-    subject = f"{runs[0].folder} has" if len(runs) == 1 else "These runs have"
-    logs = [scores for run in runs for scores in (run.training, run.evaluations)]
-    if not any(_points(scores, "reward", "steps") for scores in logs):
+    subject = f"{runs[0].about.folder} has" if len(runs) == 1 else "These runs have"
+    if any(_points(series, "steps") for run in runs for series in (run.training, run.evaluations)):
+        return f"{subject} only records that carry no {x}. Use --x steps."
+    if metric in ("reward", "length"):
         return f"{subject} no finished episode or evaluation to draw. Train for longer, or give another run."
-    if not any(_points(scores, metric, "steps") for scores in logs):
+    if metric == "success":
         return f"{subject} no record of success, which comes from the env's info['is_success']. Use --metric reward."
-    return f"{subject} only evaluations, which carry no {x}. Use --x steps."
+    columns = ["reward", "success", "length", *sorted({name for run in runs for name in run.columns})]
+    if metric in columns:
+        return f"{subject} no number in the column {metric}. Choose another --metric."
+    return f"{subject} no column {metric}.{did_you_mean(metric, columns)} --metric takes {', '.join(columns[:100])}."

@@ -17,10 +17,12 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from zoo.errors import ZooError
 from zoo.evaluation.curves import Curve, SeedGroup, seed_groups
 from zoo.files import atomic, refuse_overwrite
-from zoo.notes import printable
-from zoo.runs.history import find_runs, read_run
+from zoo.notes import printable, recording
+from zoo.runs.history import read_run
+from zoo.runs.logs import column_name
+from zoo.sources.logs import find_logs
 
-METRICS = {"reward": "Episode return", "success": "Success rate"}
+METRICS = {"reward": "Episode return", "success": "Success rate", "length": "Episode length"}
 X_AXES = ("steps", "time")
 # Without dates, so that the same runs give the same bytes.
 _METADATA: dict[str, dict[str, Any]] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
@@ -52,46 +54,69 @@ STYLE: dict[Any, Any] = {
 }
 
 
-def draw_curves(
-    runs: Iterable[str | os.PathLike[str]],
-    out: str | os.PathLike[str],
+def plot(
+    runs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    out: str | os.PathLike[str] = "curves.png",
     *,
     metric: str = "reward",
     x: str = "steps",
     force: bool = False,
-) -> list[SeedGroup]:
-    """Draw the runs in and below the given folders into a PNG, PDF or SVG file. Return what was drawn."""
-    out = Path(out)
+) -> Path:
+    """Draw learning curves. Runs that differ only in their seed become one line with a band.
+
+    :param runs: a run folder, a folder of them or a Hub repo, or a list of those
+    :param out: the picture to write: a .png, .pdf or .svg
+    :param metric: `reward`, `success`, `length`, or any column of progress.csv or of the monitor files
+    :param x: `steps` or `time`
+    :param force: replace `out`
+    :return: the path of the picture
+    """
+    if not isinstance(out, str | os.PathLike):
+        raise ZooError(f"out is the name of a picture, such as 'curves.png', not {out!r}.")
+    if not isinstance(metric, str) or not metric.strip() or x not in X_AXES:
+        raise ZooError(f"Can't draw {metric!r} by {x!r}. Give the name of a logged column, by {' or '.join(X_AXES)}.")
+    out, metric = Path(out), column_name(metric)
     kind = out.suffix.lower().lstrip(".")
-    if metric not in METRICS or x not in X_AXES:
-        raise ZooError(f"Can't draw {metric} by {x}. Choose {' or '.join(METRICS)}, by {' or '.join(X_AXES)}.")
     if kind not in _METADATA and not out.is_dir():
         raise ZooError(f"Can't tell which kind of picture {out} should be. End its name in .png, .pdf or .svg.")
     refuse_overwrite(out, force)
-    trials = seed_groups([read_run(folder) for folder in find_runs(runs)], metric, x)
+    with recording():
+        groups = read_groups(runs, metric, x)
     with mpl.rc_context(STYLE), warnings.catch_warnings(), atomic(out) as partial:
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        _figure(trials, metric, x).savefig(partial, format=kind, metadata=_METADATA[kind])
-    return trials
+        _figure(groups, metric, x).savefig(partial, format=kind, metadata=_METADATA[kind])
+    return out
 
 
-def _figure(trials: list[SeedGroup], metric: str, x: str) -> Figure:
-    envs = sorted({trial.env_id for trial in trials}, key=str)
-    panels = [[trial for trial in trials if trial.env_id == env] for env in envs]
+draw_curves = plot
+
+
+def read_groups(runs: Any, metric: str = "reward", x: str = "steps") -> list[SeedGroup]:
+    """What `plot` draws. A run that is named twice counts once."""
+    sources = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
+    if not sources:
+        raise ZooError("There is no run to draw. Give a run folder, a folder of them or a Hub repo.")
+    folders = {folder.resolve(): folder for source in sources for folder in find_logs(source)}
+    return seed_groups([read_run(folder, metric) for folder in folders.values()], metric, x)
+
+
+def _figure(groups: list[SeedGroup], metric: str, x: str) -> Figure:
+    envs = sorted({group.env_id for group in groups}, key=str)
+    panels = [[group for group in groups if group.env_id == env] for env in envs]
     columns = 2 if len(envs) == 4 else min(len(envs), max(3, math.ceil(math.sqrt(len(envs)))))
     rows = math.ceil(len(envs) / columns)
     width, height = (5.2, 3.3) if len(envs) == 1 else (3.6, 2.7)
     height += max(0.17 * len(panel) if _is_crowded(panel) else 0 for panel in panels)
     figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
 
-    everywhere = list(dict.fromkeys(trial.label for trial in trials))
+    everywhere = list(dict.fromkeys(group.label for group in groups))
     for place, panel in enumerate(panels):
         # An algorithm keeps its colour from panel to panel, as long as there are enough colours.
-        labels = everywhere if len(everywhere) <= len(_COLOURS) else [trial.label for trial in panel]
+        labels = everywhere if len(everywhere) <= len(_COLOURS) else [group.label for group in panel]
         axes = figure.add_subplot(rows, columns, place + 1)
         _draw_panel(axes, panel, {label: line_style(n) for n, label in enumerate(labels)}, metric, x)
         if place % columns == 0:
-            axes.set_ylabel(METRICS[metric])
+            axes.set_ylabel(METRICS.get(metric) or literal_text(metric))
     return figure
 
 
@@ -100,46 +125,46 @@ def line_style(number: int) -> dict[str, Any]:
     return {"color": _COLOURS[colour], "linestyle": _DASHES[lap % len(_DASHES)]}
 
 
-def _is_crowded(trials: list[SeedGroup]) -> bool:
+def _is_crowded(groups: list[SeedGroup]) -> bool:
     """Whether the legend would hide the curves, and so goes below them."""
-    return len(trials) > 5 or any(len(trial.label) > 32 for trial in trials)
+    return len(groups) > 5 or any(len(group.label) > 32 for group in groups)
 
 
-def _draw_panel(axes: Axes, trials: list[SeedGroup], styles: dict[str, Any], metric: str, x: str) -> None:
-    """Draw training curves. A trial that has the panel to itself also shows its evaluations and episodes."""
-    alone = len(trials) == 1
-    ends = [max(curve.x[-1] for curve in (trial.training, trial.evaluations) if curve) for trial in trials]
+def _draw_panel(axes: Axes, groups: list[SeedGroup], styles: dict[str, Any], metric: str, x: str) -> None:
+    """Draw training curves. A group that has the panel to itself also shows its evaluations and dots."""
+    alone = len(groups) == 1
+    origin, ends = groups[0].origin, [group.end for group in groups]
     unit, x_label = (1, "Environment steps") if x == "steps" else _time_unit(max(ends))
     legend = []
-    for trial in trials:
-        style = styles[trial.label]
-        name = literal_text(trial.label) + (f" ({trial.seeds} seeds)" if trial.seeds > 1 else "")
-        if trial.training:
-            line = _draw_curve(axes, trial.training, unit, style)
-            legend.append((line, f"{name}, training" if alone and trial.evaluations else name))
-        if trial.evaluations and (alone or not trial.training):
-            marked = style | {"marker": "o", "markersize": 3 if len(trial.evaluations.x) <= 30 else 1.5}
-            if trial.training:
+    for group in groups:
+        style = styles[group.label]
+        name = literal_text(group.label) + (f" ({group.seeds} seeds)" if group.seeds > 1 else "")
+        if group.training:
+            line = _draw_curve(axes, group.training, unit, style)
+            legend.append((line, f"{name}, training" if alone and group.evaluations else name))
+        if group.evaluations and (alone or not group.training):
+            marked = style | {"marker": "o", "markersize": 3 if len(group.evaluations.x) <= 30 else 1.5}
+            if group.training:
                 marked |= {"color": "#333333", "linewidth": 0.8, "linestyle": (0, (3, 1.5))}
-            legend.append((_draw_curve(axes, trial.evaluations, unit, marked), f"{name}, evaluation"))
-        if alone and trial.episodes and metric == "reward":
-            axes.set_ylim(*_limits(axes, trial.episodes.y))
-            every = 1 + len(trial.episodes.x) // _MAX_DOTS
-            dots = trial.episodes.x[::every] / unit, trial.episodes.y[::every]
+            legend.append((_draw_curve(axes, group.evaluations, unit, marked), f"{name}, evaluation"))
+        if alone and group.dots and metric != "success":
+            axes.set_ylim(*_limits(axes, group.dots.y))
+            every = 1 + len(group.dots.x) // _MAX_DOTS
+            dots = group.dots.x[::every] / unit, group.dots.y[::every]
             axes.scatter(*dots, s=4, color=style["color"], alpha=0.2, linewidths=0, rasterized=True)
 
-    axes.set(title=literal_text(trials[0].env_id or ""), xlabel=x_label)
-    if max(ends) > _LOG_AXIS_RATIO * min(ends) > 0:
+    axes.set(title=literal_text(groups[0].env_id or ""), xlabel=x_label)
+    if not origin and max(ends) > _LOG_AXIS_RATIO * min(ends) > 0:
         axes.set(xscale="log", xlabel=f"{x_label}, log scale", xlim=(min(ends) / unit / 30, 1.1 * max(ends) / unit))
     else:
-        axes.set_xlim(0, 1.015 * max(ends) / unit or 1)
+        axes.set_xlim(origin, origin + (1.015 * (max(ends) - origin) / unit or 1))
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], integer=x == "steps"))
     axes.xaxis.set_major_formatter(FuncFormatter(_count))
     if metric == "success":
         axes.set_ylim(-0.03, 1.03)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     place: dict[str, Any] = {"loc": "lower right" if _ends_high(axes) else "best"}
-    if _is_crowded(trials) or (len(legend) > 3 and not _ends_high(axes)):
+    if _is_crowded(groups) or (len(legend) > 3 and not _ends_high(axes)):
         place = _BELOW | {"ncols": 2 if max(len(name) for _, name in legend) < 20 else 1}
     axes.legend([line for line, _ in legend], [name for _, name in legend], **place)
 
@@ -171,7 +196,7 @@ def _time_unit(seconds: float) -> tuple[int, str]:
 
 def _count(value: float, _position: int | None = None) -> str:
     size, suffix = next((pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if value >= pair[0]), (1, ""))
-    return f"{value / size:g}{suffix}"
+    return f"{value / size:.9g}{suffix}"
 
 
 def literal_text(name: str) -> str:

@@ -1,21 +1,33 @@
-"""The two logs that SB3 keeps of a run's episodes: Monitor's CSV files and EvalCallback's evaluations.npz."""
+"""The logs that SB3 keeps of a run: Monitor's CSV files, the logger's progress.csv and evaluations.npz."""
 
 import csv
+import functools
 import io
+import itertools
 import math
 import re
 import zipfile
 import zlib
+from array import array
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.notes import note
 
 File = Path | zipfile.Path
 MAX_BYTES = 256 * 1024**2  # some ten million episodes
+_STEPS, _SECONDS = "time/total_timesteps", "time/time_elapsed"
+# The metrics that have a name of their own, and that name in each log.
+_IN_MONITOR = {"reward": "r", "success": "is_success", "length": "l"}
+_IN_PROGRESS = {"reward": "rollout/ep_rew_mean", "success": "rollout/success_rate", "length": "rollout/ep_len_mean"}
+_IN_EVALUATIONS = {"reward": "results", "success": "successes", "length": "ep_lengths"}
+_PIECE = 2**16  # bytes that are read, and characters that are split into lines, at one time
+_BATCH = 3000  # cells that are Python objects at one time
 _GROUPED = re.compile(r"\d{1,3}([.,]\d{3})+")
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _DAMAGE = (
@@ -28,93 +40,153 @@ _DAMAGE = (
     MemoryError,
     zipfile.BadZipFile,
     zlib.error,
+    csv.Error,
 )
 
 
 @dataclass(frozen=True)
 class Series:
-    """Results in the order of training, one per episode or per evaluation. What is unknown is NaN."""
+    """One metric in the order of training, for each episode, evaluation or row. What is unknown is NaN."""
 
     steps: np.ndarray
     time: np.ndarray  # seconds
-    reward: np.ndarray
-    success: np.ndarray  # from 0 to 1
+    values: np.ndarray
 
 
 @dataclass(frozen=True)
-class Monitor:
-    episodes: Series  # whose steps are the file's own, from 0
-    env_id: str | None
-    start_steps: int  # the steps of the agent that this run went on from
+class Log:
+    series: Series | None  # None if no column is the metric's. A monitor's steps are its own, from 0.
+    columns: list[str]
+    env_id: str | None = None
+    start_steps: int = 0  # the steps of the agent that this run went on from
 
 
-def read_monitor(file: File) -> Monitor | None:
-    """Read a monitor.csv, also as a spreadsheet saves it or as a crash leaves it. What is left out gets a note."""
+class _Table:
+    """A CSV file, also as a spreadsheet saves it or as a crash leaves it. Its header has the `required` columns."""
+
+    def __init__(self, file: File, required: Collection[str]) -> None:
+        pieces = re.finditer(rf"(?s:.{{1,{_PIECE}}}).*\n?", decode_text(_read(file)).replace("\0", ""))
+        lines = itertools.chain.from_iterable(io.StringIO(piece[0]) for piece in pieces)
+        self.comment, self.columns = "", [*required]  # an empty file is one whose first row is yet to come
+        self._rows: Iterator[list[str]] = iter(())
+        for line in itertools.islice(lines, 20):
+            for delimiter in ",;\t|":
+                self.columns = [column_name(name) for name in next(csv.reader([line], delimiter=delimiter), ())]
+                if set(required) <= set(self.columns):
+                    self._rows = filter(any, csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+                    return
+            self.comment += line.replace('"', "")
+        if self.comment:
+            raise ValueError(f"it has no header with {', '.join(required)}")
+
+    def read(self, counts: str, *others: str) -> list[np.ndarray]:
+        """Read a column of whole numbers and some others. A column that is absent is all NaN."""
+        numbers = [array("d") for _ in (counts, *others)]
+        while rows := list(itertools.islice(self._rows, 1 + _BATCH // len(self.columns))):
+            cells = dict(zip(self.columns, itertools.zip_longest(*rows, fillvalue=""), strict=False))
+            for column, name in zip(numbers, (counts, *others), strict=True):
+                whole = column is numbers[0]
+                column.fromlist(_numbers(cells[name], whole=whole) if name in cells else [math.nan] * len(rows))
+        return [np.frombuffer(column) for column in numbers]
+
+
+def column_name(text: str) -> str:
+    return text.strip(" \t\"'").lower().replace(" ", "_")
+
+
+def read_monitor(file: File, metric: str) -> Log | None:
+    """Each episode's `metric`: reward, success, length or one of the file's columns. What is left out gets a note."""
+    name = _IN_MONITOR.get(metric, metric)
     try:
-        lines = decode_text(_read(file)).replace("\0", "").splitlines()
-        start, delimiter, columns = _header(lines)
-        cells = [row for row in csv.reader(lines[start + 1 :], delimiter=delimiter) if "".join(row).strip()]
-    except (*_DAMAGE, csv.Error) as error:
+        table = _Table(file, ("r", "l", "t"))
+        length, time, values = table.read("l", "t", name)
+    except _DAMAGE as error:
         note(f"{file} is left out: {error}")
         return None
-    places = [columns.index(name) if name in columns else None for name in ("l", "t", "r", "is_success")]
-    texts = ([row[place] if place is not None and place < len(row) else "" for place in places] for row in cells)
-    table = np.array([[_length(length), *map(_number, rest)] for length, *rest in texts]).reshape(-1, 4)
-    whole = (table[:, 0] > 0) & np.isfinite(table[:, :2]).all(axis=1)
-    if unread := np.flatnonzero(~(whole & np.isfinite(table[:, 2]))[:-1]).tolist():  # the last may be half written
+    whole = (length > 0) & np.isfinite(length) & np.isfinite(time)
+    sound = whole & np.isfinite(values) if name == "r" else whole
+    if len(unread := np.flatnonzero(~sound[:-1])):  # the last may be half written
         note(f"{file}: {len(unread)} rows are left out, from episode {unread[0] + 1}: r, l or t is not a number")
-    length, time, reward, success = table[whole].T
-    # A monitor that appends to an older file starts its clock again.
-    elapsed = np.diff(time, prepend=0.0)
-    time = np.cumsum(np.where(elapsed < 0, time, elapsed))
+    if not whole.all():
+        length, time, values = length[whole], time[whole], values[whole]
+    for last in np.flatnonzero(time[1:] < time[:-1])[:1]:  # a monitor that appends to a file starts its clock again
+        elapsed = np.diff(time[last:])
+        time[last + 1 :] = time[last] + np.cumsum(np.where(elapsed < 0, time[last + 1 :], elapsed))
 
-    comment = " ".join(lines[:start]).replace('"', "")
-    env_id = re.search(r"env_id: *(?!null|None)([^\s,;}]+)", comment)
-    start_steps = re.search(r"start_steps: *(\d{1,15})", comment)
-    episodes = Series(np.cumsum(length), time, reward, success)
-    return Monitor(episodes, env_id[1] if env_id else None, int(start_steps[1]) if start_steps else 0)
+    env_id = re.search(r"env_id: *(?!null|None)([^\s,;}]+)", table.comment)
+    start_steps = re.search(r"start_steps: *(\d{1,15})", table.comment)
+    own = [column for column in table.columns if column not in (*_IN_MONITOR.values(), "t", "")]
+    episodes = Series(np.cumsum(length, out=length), time, values)
+    return Log(episodes, own, env_id[1] if env_id else None, int(start_steps[1]) if start_steps else 0)
 
 
-def read_evaluations(file: File) -> Series | None:
-    """The mean result of each evaluation. Pickled arrays, which old versions could write, are never loaded."""
+def read_progress(file: File, metric: str) -> Log | None:
+    """The column of progress.csv that `metric` names, with or without its group, such as `train/`."""
+    try:
+        table = _Table(file, (_STEPS,))
+        name = _IN_PROGRESS.get(metric, metric)
+        found = [name] if name in table.columns else [each for each in table.columns if each.endswith(f"/{name}")]
+        if len(found) > 1:
+            raise ZooError(f"{metric} may mean {' or '.join(found)}. Give one of those as --metric.")
+        if not found:
+            return Log(None, table.columns)
+        steps, time, values = table.read(_STEPS, _SECONDS, *found)
+    except _DAMAGE as error:
+        note(f"{file} is left out: {error}")
+        return None
+    return Log(Series(_filled(steps), _filled(time), values), table.columns)
+
+
+def read_evaluations(file: File, *metrics: str) -> dict[str, Series]:
+    """Each evaluation's mean of those `metrics` that it has. Pickled arrays, as old versions wrote, are not loaded."""
+    found = {}
     try:
         with np.load(io.BytesIO(_read(file)), allow_pickle=False) as arrays:
             if sum(member.file_size for member in arrays.zip.infolist()) > MAX_BYTES:
                 raise ValueError("it is too large")
             steps = arrays["timesteps"].astype(float).ravel()
-            reward, unknown = _row_means(arrays["results"], len(steps)), np.full(len(steps), np.nan)
-            try:
-                success = _row_means(arrays["successes"], len(steps))
-            except (KeyError, ValueError):
-                success = unknown
+            for metric in metrics:
+                try:
+                    means = _row_means(arrays[_IN_EVALUATIONS[metric]], len(steps))
+                    found[metric] = Series(steps, np.full(len(steps), np.nan), means)
+                except (KeyError, ValueError):
+                    if metric == "reward":
+                        raise
     except _DAMAGE:
         note(f"{file} is left out: it is damaged, or its `timesteps` and `results` are not tables of numbers")
-        return None
-    return Series(steps, unknown, reward, success)
+    return found
 
 
 def _row_means(results: np.ndarray, rows: int) -> np.ndarray:
+    """An evaluation with fewer episodes than another ends in a padding of NaN."""
     if len(results) != rows or not results.size:
         raise ValueError("the evaluations and their steps don't match")
-    return results.astype(float).reshape(rows, -1).mean(axis=1)
+    table = results.astype(float).reshape(rows, -1)
+    played = np.logical_or.accumulate(~np.isnan(table[:, ::-1]), axis=1)[:, ::-1]
+    with np.errstate(invalid="ignore"):
+        return table.sum(axis=1, where=played) / played.sum(axis=1)
+
+
+def _filled(column: np.ndarray) -> np.ndarray:
+    """A row that a user's callback dumps by itself has no step or time, so it is placed between its neighbours."""
+    known = np.flatnonzero(np.isfinite(column))
+    return np.interp(np.arange(len(column)), known, column[known]) if len(known) else column
 
 
 def _read(file: File) -> bytes:
     with file.open("rb") as stream:
-        raw = stream.read(MAX_BYTES + 1)
+        pieces = iter(lambda: stream.read(_PIECE), b"")
+        raw = b"".join(itertools.islice(pieces, 1 + MAX_BYTES // _PIECE))
     if len(raw) > MAX_BYTES:
         raise ValueError(f"it is over {MAX_BYTES // 1024**2} MB")
     return raw
 
 
-def _header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header's line number, its delimiter and its column names."""
-    for number, line in enumerate(lines[:20]):
-        for delimiter in ",;\t|":
-            columns = [name.strip(" \t\"'").lower().replace(" ", "_") for name in line.split(delimiter)]
-            if {"r", "l", "t"} <= set(columns):
-                return number, delimiter, columns
-    raise ValueError("it has no header with the columns r, l and t")
+def _numbers(cells: Sequence[str], *, whole: bool) -> list[float]:
+    try:
+        return list(map(float, map(int, cells) if whole else cells))
+    except (ValueError, OverflowError):
+        return list(map(_length if whole else _number, cells))
 
 
 def _length(cell: str) -> float:
@@ -122,6 +194,7 @@ def _length(cell: str) -> float:
     return _number(re.sub(r"[.,]", "", cell) if _GROUPED.fullmatch(cell) else cell)
 
 
+@functools.lru_cache(maxsize=64)  # for columns of True and False
 def _number(cell: str) -> float:
     if not cell:
         return math.nan
