@@ -4,7 +4,7 @@ import pytest
 
 from zoo.errors import ZooError
 from zoo.recipes.values import Linear, Name
-from zoo.sweeps.space import Choice, Range, read_space, with_values
+from zoo.sweeps.space import Choice, Range, read_grid, read_space, with_values
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
@@ -55,6 +55,41 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     space = read_space(tmp_path / "space.yml")
     assert space == read_space(EXAMPLES / "sac-space.yml")
     assert space["learning_rate"].value(0.00123456789) == Linear(0.00123457)
+
+
+@pytest.mark.parametrize(
+    ("item", "key", "values"),
+    [
+        ("Learning-Rate=1e-3, lin_0.1,0.001", "learning_rate", [0.001, Linear(0.1)]),
+        ("gamma:[0.9,0.99]", "gamma", [0.9, 0.99]),
+        ("policy_kwargs.net_arch:[8],[8,8]", "policy_kwargs.net_arch", [[8], [8, 8]]),
+        ("policy_kwargs.net_arch:[[8,8]]", "policy_kwargs.net_arch", [[8, 8]]),
+        ("policy_kwargs:dict(a=1,b=2),{}", "policy_kwargs", [{"a": 1, "b": 2}, {}]),
+        ("env_kwargs.Wind:true,0.5,strong", "env_kwargs.Wind", [True, 0.5, "strong"]),
+    ],
+)
+def test_the_ways_to_write_a_grid(item, key, values):
+    assert read_grid([item]) == [{key: value} for value in values]
+
+
+def test_a_grid_may_be_a_file(tmp_path):
+    (tmp_path / "grid.yml").write_text("gamma: [0.9, 1]\npolicy_kwargs:\n  net_arch: [[4]]\n")
+    assert read_grid([str(tmp_path / "grid.yml")]) == read_grid(["gamma:0.9,1", "policy_kwargs.net_arch:[[4]]"])
+
+
+@pytest.mark.parametrize(
+    ("items", "complaint"),
+    [
+        (["gamma"], "KEY:VALUES"),
+        (["buffer_size:10,000,20,000"], "a comma parts two values"),
+        (["gamma:0.9,1", "gamma:0.5"], "declared twice"),
+        ([str(EXAMPLES / "ppo-space.yml")], "use zoo tune"),
+        ([f"key{number}:1,2" for number in range(40)], "over the limit"),
+    ],
+)
+def test_mistakes_in_a_grid_are_named(items, complaint):
+    with pytest.raises(ZooError, match=complaint):
+        read_grid(items)
 
 
 def test_a_dotted_key_keeps_the_rest_of_its_mapping():

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+import zoo
 from tests.support.mishaps import mishap, wait_for
 from tests.support.sweeps import QUICK, TINY, weights, written
 
@@ -56,8 +57,28 @@ def test_more_seeds_extend_a_sweep_and_leave_its_runs_alone(zoo_cli, plain, copy
     assert json.loads((copy / "summary.json").read_text())["results"][0]["scores"][:2] == plain["results"][0]["scores"]
 
 
+def test_a_grid_trains_and_reports_each_cell(zoo_cli, tmp_path):
+    grid = ["--grid", "gamma:0.5,0.98", "policy_kwargs.net_arch:[[4]]"]
+    summary = zoo_cli(*command(tmp_path, *grid, "--json", seeds=1, hyperparams=["gamma:0.1"])).json
+    cells = [{"gamma": gamma, "policy_kwargs.net_arch": [4]} for gamma in (0.5, 0.98)]
+    assert [result["hyperparameters"] for result in summary["results"]] == cells
+    for cell, result, run in zip(cells, summary["results"], summary["runs"], strict=True):
+        model = zoo.load(run["run"]).model
+        assert (model.gamma, model.policy.net_arch, result["scores"]) == (cell["gamma"], [4], [run["mean_reward"]])
+    assert [row["settings"] for row in zoo.runs(tmp_path)] == [{"gamma": 0.5}, {"gamma": 0.98}]
+
+    before = written(tmp_path)
+    outcome = zoo_cli(*command(tmp_path, "--grid", grid[2], "gamma=.980,2", seeds=1))
+    assert [line.split()[2:5] for line in outcome.stdout.splitlines()[1:3]] == [
+        ["[4]", "0.98", "1/1"],
+        ["[4]", "2", "0/1"],
+    ]
+    assert (outcome.status, "from 0 to 1" in outcome.stderr, written(tmp_path)) == (1, True, before)
+
+
 def test_a_lost_score_is_read_from_the_finished_run(zoo_cli, plain, copy):
     (copy / "ppo/CartPole-v1_seed1/scores.json").unlink()
+    zoo.runs(copy / "ppo/CartPole-v1_seed1", clean=True)
     before = written(copy)
     assert zoo_cli(*command(copy, "--json")).json["results"] == plain["results"]
     assert written(copy) == before
@@ -101,6 +122,8 @@ def test_a_stored_recipe_cant_import_code(zoo_cli, copy):
     ("flags", "complaint"),
     [
         (["--hyperparams", "gama:0.9"], "Did you mean gamma"),
+        (["--grid", "gama:0.9,1"], "Did you mean gamma"),
+        (["--grid", "n_timesteps:100,200"], "set by both --grid and -n"),
         (["--algo", "pop"], "Unknown algorithm"),
         (["--env", "CartPol"], "Did you mean CartPole"),
         (["--seeds", "0"], "--seeds takes how many"),

@@ -104,7 +104,13 @@ def test_another_space_and_a_users_file_are_refused(zoo_cli, copy):
 
 @needs_optuna
 @pytest.mark.parametrize(
-    ("space", "complaint"), [("gama: [0.9, 1]", "Did you mean gamma"), ("gamma: {low: 0.5, high: 2}", "from 0 to 1")]
+    ("space", "complaint"),
+    [
+        ("gama: [0.9, 1]", "Did you mean gamma"),
+        ("gamma: {low: 0.5, high: 2}", "from 0 to 1"),
+        ("policy_kwargs: {net_arc: [[4], [8]]}", "Did you mean net_arch"),
+        ("env_kwargs.suton_barto_reward: [true, false]", "suton_barto_reward"),
+    ],
 )
 def test_a_space_that_the_algorithm_cant_take_is_refused_before_any_trial(zoo_cli, tmp_path, space, complaint):
     (tmp_path / "space.yml").write_text(space)

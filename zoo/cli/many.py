@@ -1,10 +1,11 @@
-"""What `zoo sweep` and `zoo tune` share: the flags for their runs and workers, and the look of their tables."""
+"""What `zoo sweep` and `zoo tune` share: the flags for their runs and workers, and the cells of an estimate."""
 
 import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.cli.options import add_hyperparams, add_json, add_trust, whole_number
+from zoo.recipes.checks import VEC_ENVS
 
 if TYPE_CHECKING:
     from zoo.sweeps.plans import Settings
@@ -27,7 +28,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     how("--num-threads", **number, default=1, help="threads for each run (default: 1)")
     how("--device", default="cpu", help="cpu (the default), cuda, ...")
     how("--engine", type=str.lower, choices=("auto", "fast", "sb3"), default="auto", help="as for zoo train")
-    how("--vec-env", type=str.lower, choices=("dummy", "subproc", "envpool"), help="as for zoo train")
+    how("--vec-env", type=str.lower, choices=VEC_ENVS, help="as for zoo train")
     how("--save-freq", **number, help="keep a checkpoint, and write a resume point, every N steps")
 
 

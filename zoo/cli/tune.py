@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from zoo.cli.layout import show, table
+from zoo.cli.layout import headed_table, show
 from zoo.cli.many import add_shared_arguments, estimate_cells, settings_from
 from zoo.cli.options import add_env, add_force, whole_number
 from zoo.cli.output import print_json, print_text
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     states = Counter(trial["state"] for trial in summary["trials"])
     print_text(f"{states.total()} trials: {', '.join(f'{count} {state}' for state, count in sorted(states.items()))}")
     header = ["trial", "in search", "confirmed IQM", "95% interval", "hyperparameters"]
-    show(table([header, *map(_row, summary["confirmed"])], right=range(4)))
+    show(headed_table(header, map(_row, summary["confirmed"]), right=range(4)))
     print_text(f"Recipe of trial {summary['best']['trial']}, for --conf-file: {summary['recipe']}")
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from zoo.errors import ZooError
-from zoo.files import decode_text, write_text
+from zoo.files import decode_text, refuse_links, write_text
+from zoo.runs.history import MAX_RECORD
 
 FORMAT = 1
 
@@ -20,14 +21,19 @@ def read_record(path: Path, shape: Mapping[str, type], remedy: str) -> dict[str,
     if not path.exists():
         return None
     try:
-        record = json.loads(decode_text(path.read_bytes()))
+        readable = path.is_file() and path.stat().st_size < MAX_RECORD
+        record = json.loads(decode_text(path.read_bytes()) if readable else "")
         if record["format"] > FORMAT:
             raise ZooError(f"{path} has format {record['format']}, from a newer zoo. Upgrade zoo to go on with it.")
-        if all(isinstance(record[key], kind) for key, kind in shape.items()):
+        if has_shape(record, shape):
             return record
     except (ValueError, LookupError, TypeError, RecursionError):
         pass
     raise ZooError(f"{path} is damaged. {remedy}")
+
+
+def has_shape(record: Any, shape: Mapping[str, Any]) -> bool:
+    return isinstance(record, dict) and all(isinstance(record.get(key, ...), kind) for key, kind in shape.items())
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
@@ -39,8 +45,9 @@ def opened(path: Path, empty: dict[str, Any], owns: Iterable[str]) -> Iterator[d
     """Lock a sweep's or study's folder and yield its record, or `empty`. `owns` are patterns of what it writes."""
     folder = path.parent
     folder.mkdir(parents=True, exist_ok=True)
+    refuse_links(folder, [lock_file := folder / f".{path.stem}.lock"])
     try:
-        lock = FileLock(folder / f".{path.stem}.lock").acquire(timeout=0)
+        lock = FileLock(lock_file).acquire(timeout=0)
     except Timeout:
         raise ZooError(f"Another process is running {folder} now. Wait until it ends, or use another -f.") from None
     with lock:
@@ -70,6 +77,7 @@ def _differences(stored: Any, asked: Any, path: str = "") -> Iterator[str]:
 
 SCORES = "scores.json"
 LOG = "worker.log"
+_SCORE = {"num_timesteps": int, "mean_reward": int | float, "success_rate": int | float | None}
 
 
 @dataclass(frozen=True)
@@ -105,5 +113,8 @@ def store_score(folder: Path, stop: int, score: dict[str, Any]) -> None:
 
 
 def _scores(folder: Path) -> dict[str, Any]:
-    record = read_record(folder / SCORES, {"scores": dict}, "Delete it, and it is made again from the run.")
-    return record["scores"] if record else {}
+    remedy = "Delete it, and it is made again from the run."
+    scores = (read_record(folder / SCORES, {"scores": dict}, remedy) or {}).get("scores", {})
+    if not all(has_shape(score, _SCORE) for score in scores.values()):
+        raise ZooError(f"{folder / SCORES} is damaged. {remedy}")
+    return scores

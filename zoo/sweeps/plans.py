@@ -1,23 +1,31 @@
 """From what the user asked for to jobs, with each recipe settled once so that all its runs share it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from zoo.agents.build import check_recipe
+from zoo.agents.loadable import LIMITS
 from zoo.envs.setup import named_setup
 from zoo.errors import ZooError
+from zoo.recipes.algorithms import ALGORITHMS
+from zoo.recipes.env_settings import check_recorded, env_trust_names
 from zoo.recipes.lookup import file_recipe
-from zoo.recipes.names import is_allowed
-from zoo.recipes.parse import names_in, parse_recipe
+from zoo.recipes.names import is_allowed, role_of, trust_flags
+from zoo.recipes.parse import CLASS_LISTS, names_in, parse_recipe
 from zoo.recipes.serialize import serialize_recipe
+from zoo.recipes.trust import Trust
 from zoo.recipes.values import Recipe
 from zoo.sweeps.jobs import Job
 from zoo.training.options import Options, Request
 from zoo.training.prepare.fresh import prepare_fresh
 
 ONLY_AT_THE_END = 10**15  # an eval_freq that no run reaches
+_NO_BEARING = ("save_freq",)  # the options that may change between two commands
+_MAX_WIDTH, _MAX_LAYERS = 4096, 16  # of a stored recipe's networks
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,14 @@ class Settings:
     def threads(self) -> int:
         return self.options.get("num_threads") or 1
 
+    def varying(self, values: Mapping[str, Any], flag: str) -> "Settings":
+        """These settings with the hyperparameters of one cell or trial."""
+        fixed = {f"env_kwargs.{key}": "--env-kwargs" for key in self.env_kwargs or {}}
+        fixed |= {} if self.n_timesteps in (None, -1) else {"n_timesteps": "-n"}
+        for key in values.keys() & fixed:
+            raise ZooError(f"{key} is set by both {flag} and {fixed[key]}. Leave it out of one.")
+        return replace(self, hyperparams={**(self.hyperparams or {}), **values})
+
     def asked(self, env: str) -> dict[str, Any]:
         """All that the user said which bears on the results, as plain data."""
         return {
@@ -47,7 +63,7 @@ class Settings:
             "--preset": self.preset and self.preset.lower(),
             "--conf-file": "given" if self.conf_file else None,
             "--env-kwargs": serialize_recipe(dict(self.env_kwargs or {})),
-            **{f"--{key.replace('_', '-')}": value for key, value in self.options.items() if key != "save_freq"},
+            **{f"--{key.replace('_', '-')}": value for key, value in self.options.items() if key not in _NO_BEARING},
         }
 
     def settle(self, algorithm: str, env: str) -> dict[str, Any]:
@@ -62,26 +78,55 @@ class Settings:
             "env_kwargs": serialize_recipe(run.manifest.env_kwargs),
         }
 
+    def check_stored(self, stored: Mapping[str, Any], algorithm: str, env: str, origin: str) -> None:
+        """A stored recipe is data. Where this command would not settle on the same, it has a checkpoint's limits."""
+        try:
+            own = self.settle(algorithm, env)
+        except ZooError:  # today's shipped recipe may not suit the command, where the stored one did
+            own = {"recipe": serialize_recipe(self._own_recipe(env)), "env_kwargs": self.env_kwargs or {}}
+        whole = parse_recipe(stored["recipe"], origin)
+        if "n_timesteps" not in whole or "env_kwargs" in whole:
+            raise ZooError(f"{origin} is damaged. Restore it, or start anew with another -f.")
+        recipe = {key: whole[key] for key in whole if stored["recipe"].get(key, ...) != own["recipe"].get(key)}
+        kwargs = {key: value for key, value in stored["env_kwargs"].items() if value != own["env_kwargs"].get(key)}
+        trust = Trust.of(self.trust).plus(names_in(parse_recipe(own["recipe"], origin)))
+        trust.require(names_in(recipe))
+        check_recipe(ALGORITHMS[algorithm], whole)
+        together = {key: whole[key] for key in ("n_envs", "vec_env") if key in whole}  # they share one limit
+        check_recorded(origin, env, kwargs, recipe | together if recipe.keys() & together else recipe, trust)
+        if refused := [key for key in recipe if _is_excessive(key, recipe[key]) and key not in trust.names]:
+            raise ZooError(
+                f"{origin} records {', '.join(f'{key}: {recipe[key]!s:.80}' for key in refused)}, past the limits for "
+                f"stored settings. If you have looked at that and trust it, pass {trust_flags(refused)}."
+            )
+
     def job(self, name: str, algorithm: str, env: str, seed: int, settled: Mapping[str, Any]) -> Job:
-        """A job that trains the `settled` recipe in full."""
-        recipe = settled["recipe"]
-        # A stored recipe is data: it may import only what is allowed anyway, or what this command names again.
-        named = {*self.trust, *names_in(self._own_recipe(env))}
-        for path in names_in(parse_recipe(recipe, name)):
-            if path not in named and not is_allowed(path):
-                raise ZooError(f"The recipe of {name} uses {path}. If you trust that, pass --trust {path}.")
+        """A job that trains the `settled` recipe in full. A stored one has passed `check_stored`."""
+        recipe, typed = settled["recipe"], parse_recipe(settled["recipe"], name)
         options = dict(self.options)
         if options.get("eval_freq") is not None and options["eval_freq"] <= 0:
             options["eval_freq"] = ONLY_AT_THE_END  # a run's score is its last evaluation
         kwargs = {**settled["env_kwargs"], **(self.env_kwargs or {})}
-        return Job(
-            name, algorithm, env, seed, recipe, recipe["n_timesteps"], kwargs, self.gym_packages, tuple(named), options
-        )
+        beyond = env_trust_names(env, {**(typed.get("env_kwargs") or {}), **kwargs}, self.gym_packages, typed)
+        trust = Trust.of(self.trust).plus([*beyond, *(path for path in names_in(typed) if not is_allowed(path))]).names
+        return Job(name, algorithm, env, seed, recipe, typed["n_timesteps"], kwargs, self.gym_packages, trust, options)
 
     def _own_recipe(self, env: str) -> Recipe:
         recipe = file_recipe(self.conf_file, env, self.preset) if self.conf_file else {}
         recipe |= parse_recipe(self.hyperparams or {}, "--hyperparams")
         return recipe if self.n_timesteps in (None, -1) else recipe | {"n_timesteps": self.n_timesteps}
+
+
+def _is_excessive(key: str, value: Any) -> bool:
+    """Whether a setting would allocate without bound, or puts an allowed class where its arguments have no limits."""
+    if key in CLASS_LISTS:
+        return any(is_allowed(name.path) and role_of(name.path) != key for name, _ in value)
+    if key == "policy_kwargs":
+        sizes = [int(digits) for digits in re.findall(r"(?<![\d.])\d+(?![\d.e])", str(value))]
+        return len(sizes) > 2 * _MAX_LAYERS or max(sizes, default=0) > _MAX_WIDTH
+    if isinstance(value, dict):
+        return any(_is_excessive(name, item) for name, item in value.items())
+    return key in LIMITS and isinstance(value, int | float) and value > LIMITS[key]
 
 
 def resolve_envs(envs: Sequence[str], settings: Settings) -> tuple[list[str], Settings]:

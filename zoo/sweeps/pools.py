@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from zoo.cores import usable_cores
 from zoo.errors import ZooError
+from zoo.files import refuse_links
 from zoo.notes import note, say
 from zoo.sweeps.jobs import LOG, Job, Report, stored_score
 from zoo.sweeps.work import work
@@ -74,6 +75,7 @@ def open_pool(folder: Path, workers: int | None, ray: str | None, threads: int) 
 
 def run_jobs(pool: Pool, jobs: Sequence[Job]) -> list[Outcome]:
     """Bring every job to its end, and return their outcomes in the same order."""
+    refuse_links(pool.folder, [pool.folder / job.name / name for job in jobs for name in ("", LOG)])
     outcomes = {job.name: Outcome(score) for job in jobs if (score := stored_score(pool.folder / job.name, job.stop))}
     waiting = deque(job for job in jobs if job.name not in outcomes)
     attempts: Counter[str] = Counter()
@@ -124,7 +126,7 @@ class LocalPool:
         return len(self._running) < self._size
 
     def start(self, job: Job) -> None:
-        ours, theirs = self._context.Pipe(duplex=False)
+        ours, theirs = self._context.Pipe()
         with theirs:
             process = self._context.Process(target=_worker, args=(job, self.folder / job.name, theirs))
             process.start()
@@ -136,19 +138,20 @@ class LocalPool:
         pipe = next(pipe for pipe, (_, process) in self._running.items() if pipe in ready or process.sentinel in ready)
         job, process = self._running[pipe]
         report = None
-        with pipe, suppress(EOFError):
+        with suppress(EOFError, OSError):
             report = pipe.recv() if pipe.poll() else None
         process.join()
+        pipe.close()
         del self._running[pipe]
         return job, report or Report(f"its worker died with exit status {process.exitcode}", lost=True)
 
     def close(self) -> None:
         processes = [process for _, process in self._running.values()]
         try:
+            for pipe in self._running:
+                pipe.close()
             if processes:
                 say("Stopping: each run saves at the end of its rollout. Ctrl-C again stops at once.")
-            for process in processes:
-                process.terminate()
             for process in processes:
                 process.join()
         finally:
@@ -158,16 +161,19 @@ class LocalPool:
 
 def _worker(job: Job, folder: Path, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the pool decides what follows
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    threading.Thread(target=_stop_when_closed, args=(pipe,), daemon=True).start()
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / LOG).open("a") as log:  # simulators print from C
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    with suppress(KeyboardInterrupt, BrokenPipeError):
-        pipe.send(work(job, folder))
+    with suppress(KeyboardInterrupt):
+        report = work(job, folder)
+        with suppress(OSError):  # the pool has closed its end
+            pipe.send(report)
 
 
-def _stop_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        signal.raise_signal(signal.SIGTERM)
+def _stop_when_closed(pipe: Connection) -> None:
+    """The pool closes its end to stop the run, and so does its death. A signal from outside would kill on Windows."""
+    with suppress(EOFError, OSError):
+        pipe.recv()
+    signal.raise_signal(signal.SIGTERM)

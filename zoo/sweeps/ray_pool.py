@@ -9,8 +9,10 @@ import os
 import re
 import shutil
 import socket
+import sys
 import tempfile
 import zipfile
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +51,18 @@ class RayPool:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._mailbox = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
         # Ray's own retry would start again from the folder as it was first sent.
-        self._task = ray.remote(num_cpus=threads, max_retries=0)(_work_remotely)
+        self._on_cpu = ray.remote(num_cpus=threads, max_retries=0)(_work_remotely)
+        # A process keeps the GPU that it first saw, and its memory there, so such a worker serves one job.
+        self._on_gpu = ray.remote(num_cpus=threads, num_gpus=1, max_calls=1, max_retries=0)(_work_remotely)
 
     def has_room(self) -> bool:
         size = self._workers or max(int(ray.cluster_resources().get("CPU", 0)) // self._threads, 1)
         return len(self._running) < size
 
     def start(self, job: Job) -> None:
-        task = self._task.options(num_gpus=int(job.options.get("device", "").startswith("cuda")))
-        self._running[task.remote(job, _pack(self.folder / job.name), self._mailbox, __version__)] = job
+        task = self._on_gpu if job.options.get("device", "").startswith("cuda") else self._on_cpu
+        packed = _pack(self.folder / job.name)
+        self._running[task.remote(job, packed, self._mailbox, __version__, str(Path.cwd()))] = job
 
     def wait(self) -> tuple[Job, Report]:
         ended: list[Any] = []
@@ -97,17 +102,20 @@ def _connect(address: str) -> None:
     try:
         if where := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d{1,5})", address):  # Ray would go on trying for minutes
             socket.create_connection((where[1], int(where[2])), timeout=10).close()
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        with chdir(sys.prefix):  # Ray puts the current folder first on every worker's import path
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, OverflowError, ValueError, RuntimeError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise ZooError(f"Can't join the Ray cluster at {address}: {cause}. Check it with `ray status`.") from None
 
 
-def _work_remotely(job: Job, packed: bytes, mailbox: Queue, version: str) -> Report:
+def _work_remotely(job: Job, packed: bytes, mailbox: Queue, version: str, home: str) -> Report:
     from zoo import __version__ as installed
 
     if installed != version:
         return Report(f"A node has zoo {installed}, not {version}. Install the same version on every node.")
+    if job.trust and home not in sys.path:
+        sys.path.append(home)  # last, as for any trusted name
     with tempfile.TemporaryDirectory(prefix="zoo-") as scratch:
         folder = Path(scratch) / job.name
         _unpack(packed, folder)
@@ -126,7 +134,7 @@ def _pack(folder: Path) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
         for path in folder.rglob("*"):
-            if path.is_file() and not path.name.startswith(".") and path not in older:
+            if path.is_file() and not path.is_symlink() and not path.name.startswith(".") and path not in older:
                 archive.write(path, path.relative_to(folder))
     return buffer.getvalue()
 

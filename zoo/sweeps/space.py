@@ -1,19 +1,22 @@
-"""The search space of a study, as its YAML file declares it."""
+"""The values that a study searches or a sweep crosses, as a YAML file or `--grid` declares them."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
 from zoo.recipes.checks import check_keys
-from zoo.recipes.parse import parse_recipe, parse_value
+from zoo.recipes.parse import parse_recipe, parse_value, with_overrides
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.values import Linear, Recipe
 from zoo.recipes.yaml_files import read_yaml
 
 _EXAMPLE = "such as `learning_rate: {low: 1e-5, high: 1e-2, log: true}` or `batch_size: [32, 64]`"
+MAX_CELLS = 1000
 _FIELDS = ("low", "high", "log", "step", "type", "choices", "schedule")
 _SYNONYMS = {"min": "low", "max": "high", "values": "choices", "distribution": "type"}
 _TYPES = ("float", "int", "categorical", "uniform", "loguniform")
@@ -32,6 +35,9 @@ class Range:
         number = int(drawn) if self.whole else min(max(float(f"{drawn:.6g}"), self.low), self.high)
         return Linear(number) if self.linear else number
 
+    def holds(self, drawn: Any) -> bool:
+        return _is_number(drawn) and self.low <= drawn <= self.high
+
     @property
     def extremes(self) -> list[Any]:
         return [self.value(self.low), self.value(self.high)]
@@ -44,6 +50,9 @@ class Choice:
     def value(self, drawn: float) -> Any:
         return self.choices[int(drawn)]
 
+    def holds(self, drawn: Any) -> bool:
+        return drawn in range(len(self.choices))
+
     @property
     def extremes(self) -> list[Any]:
         return self.choices
@@ -54,17 +63,7 @@ Space = dict[str, Range | Choice]
 
 
 def read_space(path: Path) -> Space:
-    entries = read_yaml(path)
-    if not isinstance(entries, dict):
-        raise ZooError(f"{path} declares no search space. Write a line for each hyperparameter, {_EXAMPLE}.")
-    space: Space = {}
-    for key, entry in _flattened(entries):
-        try:
-            if key in space:
-                raise ZooError("it is declared twice. Keep one.")
-            space[key] = _dimension(key.rpartition(".")[2], entry)
-        except ZooError as error:
-            raise ZooError(f"{path}, {key}: {error}") from None
+    space = _space(_entries(path), str(path))
     if all(len(dimension.extremes) < 2 for dimension in space.values()):
         raise ZooError(f"{path} leaves nothing to search. Give a range or several choices, {_EXAMPLE}.")
     if "n_timesteps" in space:
@@ -76,22 +75,72 @@ def spell_space(space: Space) -> dict[str, Any]:
     return {key: serialize_recipe(vars(dimension)) for key, dimension in space.items()}
 
 
+def read_grid(items: Sequence[str]) -> list[dict[str, Any]]:
+    """Every combination of the values in `items`, each of which is `KEY:A,B` or a YAML file of lists."""
+    entries: list[tuple[str, Any]] = []
+    for item in items:
+        if item.lower().endswith((".yml", ".yaml")) and (":" not in item or Path(item).is_file()):
+            entries += _entries(Path(item))
+        elif pair := re.fullmatch(r"\s*([\w.-]+)\s*[:=](.+)", item, re.DOTALL):
+            entries.append((_key(pair[1]), _split(pair[2])))
+        else:
+            raise ZooError(f"--grid takes KEY:VALUES, such as gamma:0.9,0.99, or a .yml file; not {item!r}.")
+    axes = {}
+    for key, dimension in _space(entries, "--grid").items():
+        if not isinstance(dimension, Choice):
+            raise ZooError(f"--grid, {key}: a grid takes a list of values. To search a range, use zoo tune.")
+        axes[key] = list({repr(value): value for value in dimension.choices}.values())
+    if (count := math.prod(map(len, axes.values()))) > MAX_CELLS:
+        raise ZooError(f"--grid has {count:,} cells, over the limit of {MAX_CELLS:,}. Give fewer, or use zoo tune.")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
 def with_values(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> Recipe:
-    """The spelt `recipe` with `values` set, keeping the rest of any mapping that a dotted key reaches into."""
-    typed = parse_recipe(recipe, "the recipe")
-    for key, value in values.items():
-        *parents, leaf = key.split(".")
-        holder = typed
-        for parent in parents:
-            holder[parent] = dict(holder[parent]) if isinstance(holder.get(parent), dict) else {}
-            holder = holder[parent]
-        holder[leaf] = value
-    return typed
+    """The spelt `recipe` with `values` set. Only a dotted key keeps the rest of its mapping."""
+    kept = {key: None if key in values else value for key, value in recipe.items()}
+    return with_overrides(parse_recipe(kept, "the recipe"), values, "the space")
+
+
+def _entries(path: Path) -> list[tuple[str, Any]]:
+    entries = read_yaml(path)
+    if not isinstance(entries, dict):
+        raise ZooError(f"{path} declares no search space. Write a line for each hyperparameter, {_EXAMPLE}.")
+    return list(_flattened(entries))
+
+
+def _space(entries: Iterable[tuple[str, Any]], origin: str) -> Space:
+    space: Space = {}
+    for key, entry in entries:
+        try:
+            if key in space:
+                raise ZooError("it is declared twice. Keep one.")
+            space[key] = _dimension(key.rpartition(".")[2], entry)
+        except ZooError as error:
+            raise ZooError(f"{origin}, {key}: {error}") from None
+    return space
+
+
+def _split(text: str) -> list[str]:
+    """The values of `A,B` or `[A,B]`. A comma inside further brackets belongs to its value."""
+    depths = itertools.accumulate((char in "([{") - (char in ")]}") for char in text)
+    values = "".join("\0" if char == "," and not depth else char for char, depth in zip(text, depths, strict=True))
+    if "\0" not in values and (listed := re.fullmatch(r"\s*\[(.+)\]\s*", text, re.DOTALL)):
+        return _split(f"{listed[1]},")
+    found = [value.strip() for value in values.split("\0") if value.strip()]
+    if any(re.fullmatch(r"0\d+", value) for value in found):
+        raise ZooError(f"--grid can't read {text}: a comma parts two values. Write numbers as 0.001 and 10000.")
+    return found
+
+
+def _key(name: str) -> str:
+    """An env's arguments keep their letter case."""
+    key = name.lower().replace("-", "_")
+    return f"env_kwargs.{name.partition('.')[2].replace('-', '_')}" if key.startswith("env_kwargs.") else key
 
 
 def _flattened(entries: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, entry in entries.items():
-        key = prefix + str(name).strip().lower().replace("-", "_")
+        key = _key(prefix + str(name).strip())
         holds_settings = key.endswith("_kwargs") or key == "normalize"
         if holds_settings and isinstance(entry, dict) and "choices" not in _fields(entry):
             yield from _flattened(entry, f"{key}.")

@@ -1,7 +1,10 @@
-"""Every algorithm on every env with every seed, and the summary of how they did."""
+"""Every algorithm on every env, with every cell of a grid and every seed, and the summary of how they did."""
 
+import hashlib
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -9,15 +12,49 @@ from typing import Any
 from zoo.errors import ZooError
 from zoo.notes import say
 from zoo.recipes.algorithms import find_algorithm
+from zoo.recipes.serialize import serialize_recipe
 from zoo.runs.folder import env_name
-from zoo.sweeps.aggregate import CONFIDENCE, across_envs, draw_summary, estimate
-from zoo.sweeps.jobs import Job, opened, require_same, stored_score, write_record
+from zoo.sweeps.aggregate import CONFIDENCE, across_envs, draw_summary, estimate, label
+from zoo.sweeps.jobs import Job, has_shape, opened, require_same, stored_score, write_record
 from zoo.sweeps.plans import Settings, resolve_envs
 from zoo.sweeps.pools import Outcome, open_pool, run_jobs
 
 RECORD, SUMMARY, PLOT = "sweep.json", "summary.json", "summary.png"
 
-Pair = tuple[str, str]  # an algorithm and an env
+
+@dataclass(frozen=True)
+class _Experiment:
+    """What the runs of some seeds have in common."""
+
+    algorithm: str
+    env: str
+    cell: dict[str, Any]  # the grid's values, as a recipe spells them
+    settings: Settings
+
+    @property
+    def suffix(self) -> str:
+        """The cell as it appears in folder names. A digest stands for what a name can't hold."""
+        text = "".join(f"_{key}={value}" for key, value in sorted(self.cell.items()))
+        if re.fullmatch(r"[a-z0-9_.=+-]{0,80}", text):
+            return text
+        readable = re.sub(r"[^\w.=+-]+", "-", text, flags=re.ASCII).replace("=-", "=")[:70].rstrip("-")
+        return f"{readable}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+    @property
+    def key(self) -> str:
+        return f"{self.algorithm}/{self.env}{self.suffix}"
+
+    def __str__(self) -> str:
+        return f"{self.algorithm} on {self.env}" + "".join(f", {key} {value}" for key, value in self.cell.items())
+
+    def run_name(self, seed: int | str) -> str:
+        return f"{self.algorithm}/{env_name(self.env)}{self.suffix}_seed{seed}"
+
+    def job(self, seed: int, settled: Mapping[str, Any]) -> Job:
+        return self.settings.job(self.run_name(seed), self.algorithm, self.env, seed, settled)
+
+    def described(self) -> dict[str, Any]:
+        return {"algorithm": self.algorithm, "env": self.env, "hyperparameters": self.cell}
 
 
 def sweep(
@@ -27,83 +64,88 @@ def sweep(
     folder: Path,
     settings: Settings,
     *,
+    grid: Sequence[Mapping[str, Any]] = ({},),
     workers: int | None = None,
     ray: str | None = None,
 ) -> dict[str, Any]:
     """Carry out the runs that `folder` still lacks, and return what `zoo sweep --json` prints."""
     envs, settings = resolve_envs(envs, settings)
-    pairs = list(dict.fromkeys(itertools.product([find_algorithm(name).name for name in algos], envs)))
+    algorithms = dict.fromkeys(find_algorithm(name).name for name in algos)
+    experiments = [
+        _Experiment(algorithm, env, serialize_recipe(dict(cell)), settings.varying(cell, "--grid"))
+        for algorithm, env, cell in itertools.product(algorithms, dict.fromkeys(envs), grid)
+    ]
     with opened(folder / RECORD, {"experiments": {}}, owns=(SUMMARY, PLOT, "*/*_seed*")) as record:
-        experiments, refused = _experiments(record["experiments"], pairs, settings, folder)
-        jobs = [
-            settings.job(f"{algorithm}/{env_name(env)}_seed{seed}", algorithm, env, seed, experiment)
-            for seed in seeds
-            for (algorithm, env), experiment in experiments.items()
-        ]
+        refused = _settle(record["experiments"], experiments, folder)
+        planned = [(each, seed) for seed in seeds for each in experiments if each.key not in refused]
+        jobs = [each.job(seed, record["experiments"][each.key]) for each, seed in planned]
         with open_pool(folder, workers, ray, settings.threads) as pool:
             write_record(folder / RECORD, record)
             finished = sum(stored_score(folder / job.name, job.stop) is not None for job in jobs)
             say(f"Sweep in {folder}: {len(jobs) - finished} of {len(jobs)} runs to do")
-            runs = [_run(job, outcome, folder) for job, outcome in zip(jobs, run_jobs(pool, jobs), strict=True)]
-        summary = _summary(pairs, runs, refused, folder)
+            ended = zip(planned, run_jobs(pool, jobs), strict=True)
+        runs = {each.run_name(seed): _run(each, seed, outcome, folder) for (each, seed), outcome in ended}
+        results = [_result(each, seeds, runs, refused.get(each.key)) for each in experiments]
+        summary = {
+            "folder": str(folder),
+            "plot": str(folder / PLOT) if any(result["scores"] for result in results) else None,
+            "confidence": CONFIDENCE,
+            "results": results,
+            "aggregate": _aggregate(results),
+            "runs": list(runs.values()),
+        }
         write_record(folder / SUMMARY, summary)
         if summary["plot"]:
             draw_summary(summary, folder / PLOT)
     return summary
 
 
-def _experiments(
-    stored: dict[str, Any], pairs: list[Pair], settings: Settings, folder: Path
-) -> tuple[dict[Pair, Any], dict[Pair, str]]:
-    """Each pair's recipe, which `stored` gains if it is new, and the reason for each pair that can't be trained."""
-    experiments, refused = {}, {}
-    for algorithm, env in pairs:
-        key, asked = f"{algorithm}/{env}", settings.asked(env)
-        if key in stored and any(folder.glob(f"{algorithm}/{env_name(env)}_seed*/*.csv")):
-            require_same(stored[key]["asked"], asked, f"{algorithm} on {env} in {folder}")
+def _settle(stored: dict[str, Any], experiments: list[_Experiment], folder: Path) -> dict[str, str]:
+    """Give `stored` each new experiment's recipe. Return the reason for each one that can't be trained, by its key."""
+    refused = {}
+    for each in experiments:
+        asked = each.settings.asked(each.env)
+        if each.key in stored and any(folder.glob(f"{each.run_name('*')}/*.csv")):
+            if not has_shape(stored[each.key], dict.fromkeys(("asked", "recipe", "env_kwargs"), dict)):
+                raise ZooError(f"{folder / RECORD} is damaged. Restore it, or start anew with another -f.")
+            require_same(stored[each.key]["asked"], asked, f"{each} in {folder}")
+            each.settings.check_stored(stored[each.key], each.algorithm, each.env, str(folder / RECORD))
         else:
             try:
-                stored[key] = {"asked": asked, **settings.settle(algorithm, env)}
+                stored[each.key] = {"asked": asked, **each.settings.settle(each.algorithm, each.env)}
             except ZooError as error:
-                refused[algorithm, env] = str(error)
-                continue
-        experiments[algorithm, env] = stored[key]
-    if not experiments:
-        raise ZooError(refused[pairs[0]])
-    for (algorithm, env), reason in refused.items():
-        say(f"{algorithm} on {env} can't be trained: {reason}")
-    return experiments, refused
+                refused[each.key] = str(error)
+    if len(refused) == len(experiments):
+        raise ZooError(refused[experiments[0].key])
+    for each in experiments:
+        if each.key in refused:
+            say(f"{each} can't be trained: {refused[each.key]}")
+    return refused
 
 
-def _run(job: Job, outcome: Outcome, folder: Path) -> dict[str, Any]:
-    score = outcome.score or dict.fromkeys(("num_timesteps", "mean_reward", "success_rate"))
-    about = {"algorithm": job.algorithm, "env": job.env, "seed": job.seed, "run": str(folder / job.name)}
-    return {**about, **score, "error": outcome.error}
+def _run(experiment: _Experiment, seed: int, outcome: Outcome, folder: Path) -> dict[str, Any]:
+    score = {key: (outcome.score or {}).get(key) for key in ("num_timesteps", "mean_reward", "success_rate")}
+    where = {"seed": seed, "run": str(folder / experiment.run_name(seed))}
+    return {**experiment.described(), **where, **score, "error": outcome.error}
 
 
-def _summary(pairs: list[Pair], runs: list[dict[str, Any]], refused: dict[Pair, str], folder: Path) -> dict[str, Any]:
-    results = []
-    for algorithm, env in pairs:
-        own = [run for run in runs if (run["algorithm"], run["env"]) == (algorithm, env)]
-        scored = [run for run in own if not run["error"]]
-        scores = [run["mean_reward"] for run in scored]
-        successes = [run["success_rate"] for run in scored if run["success_rate"] is not None]
-        results.append(
-            {
-                "algorithm": algorithm,
-                "env": env,
-                "seeds": [run["seed"] for run in scored],
-                "scores": scores,
-                **estimate(scores),
-                "success_rate": fmean(successes) if successes else None,
-                "error": refused.get((algorithm, env)) or next((run["error"] for run in own if run["error"]), None),
-            }
-        )
+def _result(experiment: _Experiment, seeds: Sequence[int], runs: dict[str, Any], refusal: str | None) -> dict[str, Any]:
+    own = [] if refusal else [runs[experiment.run_name(seed)] for seed in seeds]
+    scored = [run for run in own if not run["error"]]
+    scores = [run["mean_reward"] for run in scored]
+    successes = [run["success_rate"] for run in scored if run["success_rate"] is not None]
     return {
-        "folder": str(folder),
-        "plot": str(folder / PLOT) if any(result["scores"] for result in results) else None,
-        "confidence": CONFIDENCE,
-        "results": results,
-        "aggregate": across_envs({(result["algorithm"], result["env"]): result["scores"] for result in results}),
-        "runs": runs,
+        **experiment.described(),
+        "seeds": [run["seed"] for run in scored],
+        "scores": scores,
+        **estimate(scores),
+        "success_rate": fmean(successes) if successes else None,
+        "error": refusal or next((run["error"] for run in own if run["error"]), None),
     }
+
+
+def _aggregate(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """An estimate over all envs for each algorithm and cell."""
+    named = {label(result): {key: result[key] for key in ("algorithm", "hyperparameters")} for result in results}
+    rows = across_envs({(label(result), result["env"]): result["scores"] for result in results})
+    return [row | named[row["algorithm"]] for row in rows]

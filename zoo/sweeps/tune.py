@@ -18,6 +18,7 @@ from zoo.recipes.parse import names_in
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.yaml_files import dump_yaml
 from zoo.runs.folder import env_name
+from zoo.runs.overview import STUDY, SUMMARY
 from zoo.sweeps.aggregate import estimate
 from zoo.sweeps.jobs import Job, opened, require_same, write_record
 from zoo.sweeps.plans import Settings, resolve_envs
@@ -25,7 +26,7 @@ from zoo.sweeps.pools import Pool, open_pool, run_jobs
 from zoo.sweeps.sampler import Trial, draw, should_prune
 from zoo.sweeps.space import Space, read_space, spell_space, with_values
 
-RECORD, SUMMARY, RECIPE = "study.json", "summary.json", "recipe.yml"
+RECIPE = "recipe.yml"
 STAGES = (0.25, 0.5, 1.0)  # shares of a trial's steps, after each of which it is scored
 SEEDS_PER_STUDY = 100_000  # trials take the lower half of a study's seeds, confirmations the upper
 
@@ -95,12 +96,16 @@ def tune(
     asked |= {"--space": spell_space(space), **settings.asked(env)}
 
     empty: dict[str, Any] = {"asked": {}, "recipe": {}, "env_kwargs": {}, "drawn": [], "written": []}
-    with opened(folder / RECORD, empty, owns=(SUMMARY, "trials", "confirmations")) as record:
+    with opened(folder / STUDY, empty, owns=(SUMMARY, "trials", "confirmations")) as record:
         if any(folder.glob("trials/*/*.csv")):
             require_same(record["asked"], asked, f"The study in {folder}")
+            settings.check_stored(record, algorithm, env, str(folder / STUDY))
+            _check_draws(record, space, folder / STUDY)
         else:
             record |= {"asked": asked, "drawn": [], **settings.settle(algorithm, env)}
         _check_space(space, space_file, algorithm, record["recipe"])
+        if not record["drawn"]:
+            _check_nested_keys(space, space_file, algorithm, env, settings)
         refuse_overwrite(out, force or (out.is_file() and _digest(out) in record["written"]))
         study = _Study(algorithm, env, space, search, settings, record)
         with open_pool(folder, workers, ray, settings.threads) as pool:
@@ -108,7 +113,7 @@ def tune(
             confirmed = _confirm(study, pool, trials)
         _write_recipe(study, trials[confirmed[0]["trial"]], confirmed[0], out)
         record["written"] = sorted({*record["written"], _digest(out)})
-        write_record(folder / RECORD, record)
+        write_record(folder / STUDY, record)
         summary = {
             "folder": str(folder),
             "recipe": str(out),
@@ -132,6 +137,28 @@ def _check_space(space: Space, path: Path, algorithm: str, recipe: dict[str, Any
         raise ZooError(f"{path}: {error}") from None
 
 
+def _check_nested_keys(space: Space, path: Path, algorithm: str, env: str, settings: Settings) -> None:
+    """Only a policy, buffer or env that is built shows its keys. Some corner of a space may fail, but not both."""
+    corners = [{key: dimension.extremes[end] for key, dimension in space.items()} for end in (0, -1)]
+    errors = []
+    for varied in [settings.varying(corner, "--space") for corner in corners if any("." in key for key in corner)]:
+        try:
+            varied.settle(algorithm, env)
+            return
+        except ZooError as error:
+            errors.append(error)
+    if errors:
+        raise ZooError(f"{path}: {errors[0]}")
+
+
+def _check_draws(record: dict[str, Any], space: Space, path: Path) -> None:
+    """A stored draw outside the space would be a value that the user never asked for."""
+    draws = (drawn if isinstance(drawn, dict) else {} for drawn in record["drawn"])
+    inside = all(drawn.keys() == space.keys() and all(space[key].holds(drawn[key]) for key in space) for drawn in draws)
+    if not inside or not all(isinstance(digest, str) for digest in record["written"]):
+        raise ZooError(f"{path} is damaged: a trial lies outside the space. Restore it, or start anew with another -f.")
+
+
 def _search(study: _Study, pool: Pool) -> list[Trial]:
     search, drawn = study.search, study.record["drawn"]
     count = max(search.trials, len(drawn))
@@ -141,10 +168,12 @@ def _search(study: _Study, pool: Pool) -> list[Trial]:
             if number == len(drawn):
                 drawn.append(draw(study.space, trials[:first], trials[first:], search.run_seed(number)))
             trials.append(Trial(number, drawn[number]))
-        write_record(pool.folder / RECORD, study.record)
+        write_record(pool.folder / STUDY, study.record)
         say(f"Trials {first} to {len(trials) - 1} of {count}, in {pool.folder}")
         for share in STAGES:
             _advance(study, pool, trials, share)
+            study.record["pruned"] = [trial.number for trial in trials if trial.state == "pruned"]  # for `zoo runs`
+            write_record(pool.folder / STUDY, study.record)
         if all(trial.error for trial in trials):
             raise FailureError(f"Every trial failed, the first with: {trials[0].error}")
     return trials

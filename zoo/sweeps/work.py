@@ -12,7 +12,8 @@ from zoo.api import execute
 from zoo.errors import ZooError
 from zoo.notes import recording
 from zoo.runs.folder import clear
-from zoo.runs.layout import EVALUATIONS, resume_points
+from zoo.runs.layout import EVALUATIONS, finals, resume_points
+from zoo.runs.logs import read_evaluations
 from zoo.sweeps.jobs import LOG, Job, Report, store_score
 from zoo.training.callback import OnPoint
 from zoo.training.options import Options, Request
@@ -36,27 +37,26 @@ def work(job: Job, folder: Path, on_point: OnPoint | None = None) -> Report:
 
 def _train(job: Job, folder: Path, on_point: OnPoint | None) -> None:
     points = resume_points(folder)
-    if points and int(points[0].stem) >= job.stop:
+    if int(points[0].stem) >= job.stop if points else finals(folder):  # `zoo runs --clean` leaves no point
         return
-    request = Request(gym_packages=job.gym_packages, trust=job.trust, pause_at=job.stop)
+    # What is named again can't be replaced by whatever a point in the folder records.
+    request = Request(job.algorithm, job.env, env_kwargs=job.env_kwargs, gym_packages=job.gym_packages, trust=job.trust)
     if points:
-        request = replace(request, source=folder)
+        request = replace(request, source=folder, pause_at=job.stop)
     else:
         clear(folder, keep=[LOG])  # of an attempt that died before its first resume point
-        what: dict[str, Any] = {"seed": job.seed, "recipe": job.recipe, "env_kwargs": job.env_kwargs}
-        request = replace(request, algo=job.algorithm, env=job.env, **what)
+        request = replace(request, seed=job.seed, recipe=job.recipe, pause_at=job.stop)
     execute(request, Options(**job.options, folder=folder, progress=False), on_point)
 
 
 def _score(folder: Path, stop: int) -> dict[str, Any]:
     """The evaluation that closed the training up to `stop`. Periodic ones come before that step."""
-    with np.load(folder / EVALUATIONS) as evaluations:
-        row = np.flatnonzero(evaluations["timesteps"] >= stop)[0]
-        reward = float(evaluations["results"][row].mean())
-        if not np.isfinite(reward):
-            raise ZooError(f"Its evaluation gave a reward of {reward}. Check the env's rewards.")
-        return {
-            "num_timesteps": int(evaluations["timesteps"][row]),
-            "mean_reward": reward,
-            "success_rate": float(evaluations["successes"][row].mean()) if "successes" in evaluations else None,
-        }
+    metrics = read_evaluations(folder / EVALUATIONS, "reward", "success")
+    rows = np.flatnonzero(metrics["reward"].steps >= stop if "reward" in metrics else [])
+    if not len(rows):
+        raise ZooError(f"It has no evaluation at step {stop:,}. Delete {folder} to train it again.")
+    means = {name: float(series.values[rows[0]]) for name, series in metrics.items()}
+    if not np.isfinite(means["reward"]):
+        raise ZooError(f"Its evaluation gave a reward of {means['reward']}. Check the env's rewards.")
+    steps = int(metrics["reward"].steps[rows[0]])
+    return {"num_timesteps": steps, "mean_reward": means["reward"], "success_rate": means.get("success")}
