@@ -1,3 +1,6 @@
+import atexit
+import shutil
+import tempfile
 import contextlib
 import io
 import json
@@ -10,7 +13,9 @@ import pytest
 from zoo.cli.main import main
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test workers run side by side
-os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+os.environ.setdefault("SDL_AUDIODRIVER", "dummy")os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="zoo-state-")  # where own runs are recorded
+atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
+
 ROOT = Path(__file__).parent.parent
 pytest_plugins = ["tests.support.hub_fixture"]
 

@@ -1,22 +1,74 @@
-"""`train` and `resume` as the public sees them: each prepares a run, and hands it to `learn_run`."""
+"""The public ways to train. Each prepares a run, and hands it to `learn_run`.
 
+torch takes seconds to import, so it is left until the request has passed every check that can do without it.
+"""
+
+import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from zoo.errors import ZooError
 from zoo.notes import recording
-from zoo.training.callback import OnPoint
-from zoo.training.learn import learn_run
 from zoo.training.options import Options, Request
-from zoo.training.prepare.continuation import prepare_continuation
-from zoo.training.prepare.fresh import prepare_fresh
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+
+def learn(
+    model: "BaseAlgorithm",
+    steps: int | None = None,
+    callback: Any = None,
+    *,
+    folder: str | os.PathLike[str] | None = None,
+    eval_env: Any = None,
+    log_interval: int | None = None,
+    tb_log_name: str | None = None,
+    progress_bar: bool = True,
+    reset_num_timesteps: bool = True,
+    total_timesteps: int | None = None,
+    **options: Any,
+) -> Path:
+    """Train a model of your own in place of `model.learn`, and return the run folder.
+
+    Called again with the same folder, it puts the newest resume point back into the model, its env and its callbacks,
+    and goes on. A finished run is restored and returned at once, and more steps extend it.
+
+    :param model: Any SB3 or sb3-contrib model that has an env, or an instance of a subclass.
+    :param steps: The run's total, however many calls it takes to get there.
+    :param callback: As for `model.learn`: a callback, a list of them, or a function of `locals` and `globals`.
+    :param folder: The run's folder. Without one, a new run starts in `<log_folder>/<algorithm>/<env>_<number>`.
+    :param eval_env: An env to score on as training goes, which gives `best_model.zip`: an id, a class, a function that
+        makes one, an env or a VecEnv. It gets the normalisation and the frame stack of the model's own env.
+    :param log_interval: As for `model.learn`: the rollouts, or off-policy the episodes, between two rows of the logs.
+    :param tb_log_name: As for `model.learn`: the run's name inside the model's `tensorboard_log`.
+    :param progress_bar: Show the progress on stderr.
+    :param reset_num_timesteps: As for `model.learn`. With False, a new run counts on from the model's step counter.
+    :param total_timesteps: SB3's name for `steps`.
+    :param options: Those of `zoo.train.train`, bar `device` and `vec_env`, which the model has already.
+    """
+    total = total_timesteps if steps is None else steps
+    if not isinstance(total, Real) or isinstance(total, bool) or not 1 <= float(total) < math.inf:
+        raise ZooError(f"steps must be a number of 1 or more, as in zoo.learn(model, 100_000), not {total!r:.80}.")
+    for name in options.keys() & {"device", "vec_env"}:
+        raise ZooError(f"zoo.learn takes the model and its envs as they are. Choose {name} when you build them.")
+    shown = {"progress": progress_bar, "log_interval": log_interval, "tb_log_name": tb_log_name}
+    how = Options.from_keywords({"folder": folder, **shown, **options})
+    from zoo.training.learn import learn_run
+    from zoo.training.prepare.live import prepare_live
+
+    with recording(), ExitStack() as stack:
+        request = Request(callback=callback, eval_env=eval_env)
+        return Path(learn_run(prepare_live(stack, model, int(float(total)), request, how, reset_num_timesteps))["run"])
 
 
 def train(
-    algo: str | None = None,
-    env: str | None = None,
+    algo: str | type | None = None,
+    env: Any = None,
     *,
     n_timesteps: int | None = None,
     seed: int | None = None,
@@ -27,17 +79,36 @@ def train(
     env_kwargs: Mapping[str, Any] | None = None,
     gym_packages: Sequence[str] = (),
     trust: Collection[str] = (),
+    callback: Any = None,
+    eval_env: Any = None,
     **options: Any,
 ) -> Path:
-    """Train an agent, and return its run folder.
+    """Train an agent from a recipe, and return its run folder.
 
-    `options` are the command's other flags: `log_folder`, `device`, `engine`, `num_threads`, `vec_env`,
-    `eval_freq`, `eval_episodes`, `save_freq`, `video_freq`, `save_replay_buffer`, `tensorboard_log`,
-    `push_to`, `private` and `progress`.
+    :param algo: A name such as "ppo", or a class: SB3's, sb3-contrib's, or your own subclass of one.
+    :param env: An id, "module:Class", a class, a function that makes an env, an env or a VecEnv.
+    :param n_timesteps: The steps to train, in place of the recipe's.
+    :param seed: By default a random one, which is recorded.
+    :param hyperparams: Values to lay over the recipe. They may be classes, and a schedule may be a function.
+    :param conf_file: A YAML file of recipes to use in place of the shipped ones.
+    :param preset: A named variant of the env's recipe.
+    :param like: A SOURCE whose algorithm and hyperparameters are the recipe.
+    :param env_kwargs: Arguments for the env.
+    :param gym_packages: Modules to import, which register envs.
+    :param trust: Dotted names that `like` may import from your machine.
+    :param callback: As for SB3's `learn`. It is not recorded, so pass it to `zoo.resume` too.
+    :param eval_env: The env to score on, in any form that `env` takes. By default another like `env`.
+    :param options: How the run is carried out:
+        `log_folder` (where numbered run folders go), `folder` (this run's own), `name` (shown by `zoo runs`);
+        `engine` ("auto", "fast" or "sb3"), `device`, `num_threads`, `vec_env` ("dummy", "subproc", "envpool", "native");
+        `eval_freq` (in steps; -1 for never), `eval_episodes`, `stop_at_reward`, `stop_at_success`;
+        `save_freq`, `video_freq`, `save_replay_buffer`, `resume_buffer` (False leaves it out of resume points);
+        `tensorboard_log`, `tb_log_name`, `log_interval`, `progress` (show the bar);
+        `push_to` (a Hub repo for the resume points and the agent) and `private`.
     """
-    request = Request(
-        algo, env, None, n_timesteps, seed, hyperparams, conf_file, preset, like, env_kwargs, gym_packages, trust
-    )
+    what: dict[str, Any] = {"conf_file": conf_file, "preset": preset, "like": like, "hyperparams": hyperparams}
+    what |= {"env_kwargs": env_kwargs, "gym_packages": gym_packages, "callback": callback, "eval_env": eval_env}
+    request = Request(algo, env, n_timesteps=n_timesteps, seed=seed, trust=trust, **what)
     return Path(execute(request, Options.from_keywords(options))["run"])
 
 
@@ -47,34 +118,55 @@ def resume(
     *,
     seed: int | None = None,
     hyperparams: Mapping[str, Any] | None = None,
-    env: str | None = None,
+    env: Any = None,
     env_kwargs: Mapping[str, Any] | None = None,
     gym_packages: Sequence[str] = (),
     trust: Collection[str] = (),
     load_best: bool = False,
+    statistics: str | os.PathLike[str] | None = None,
+    algo: str | type | None = None,
+    callback: Any = None,
+    eval_env: Any = None,
     **options: Any,
 ) -> Path:
-    """Finish a run's planned steps, or train `n_timesteps` more, and return the run folder.
+    """Finish a run's planned steps, or train more, and return the run folder.
 
-    `options` are those of `zoo.train.train`.
+    :param source: A zip, a run folder, a Hub repo or a shipped agent.
+    :param n_timesteps: The steps to train from here. By default those that the run has left.
+    :param seed: Another seed than the run's, which starts a new run.
+    :param hyperparams: Values to change, which starts a new run.
+    :param env: The env, where the source doesn't record all of it or another is wanted. As for `zoo.train.train`.
+    :param env_kwargs: Arguments for the env, laid over the recorded ones.
+    :param gym_packages: Modules to import, which register envs.
+    :param trust: Dotted names that the source may import from your machine.
+    :param load_best: Go on from the run's best model instead of its last.
+    :param statistics: The file of VecNormalize statistics to use, where there are several.
+    :param algo: Your own subclass, for a run that was trained by one.
+    :param callback: As for SB3's `learn`. One that the run had gets its state back.
+    :param eval_env: The env to score on. By default another like the run's.
+    :param options: Those of `zoo.train.train`.
     """
-    request = Request(
-        env=env,
-        source=source,
-        n_timesteps=n_timesteps,
-        seed=seed,
-        hyperparams=hyperparams,
-        env_kwargs=env_kwargs,
-        gym_packages=gym_packages,
-        trust=trust,
-        load_best=load_best,
-    )
+    if source is None:
+        raise ZooError("source must be a checkpoint's zip, a run folder or a Hub repo, not None.")
+    what: dict[str, Any] = {"load_best": load_best, "statistics": statistics, "hyperparams": hyperparams}
+    what |= {"env_kwargs": env_kwargs, "gym_packages": gym_packages, "callback": callback, "eval_env": eval_env}
+    request = Request(algo, env, source, n_timesteps, seed, trust=trust, **what)
     return Path(execute(request, Options.from_keywords(options))["run"])
 
 
-def execute(request: Request, options: Options, on_point: OnPoint | None = None) -> dict[str, Any]:
+def execute(request: Request, options: Options, on_point: Callable[[Path], None] | None = None) -> dict[str, Any]:
     """Prepare a run, train it, and return what `--json` prints."""
+    from zoo.training.prepare.fresh import prepare_fresh
+    from zoo.training.prepare.from_checkpoint import find_start
+
     with recording(), ExitStack() as stack:
         if request.source is None:
-            return learn_run(prepare_fresh(stack, request, options), on_point)
-        return learn_run(prepare_continuation(stack, request.source, request, options), on_point)
+            run = prepare_fresh(stack, request, options)
+        else:
+            start = find_start(stack, request.source, request)
+            from zoo.training.prepare.continuation import prepare_continuation
+
+            run = prepare_continuation(stack, start, request, options)
+        from zoo.training.learn import learn_run
+
+        return learn_run(run, on_point)

@@ -3,6 +3,7 @@
 An env that a replay can't rebuild, such as one that draws from `np.random`, is restored from its attributes instead.
 """
 
+from zoo.envs.attributes import Attributes
 import multiprocessing
 import random
 import signal
@@ -16,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
 from zoo.envs.layers import env_layers, on_each_env
-from zoo.envs.snapshot import Attributes, as_data, from_data, is_stateful, load_state_dicts, state_dicts
+from zoo.envs.snapshot import as_data, from_data, is_stateful, load_state_dicts, state_dicts
 from zoo.envs.vector import layer, replaced
 from zoo.errors import FailureError
 
@@ -37,7 +38,7 @@ def has_recorders(venv: VecEnv) -> bool:
 def recorded(venv: VecEnv, *, attributes: bool = False) -> Iterator[None]:
     """Give each Gymnasium env in `venv` a recorder for the block. With `attributes`, it follows those too."""
     base = venv.unwrapped
-    on_each_env(venv, Recorder, isinstance(base, SubprocVecEnv), attributes, layer(venv, VecMonitor) is not None)
+    on_each_env(venv, _attach, isinstance(base, SubprocVecEnv), attributes, layer(venv, VecMonitor) is not None)
     try:
         yield
     finally:
@@ -58,6 +59,10 @@ def ask(venv: VecEnv, method: str, *args: Any, rank: int | None = None) -> list[
         if isinstance(answer, Exception):
             raise answer
     return answers
+
+
+def _attach(*arguments: Any) -> None:
+    Recorder(*arguments)  # the env holds it
 
 
 class Recorder:
@@ -83,8 +88,9 @@ class Recorder:
         except Exception as error:  # raised here, it would end a worker
             return error
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+    def __getstate__(self) -> dict[str, Any]:
+        """So that a callback can still copy the env."""
+        return vars(self) | {"_undo": None, "_attributes": None}
 
     def detach(self) -> None:
         self._undo.close()

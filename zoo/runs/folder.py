@@ -1,5 +1,6 @@
 """A run's folder, laid out as RL Zoo's tools expect it."""
 
+import json
 import errno
 import itertools
 import os
@@ -7,7 +8,7 @@ import re
 import shutil
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from zoo.checkpoint.manifest import Manifest
 from zoo.errors import ZooError
-from zoo.files import write_text
+from zoo.files import refuse_links, write_text
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.yaml_files import dump_yaml
 from zoo.runs.layout import ARGS, BEST_MODEL, BUFFER, CONFIG, RESUME_FOLDER, STATISTICS
@@ -57,7 +58,11 @@ class RunFolder:
     def statistics(self) -> Path:
         return self.settings / STATISTICS
 
-    def checkpoint(self, steps: int) -> Path:
+    @property
+    def subfolders(self) -> list[Path]:
+        return [self.settings, self.video(0).parent, self.point(0).parent]
+
+    def checkpoint(self, steps: int | str) -> Path:
         return self.path / f"rl_model_{steps}_steps.zip"
 
     def video(self, steps: int) -> Path:
@@ -96,6 +101,7 @@ def is_writable(folder: Path) -> bool:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the run's lock. The system releases it when the process dies, however it dies."""
+    refuse_links(folder, [folder / LOCK])
     try:
         lock = FileLock(folder / LOCK).acquire(timeout=0.5)  # `is_locked` holds it for a moment
     except Timeout:
@@ -115,6 +121,19 @@ def is_locked(folder: Path) -> bool:
     except OSError as error:
         return error.errno in (errno.EAGAIN, errno.EDEADLK) or (sys.platform == "win32" and error.errno == errno.EACCES)
     return False
+
+
+def write_status(folder: Path, status: Mapping[str, Any]) -> None:
+    """For `zoo runs`. Nothing depends on it, so a failure to write it is let go."""
+    with suppress(OSError):
+        write_text(folder / STATUS, json.dumps({"format": 1, **status}, indent=2) + "\n")
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, RecursionError), (folder / STATUS).open("rb") as file:
+        if isinstance(status := json.loads(file.read(2**16)), dict):
+            return status
+    return {}
 
 
 def clear(folder: Path, keep: Collection[str]) -> None:

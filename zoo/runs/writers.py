@@ -102,6 +102,15 @@ class MonitorFiles:
         return [path.stat().st_size for path in self.paths]
 
 
+def has_other_monitors(folder: Path) -> bool:
+    """Whether a Monitor of the user's writes there. Readers would count each episode twice if we did too."""
+    for path in folder.glob(f"*{MONITOR}"):
+        with path.open("rb") as file:
+            if b'"start_steps"' not in file.readline(4096):
+                return True
+    return False
+
+
 def write_evaluations(folder: Path, history: Mapping[int, Sequence[list[Any]]]) -> None:
     """As SB3's EvalCallback writes them. Each step has its episodes' rewards, lengths and successes."""
     if not history:

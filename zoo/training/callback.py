@@ -7,23 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from sb3_contrib import ARS
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from zoo.agents.save import save_model
 from zoo.envs.statistics import statistics_of, write_vecnormalize
 from zoo.files import atomic
-from zoo.runs.folder import RunFolder
+from zoo.runs.folder import RunFolder, read_status, write_status
 from zoo.training.evaluator import PeriodicEvaluator
 from zoo.training.guard import Guard
 from zoo.training.logger import RunLogger
 from zoo.training.progress import ProgressBar
 from zoo.training.resume import state
-from zoo.training.resume.points import KEPT, write_point
+from zoo.training.resume.points import KEPT, Moment, write_point
 from zoo.training.run import Run
 from zoo.training.signals import deferred_signals, leave_by
 
 POINT_SECONDS = 120.0  # between resume points, unless that would cost too much
 POINT_SHARE = 0.02  # of the run's time, at most
+STATUS_SECONDS = 5.0
 
 OnPoint = Callable[[Path], None]
 
@@ -59,16 +60,27 @@ class RunCallback(BaseCallback):
         self.guard = Guard(run.model)
         self.bar: ProgressBar | None = None
 
-        steps, options = run.model.num_timesteps, run.options
+        steps = self.first_step = run.first_step
+        options = run.options
         length = run.horizon - run.start_steps
-        self.evaluations = _Every(max(length // 10, 1000) if options.eval_freq is None else options.eval_freq, steps)
+        eval_freq = max(length // 10, 1000) if options.eval_freq is None else options.eval_freq
+        self.evaluations = _Every(eval_freq if run.eval_setup else None, steps)
         self.checkpoints = _Every(options.save_freq, steps)
-        self.videos = _Every(options.video_freq, steps)
-        self.rows = _Every(min(max(length // 200, 100), 10_000), steps)
-        self.evaluation: dict[str, float] = {}  # it joins the row of its step, if the rollout ends there
-        self.point_due = False
+        self.videos = _Every(options.video_freq if run.eval_setup else None, steps)
+        self.rows = _Every(None if self.logs.interval else min(max(length // 200, 100), 10_000), steps)
+        self.point_due = not run.in_place
         self.point_time = time.monotonic() + POINT_SECONDS
-        self.rng_state: dict[str, Any] | None = None  # to restore once `learn` is under way
+        self.rng_state = run.rng_state  # to restore once `learn` is under way
+        self.in_rollout = self.has_reached_goal = False
+        self.moment: Moment = "end"  # at which `learn` was left
+        self.name = options.name or (read_status(folder.path).get("name") if run.in_place else None)
+        self.write_status("running", steps=steps)
+
+    def quiet_until(self) -> float:
+        """The step before which `on_step` has nothing to do, so that the fast engine need not stop for it."""
+        if self.logs.evaluation or self.bar is None:
+            return 0
+        return min(self.evaluations.next, self.checkpoints.next, self.videos.next, self.bar.next_step)
 
     def _on_training_start(self) -> None:
         self.logs.start_clock()
@@ -76,11 +88,12 @@ class RunCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         steps = self.model.num_timesteps
-        if self.bar:
+        if self.bar and steps >= self.bar.next_step:
             self.bar.tick()
-        if self.evaluation:
-            self.logs.write_evaluation(max(self.evaluator.history), self.evaluation)
-            self.evaluation = {}
+            if time.monotonic() >= self.status_time:
+                self.write_status("running")
+        if self.logs.evaluation:
+            self.logs.write_evaluation(max(self.evaluator.history))
         if steps < self.run.stop and self.evaluations.passed(steps):  # the last one follows the last update
             with self.logs.aside():
                 self.evaluate()
@@ -91,54 +104,55 @@ class RunCallback(BaseCallback):
         if self.videos.passed(steps):
             with self.logs.aside():
                 self.evaluator.film()
-        return True
+        return not self.has_reached_goal
 
     def _on_rollout_start(self) -> None:
         if not isinstance(self.model, ARS):
             self.between_rollouts()
+        self.in_rollout = True
         self.logs.begin_acting()
 
     def _on_rollout_end(self) -> None:
+        self.in_rollout = False
         self.logs.end_acting()
 
     def between_rollouts(self) -> None:
         if self.rng_state is not None:
             state.restore_rng_state(self.model, self.rng_state)
+            state.restore_sde_noise(self.model, self.rng_state)
             self.rng_state = None
-        if self.model.num_timesteps >= self.run.stop:
+        if self.model.num_timesteps >= self.run.stop or self.has_reached_goal:
+            self.moment = "rollout start"
             raise StopError
         self.guard.check_update()
-        if self.rows.passed(self.model.num_timesteps) or self.evaluation:
-            self.write_row()
+        if self.rows.passed(self.model.num_timesteps) or self.logs.evaluation:
+            self.logs.write_row()
         if self.point_due or self.signals or time.monotonic() >= self.point_time:
             self.write_point()
-            self.folder.final.unlink(missing_ok=True)  # left by a pause, and now behind the run
+            if self.model.num_timesteps > self.first_step:
+                self.folder.final.unlink(missing_ok=True)  # left by an earlier end, and now behind the run
         if self.signals:
             leave_by(self.signals[0])
-        self.draw_noise()  # SB3 drew this rollout's just before the point, so a resume would miss it
-
-    def draw_noise(self) -> None:
-        if self.model.use_sde:
-            policy: Any = self.model.policy
-            policy.reset_noise(self.model.n_envs)
 
     def evaluate(self) -> None:
         self.guard.check_weights()
-        self.evaluation = self.evaluator.evaluate()
+        self.logs.evaluation = self.evaluator.evaluate()
+        self.has_reached_goal = self.evaluator.has_reached_goal()
 
-    def write_row(self) -> None:
-        self.logs.write_row(self.evaluation)
-        self.evaluation = {}
+    def write_status(self, state: str, message: str | None = None, steps: int | None = None) -> None:
+        counts = {"num_timesteps": int(self.model.num_timesteps if steps is None else steps), "total_timesteps": self.run.horizon}
+        write_status(self.folder.path, {"state": state, "name": self.name, **counts, "message": message})
+        self.status_time = time.monotonic() + STATUS_SECONDS
 
     def save(self, path: Path) -> None:
         self.guard.check_weights()
-        save_model(self.model, path, self.run.manifest)
+        save_model(self.model, path, self.run.manifest, trust=self.run.setup.trust)
 
-    def write_point(self, keep: int = KEPT) -> None:
+    def write_point(self, keep: int = KEPT, moment: Moment = "rollout start") -> None:
         began = time.monotonic()
         self.guard.check_weights()
         offsets = {"journal": self.logs.offset(), "evaluations": self.evaluator.records()}
-        path = write_point(self.run, self.folder, offsets, keep)
+        path = write_point(self.run, self.folder, offsets, keep, moment)
         self.write_statistics()
         self.point_due = False
         self.point_time = began + max(POINT_SECONDS, (time.monotonic() - began) / POINT_SHARE)
@@ -154,10 +168,43 @@ class RunCallback(BaseCallback):
         self.guard.check_update()
         if self.evaluations.period and self.model.num_timesteps not in self.evaluator.history:
             self.evaluate()
-        self.write_row()
+        self.logs.write_row()
         self.write_statistics()
         if self.run.options.save_replay_buffer and hasattr(self.model, "save_replay_buffer"):
             with atomic(self.folder.buffer) as partial, partial.open("wb") as file:
                 self.model.save_replay_buffer(file)
         self.save(self.folder.final)
-        self.write_point(keep=1 if self.model.num_timesteps >= self.run.horizon else KEPT)
+        is_paused = self.model.num_timesteps < self.run.horizon and not (self.in_rollout or self.has_reached_goal)
+        self.write_point(KEPT if is_paused else 1, "mid-rollout" if self.in_rollout else self.moment)
+        self.write_status("stopped" if is_paused else "finished")
+
+
+class WithUserCallbacks(CallbackList):
+    """The run's callback, then the user's. Those start before a resume point is put back, and not again after it."""
+
+    def __init__(self, ours: RunCallback, users: list[BaseCallback]) -> None:
+        super().__init__([ours, *users])
+        self.ours, self.users = ours, users
+
+    def start_users(self, variables: dict[str, Any]) -> None:
+        for callback in self.users:
+            callback.init_callback(self.ours.model)
+        for callback in self.users:
+            callback.on_training_start(variables, {})
+
+    def _init_callback(self) -> None:
+        self.ours.init_callback(self.model)
+
+    def _on_training_start(self) -> None:
+        self.ours.on_training_start(self.locals, self.globals)
+        self.update_child_locals({key: value for key, value in self.locals.items() if key != "total_timesteps"})
+
+    def _on_step(self) -> bool:
+        going = self.num_timesteps < self.ours.quiet_until() or self.ours.on_step()
+        for callback in self.users:
+            going = callback.on_step() and going
+        return going
+
+    def update_child_locals(self, locals_: dict[str, Any]) -> None:
+        for callback in self.users:
+            callback.update_locals(locals_)

@@ -12,8 +12,8 @@ from zoo.envs.build import build_env
 from zoo.envs.statistics import statistics_of
 from zoo.envs.vector import layer
 from zoo.evaluation.scores import MAX_ENVS, Scores, score
-from zoo.evaluation.video import RenderError, prepare_drawing, record_video
-from zoo.notes import note
+from zoo.evaluation.video import RenderError, record_video
+from zoo.notes import note, say
 from zoo.runs.folder import RunFolder
 from zoo.runs.writers import write_evaluations
 from zoo.training.run import Run
@@ -30,7 +30,7 @@ class PeriodicEvaluator:
         self.history = {int(step): Scores(*scores) for step, scores in run.log_offsets.get("evaluations", {}).items()}
         self._envs: dict[str | None, VecEnv] = {}
         self._can_draw = True
-        if run.in_place:
+        if run.in_place and run.eval_setup:
             write_evaluations(self.folder.path, self.records())
 
     @property
@@ -50,11 +50,21 @@ class PeriodicEvaluator:
         values = {f"eval/{key}": summary[key] for key in keys if summary[key] is not None}
         return values | {"eval/mean_ep_length": summary["mean_length"]}
 
+    def has_reached_goal(self) -> bool:
+        """Whether the latest evaluation is good enough for --stop-at-reward or --stop-at-success."""
+        latest, options = self.latest or {}, self.run.options
+        for key, goal in (("mean_reward", options.stop_at_reward), ("success_rate", options.stop_at_success)):
+            if goal is not None and latest[key] is None:
+                note(f"--stop-at-success has no effect, since {self.run.setup.name} reports no is_success")
+            elif goal is not None and latest[key] >= goal:
+                say(f"The evaluation's {key} is {latest[key]:,.4g}, which reaches {goal:g}, so the run ends.")
+                return True
+        return False
+
     def film(self) -> None:
         path = self.folder.video(self.run.model.num_timesteps)
         try:
             if self._can_draw:
-                prepare_drawing(self.run.setup.id)
                 record_video(self.run.model, self._env("rgb_array"), path, episodes=1, seed=self._seed())
         except RenderError as error:
             self._can_draw = False
@@ -72,11 +82,12 @@ class PeriodicEvaluator:
 
     def _env(self, render_mode: str | None) -> VecEnv:
         """A Gymnasium env, whatever the run trains on, that shares the run's statistics without updating them."""
+        assert self.run.eval_setup is not None
         trained = self.run.model.get_vec_normalize_env()
         if render_mode not in self._envs:
             with own_randomness(0):  # an env's constructor may draw from a global generator
                 self._envs[render_mode] = build_env(
-                    self.run.setup,
+                    self.run.eval_setup,
                     n_envs=1 if render_mode else min(self.episodes, MAX_ENVS),
                     statistics=statistics_of(trained) if trained else None,
                     render_mode=render_mode,

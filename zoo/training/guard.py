@@ -1,5 +1,6 @@
 """Stopping a run at its first NaN or infinity, and saying where that appeared."""
 
+import functools
 import math
 import traceback
 from collections import deque
@@ -23,6 +24,8 @@ class Guard:
 
     def check_update(self) -> None:
         values = self.model.logger.name_to_value
+        if not values:
+            return
         if "train/grad_norm" in values:
             self.recent.append((self.model.num_timesteps, values["train/grad_norm"], values.get("train/entropy")))
         if error := self._bad_loss():
@@ -57,7 +60,7 @@ class Guard:
 
     def _bad_loss(self) -> NotFiniteError | None:
         values = self.model.logger.name_to_value
-        bad = [key for key, value in values.items() if _is_watched(key) and not math.isfinite(value)]
+        bad = [key for key, value in values.items() if _is_watched(key) and not _is_finite(value)]
         if not bad:
             return None
         losses = [key for key in bad if key.endswith("loss")]
@@ -77,5 +80,13 @@ def _raised_by_a_distribution(error: Exception) -> bool:
     return isinstance(error, ValueError) and any(frame.f_code is Distribution.__init__.__code__ for frame, _ in frames)
 
 
+@functools.cache
 def _is_watched(key: str) -> bool:
     return key.endswith(("loss", "grad_norm")) and key.startswith("train/")
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError):  # a callback may log anything
+        return True

@@ -1,6 +1,7 @@
 """The one way to train: a live model and a folder. However a run was prepared, it is carried out here."""
 
 import errno
+import inspect
 import shlex
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -9,47 +10,61 @@ from typing import Any
 
 from sb3_contrib import ARS
 from sb3_contrib.common.maskable.utils import is_masking_supported
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
 
+from zoo.agents.probes import replaced_methods
+from zoo.envs.vector import quickened, replaced
 from zoo.errors import FailureError, ZooError
 from zoo.fast.engine import use_engine
 from zoo.notes import note, recording, say
-from zoo.recipes.names import is_allowed
-from zoo.recipes.parse import names_in
-from zoo.runs.folder import RunFolder, claim_folder, env_name, locked, write_companions
-from zoo.training.callback import OnPoint, RunCallback, StopError
+from zoo.runs.folder import RunFolder, read_status, write_status
+from zoo.training.callback import OnPoint, RunCallback, StopError, WithUserCallbacks
+from zoo.training.opening import open_folder
 from zoo.training.resume import state
 from zoo.training.run import Run
+from zoo.training.signals import lasting_output, leave_by
 
 
 def learn_run(run: Run, on_point: OnPoint | None = None) -> dict[str, Any]:
     """Train `run` to its stop, publish it on request, and return what `--json` prints."""
+    with lasting_output():
+        result = _restore_result(run) if run.script and run.script.is_done else _train(run, on_point)
+        if run.options.push_to:
+            result["push"] = _publish(run, Path(result["run"]), run.options.push_to)
+    return result
+
+
+def _train(run: Run, on_point: OnPoint | None) -> dict[str, Any]:
     model, options = run.model, run.options
     with ExitStack() as stack:
+        uploader = None
         if options.push_to:
             from zoo.publishing.uploader import Uploader
 
             uploader = stack.enter_context(closing(Uploader(options.push_to, options.private)))
             uploader.check(run.manifest)
-            on_point = uploader.offer
+        on_two_cores = stack.enter_context(quickened(run.venv, options.threads))
         engine = stack.enter_context(use_engine(model, options.engine or "auto", options.threads))
         if run.algorithm.masked and not is_masking_supported(run.venv):
             note(f"{run.setup.id} has no action_masks(), so every action is allowed")
-        with recording() as notes:
-            run = replace(
-                run, manifest=replace(run.manifest, notes=tuple(dict.fromkeys([*run.manifest.notes, *notes])))
-            )
-        folder = _open_folder(run, stack)
-        callback = RunCallback(run, folder, stack, on_point)
-        span = f"from step {model.num_timesteps:,} to" if model.num_timesteps else "to step"
-        how = f"seed {run.manifest.seed}, {engine} engine"
-        say(f"Training {run.algorithm.name} on {run.setup.id} {span} {run.stop:,} ({how}) in {folder.path}")
+        run = _with_notes(run)
+        folder = open_folder(run, stack)
+        callback = RunCallback(run, folder, stack, uploader.offer if uploader else on_point)
+        span = f"from step {run.first_step:,} to" if run.first_step else "to step"
+        how = [f"seed {run.manifest.seed}"] * (run.manifest.seed is not None) + [f"{engine} engine"]
+        how += ["half of the envs in a second process"] * on_two_cores
+        say(f"Training {run.algorithm.name} on {run.setup.name} {span} {run.stop:,} ({', '.join(how)}) in {folder.path}")
         try:
             _learn(run, callback)
             callback.finish()
         except BaseException as error:
             _explain(error, run, callback)
             raise
+        if callback.signals and run.from_script:  # it came during the last rollout, and the script must still end
+            leave_by(callback.signals[0])
+        if uploader:
+            uploader.close(finished=True)
     return {
         "run": str(folder.path),
         "checkpoint": str(folder.final),
@@ -60,39 +75,55 @@ def learn_run(run: Run, on_point: OnPoint | None = None) -> dict[str, Any]:
         "engine": engine,
         "seconds": round(callback.logs.seconds, 1),
         "evaluation": callback.evaluator.latest,
-        **({"push": _publish(run, folder.path, options.push_to)} if options.push_to else {}),
     }
 
 
-def _open_folder(run: Run, stack: ExitStack) -> RunFolder:
-    name, options = env_name(run.setup.id), run.options
-    path = options.folder or claim_folder(Path(options.log_folder) / run.algorithm.name, name)
-    folder = RunFolder(Path(path), name)
-    if not run.in_place:
-        stack.enter_context(locked(folder.path))
-        write_companions(folder.settings, run.manifest, options.lasting())
-    return folder
+def _restore_result(run: Run) -> dict[str, Any]:
+    """A script's run has all its steps already, so its model only gets the state that it ended with."""
+    assert run.restore and run.rng_state
+    model = run.model
+    silent = {} if model._custom_logger else {"_logger": Logger(None, []), "_custom_logger": True}
+    with replaced(model, **silent):  # or SB3 would start another TensorBoard run
+        model._setup_learn(0, None, reset_num_timesteps=False)
+        run.restore()
+    vars(model).setdefault("_logger", Logger(None, []))
+    state.restore_rng_state(model, run.rng_state)
+    say(f"{run.options.folder} is at step {model.num_timesteps:,} already, and the model is restored from it.")
+    return {"run": str(run.options.folder)}
+
+
+def _with_notes(run: Run) -> Run:
+    with recording() as notes:
+        return replace(run, manifest=replace(run.manifest, notes=tuple(dict.fromkeys([*run.manifest.notes, *notes]))))
 
 
 def _learn(run: Run, ours: RunCallback) -> None:
+    """Start as the run first did, then put its resume point back, over whatever starting has changed."""
     model = run.model
-    extra = {"use_masking": is_masking_supported(run.venv)} if run.algorithm.masked else {}
-    # Reset the envs where they need it, so that the run has a resume point before its first step.
-    remaining = run.horizon - model.num_timesteps
-    model._setup_learn(remaining, None, reset_num_timesteps=False)
-    if run.rng_state:
-        state.restore_rng_state(model, run.rng_state)
-    ours.rng_state = state.capture_rng_state(model)
-    if not run.in_place:
-        ours.write_point()
+    arguments = {"log_interval": ours.logs.interval, "reset_num_timesteps": False}
+    if run.algorithm.masked:
+        arguments["use_masking"] = is_masking_supported(run.venv)
+    resets = bool(run.script and run.script.resets_counters)
+    model._setup_learn(run.horizon - (0 if resets else model.num_timesteps), None, reset_num_timesteps=resets)
+    callback = WithUserCallbacks(ours, run.callbacks) if run.callbacks else ours
+    if isinstance(callback, WithUserCallbacks):
+        callback.start_users({"self": model, "total_timesteps": run.horizon, "callback": callback, **arguments})
+    if run.restore:
+        run.restore()
+    model._total_timesteps = run.horizon
 
-    callback = CallbackList([ours, *run.callbacks]) if run.callbacks else ours
+    def set_up(_steps: int, given: Any = None, *_: Any, **__: Any) -> tuple[int, BaseCallback]:
+        return run.horizon, model._init_callback(given)
+
+    parameters = inspect.signature(model.learn).parameters  # a subclass's may take fewer
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    arguments = {name: value for name, value in arguments.items() if takes_all or name in parameters}
     try:
         if isinstance(model, ARS):
             _learn_ars(model, run, ours, callback)
         else:
-            model.learn(remaining, callback, log_interval=None, reset_num_timesteps=False, **extra)  # type: ignore[arg-type]
-            ours.draw_noise()  # as SB3 would have before the last point, had the run been longer
+            with replaced_methods(model, _setup_learn=set_up):
+                model.learn(run.horizon - model.num_timesteps, callback=callback, **arguments)  # type: ignore[arg-type]
     except StopError:
         callback.on_training_end()
     finally:
@@ -113,39 +144,49 @@ def _learn_ars(model: ARS, run: Run, ours: RunCallback, callback: BaseCallback) 
 def _explain(error: BaseException, run: Run, callback: RunCallback) -> None:
     """Say how to go on after `error`, and raise a clearer error where there is one."""
     with suppress(OSError):
-        callback.logs.monitor.flush()
-    folder, options = callback.folder.path, run.options
+        callback.logs.flush()
+    folder, way_on = callback.folder.path, _way_on(run, callback.folder)
+    clearer = None
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        clearer = (
+            f"Can't write in {folder}: {error.strerror}. The last resume point is intact. "
+            f"Free some space, and then go on: {way_on}"
+        )
+    elif isinstance(error, Exception) and (report := callback.guard.diagnose(error)):
+        clearer = f"{report}\nNo checkpoint was replaced. To go on from the last good one: {way_on}"
+    if isinstance(error, Exception):
+        callback.write_status("failed", (clearer or f"{type(error).__name__}: {error}").partition("\n")[0][:300])
+    else:
+        callback.write_status("stopped")
+    if clearer:
+        raise FailureError(clearer) from error
+    say(f"Stopped at step {run.model.num_timesteps:,}. To go on: {way_on}")
+
+
+def _way_on(run: Run, folder: RunFolder) -> str:
+    options = run.options
+    if run.from_script:
+        return "run this again" + ("." if options.folder else f" with folder={str(folder.path)!r}.")
     flags = ["--device", options.device] * (options.device != "auto")
     flags += ["--push-to", options.push_to, *["--private"] * options.private] if options.push_to else []
-    command = shlex.join(["zoo", "resume", str(folder), *_trust_flags(run), *flags])
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        raise FailureError(
-            f"Can't write in {folder}: {error.strerror}. The last resume point is intact. "
-            f"Free some space, then run: {command}"
-        ) from error
-    if isinstance(error, Exception) and (report := callback.guard.diagnose(error)):
-        raise FailureError(
-            f"{report}\nNo checkpoint was replaced. To go on from the last good one: {command}"
-        ) from error
-    say(f"Stopped at step {run.model.num_timesteps:,}. To go on: {command}")
-
-
-def _trust_flags(run: Run) -> list[str]:
-    """The user's own code has to be named again to any later command, since the run folder may travel."""
-    names = [name for name in names_in(run.manifest.recipe) if not is_allowed(name)]
-    return [word for name in (*run.setup.packages, *names) for word in ("--trust", name)]
+    return shlex.join(["zoo", "resume", str(folder.path), *flags])
 
 
 def _publish(run: Run, folder: Path, repo_id: str) -> dict[str, Any] | None:
     from zoo.publishing.push import push
 
-    private = run.options.private
-    try:
-        return push(folder, repo_id, private=private, gym_packages=run.setup.packages, trust=run.setup.trust.names)
-    except ZooError as error:
-        command = shlex.join(["zoo", "push", str(folder), repo_id, *_trust_flags(run), *["--private"] * private])
-        message = f"The run is finished and saved in {folder}, but not pushed. {error} To push it, run: {command}"
-        if not isinstance(error, FailureError):
-            raise ZooError(message) from error
-        say(f"note: {message}")
+    status, private = read_status(folder), run.options.private
+    if run.script and run.script.is_done and status.get("pushed_to") == repo_id:
         return None
+    env = run.eval_setup and run.eval_setup.target
+    if env is None:
+        env = run.venv if run.from_script and (run.setup.gaps or ":" in run.setup.id) else run.setup.target
+    try:
+        pushed = push(folder, repo_id, private=private, env=env, trust=run.setup.trust.names)
+    except ZooError as error:
+        command = shlex.join(["zoo", "push", str(folder), repo_id, *["--private"] * private])
+        remedy = "run this again." if run.from_script and run.options.folder else f"run: {command}"
+        message = f"The run is finished and saved in {folder}, but not pushed. {error} To push it, {remedy}"
+        raise (FailureError if isinstance(error, FailureError) else ZooError)(message) from error
+    write_status(folder, status | {"pushed_to": repo_id})
+    return pushed

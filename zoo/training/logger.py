@@ -1,5 +1,14 @@
 """What a run writes down as it goes: its episodes, its diagnostics and where its time went."""
 
+import inspect
+import sys
+from numbers import Real
+from sb3_contrib import ARS
+from stable_baselines3.common.base_class import BaseAlgorithm
+from zoo.agents.probes import replaced_methods
+from zoo.envs.snapshot import as_data, from_data
+from zoo.runs.layout import PROGRESS
+from zoo.training.tensorboard import TensorBoardEvents
 import os
 import time
 from collections.abc import Iterator
@@ -8,14 +17,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.logger import KVWriter, Logger, TensorBoardOutputFormat
+from stable_baselines3.common.logger import CSVOutputFormat, HumanOutputFormat, KVWriter, Logger
 
 from zoo.envs.finite_check import checked
 from zoo.envs.spaces import is_goal_space
 from zoo.files import sync
 from zoo.notes import note
 from zoo.runs.folder import claim_folder, env_name
-from zoo.runs.writers import MonitorFiles, ProgressCsv, truncate
+from zoo.runs.writers import MonitorFiles, ProgressCsv, has_other_monitors
 from zoo.training.run import Run
 
 
@@ -33,16 +42,50 @@ class RunLogger:
         keywords = (run.setup.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())
         extra = list(dict.fromkeys([*keywords, *["is_success"] * is_goal_space(self.model.observation_space)]))
         header = {"env_id": run.setup.id, "start_steps": run.start_steps}
-        self.monitor = MonitorFiles(folder, self.model.n_envs, header, extra, offsets.get("monitor", ()))
-        self.progress = ProgressCsv(folder, offsets.get("progress", 0))
-        self.events = TensorBoardEvents.rewound(folder, run.id, offsets["events"]) if offsets.get("events") else None
-        if self.events is None and run.options.tensorboard_log:
-            parent = Path(run.options.tensorboard_log) / env_name(run.setup.id)
-            self.events = TensorBoardEvents(claim_folder(parent, run.algorithm.class_name), folder, run.id)
+        self.monitor = self.progress = None
+        if not has_other_monitors(folder):
+            self.monitor = MonitorFiles(folder, self.model.n_envs, header, extra, offsets.get("monitor") or ())
+        if not writes_progress(self.model, folder):
+            self.progress = ProgressCsv(folder, offsets.get("progress") or 0)
+        if run.in_place and not (self.monitor and self.progress):
+            note(f"the script's own Monitor or logger writes in {folder}, and SB3 starts those files anew each time")
+        self.events = self._open_events(folder, offsets.get("events"))
 
-        outputs: list[KVWriter] = [_Output(self.progress), *filter(None, [self.events])]
-        self.model.set_logger(Logger(str(folder), outputs))
-        stack.callback(self.model.logger.close)
+        # A model that logs by itself keeps SB3's pace.
+        own = self.model._custom_logger or self.model.verbose or (run.from_script and self.model.tensorboard_log)
+        self.interval = run.options.log_interval or (_default(self.model, "log_interval", 1) if own else None)
+        if isinstance(self.model, ARS) or (self.interval or 0) < 0:
+            self.interval = None
+        self.evaluation: dict[str, float] = {}  # it joins the row of its step, if the rollout ends there
+        self._unwritten = offsets.get("unwritten", {})
+        self._attach(folder, stack)
+        self._dump_logs = self.model.dump_logs
+        stack.enter_context(replaced_methods(self.model, dump_logs=self.write_row))
+
+    def _open_events(self, folder: Path, offset: dict[str, Any] | None) -> TensorBoardEvents | None:
+        run, model = self.run, self.model
+        if offset and (events := TensorBoardEvents.rewound(folder, run.id, offset)):
+            return events
+        if run.options.tensorboard_log:
+            parent, name = Path(run.options.tensorboard_log) / env_name(run.setup.name), run.algorithm.class_name
+        elif run.from_script and model.tensorboard_log and not model._custom_logger:
+            parent, name = Path(model.tensorboard_log), _default(model, "tb_log_name", run.algorithm.class_name)
+        else:
+            return None
+        place = parent / (run.options.tb_log_name or name)
+        return TensorBoardEvents(claim_folder(place.parent, place.name), folder, run.id)
+
+    def _attach(self, folder: Path, stack: ExitStack) -> None:
+        """Add our outputs to the model's logger, for as long as the run lasts."""
+        model = self.model
+        if not model._custom_logger:
+            place = self.events.folder if self.events and self.run.from_script else folder
+            model.set_logger(Logger(str(place), [HumanOutputFormat(sys.stdout)] if model.verbose else []))
+            stack.callback(setattr, model, "_custom_logger", False)
+        for output in filter(None, [self.progress and _Output(self.progress), self.events]):
+            model.logger.output_formats.append(output)
+            stack.callback(output.close)
+            stack.callback(model.logger.output_formats.remove, output)
 
     @property
     def seconds(self) -> float:
@@ -54,6 +97,9 @@ class RunLogger:
         self.model.start_time = time.time_ns() - int(self.seconds * 1e9)
         self.model._num_timesteps_at_start = self.run.start_steps
         self._previous = self._totals()
+        for key, (value, count, excluded) in self._unwritten.items():
+            self.model.logger.record(key, from_data(value), tuple(excluded))
+            self.model.logger.name_to_count[key] = count
 
     def begin_acting(self) -> None:
         self._acting_since = time.perf_counter() - self._aside
@@ -70,14 +116,15 @@ class RunLogger:
         yield
         self._aside += time.perf_counter() - began
 
-    def write_evaluation(self, steps: int, values: dict[str, float]) -> None:
+    def write_evaluation(self, steps: int) -> None:
         """A row of its own, for an evaluation in mid-rollout."""
-        values = values | {"time/total_timesteps": steps}
+        values, self.evaluation = self.evaluation | {"time/total_timesteps": steps}, {}
         for output in self.model.logger.output_formats:
             output.write(values, dict.fromkeys(values, ("",)), steps)
 
-    def write_row(self, evaluation: dict[str, float]) -> None:
-        logger = self.model.logger
+    def write_row(self, iteration: int = 0) -> None:
+        """It stands in for the model's `dump_logs`."""
+        logger, evaluation, self.evaluation = self.model.logger, self.evaluation, {}
         for key, value in evaluation.items():
             logger.record(key, value)
         if rewards := [float(episode["r"]) for episode in self.model.ep_info_buffer or ()]:
@@ -92,22 +139,48 @@ class RunLogger:
         for name, span in zip(("env", "inference", "total"), spans, strict=True):
             if steps and span > 0:
                 logger.record(f"time/fps_{name}", round(steps / span, 1))
-        self.model.dump_logs()
-        self.monitor.flush()
+        if iteration:  # SB3 counts them from the last resume
+            rollout = self.model.n_envs * self.model.n_steps  # type: ignore[attr-defined]
+            logger.record("time/iterations", (totals[0] - self.run.start_steps) // rollout, exclude="tensorboard")
+        self._dump_logs()
+        self.flush()
+
+    def flush(self) -> None:
+        if self.monitor:
+            self.monitor.flush()
 
     def offset(self) -> dict[str, Any]:
+        logger = self.model.logger
+        numbers = {key: value for key, value in logger.name_to_value.items() if isinstance(value, Real)}
         return {
+            "unwritten": {
+                key: [as_data(value), logger.name_to_count.get(key, 0), logger.name_to_excluded.get(key, [""])]
+                for key, value in numbers.items()
+            },
             "seconds": self.seconds,
-            "monitor": self.monitor.offset(),
-            "progress": self.progress.offset(),
+            "monitor": self.monitor and self.monitor.offset(),
+            "progress": self.progress and self.progress.offset(),
             "events": self.events and self.events.offset(),
         }
 
     def _on_episode(self, rank: int, info: dict[str, Any]) -> None:
-        self.monitor.add(rank, info, self.seconds)
+        if self.monitor:
+            self.monitor.add(rank, info, self.seconds)
 
     def _totals(self) -> tuple[float, ...]:
         return self.model.num_timesteps, self._check.seconds, self._acting, self.seconds
+
+
+def writes_progress(model: BaseAlgorithm, folder: Path) -> bool:
+    """Whether the user's own logger writes the folder's progress.csv."""
+    outputs = model.logger.output_formats if model._custom_logger else []
+    files = [Path(output.file.name).resolve() for output in outputs if isinstance(output, CSVOutputFormat)]
+    return (folder / PROGRESS).resolve() in files
+
+
+def _default(model: BaseAlgorithm, argument: str, otherwise: Any) -> Any:
+    parameter = inspect.signature(model.learn).parameters.get(argument)
+    return parameter.default if parameter else otherwise
 
 
 class _Output(KVWriter):
@@ -118,44 +191,3 @@ class _Output(KVWriter):
 
     def close(self) -> None:
         pass
-
-
-class TensorBoardEvents(TensorBoardOutputFormat):
-    """TensorBoard's files. They bear the run's id, and no file without it is ever touched."""
-
-    def __init__(self, folder: Path, run_folder: Path, run_id: str, sizes: dict[str, int] | None = None) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        self.folder, self.run_folder, self.run_id = folder, run_folder, run_id
-        for path in _event_files(folder, run_id):
-            if sizes and path.name in sizes:
-                truncate(path, sizes[path.name])
-            else:
-                path.unlink()
-        self.writer = SummaryWriter(str(folder), filename_suffix=f".{run_id}")
-        self._is_closed = False
-
-    @classmethod
-    def rewound(cls, run_folder: Path, run_id: str, offsets: dict[str, Any]) -> "TensorBoardEvents | None":
-        folder = run_folder / offsets["folder"]
-        if offsets["run"] == run_folder.resolve().name and folder.is_dir() and _event_files(folder, run_id):
-            return cls(folder, run_folder, run_id, offsets["sizes"])
-        note("the run was copied or parted from its TensorBoard folder; --tensorboard-log starts another")
-        return None
-
-    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
-        excluded = {key: ("",) if key.startswith("time/") else formats for key, formats in key_excluded.items()}
-        super().write(key_values, excluded, step)
-
-    def offset(self) -> dict[str, Any]:
-        self.writer.flush()
-        files = _event_files(self.folder, self.run_id)
-        for path in files:
-            sync(path)
-        folder = os.path.relpath(self.folder.resolve(), self.run_folder.resolve())
-        sizes = {path.name: path.stat().st_size for path in files}
-        return {"run": self.run_folder.resolve().name, "folder": folder, "sizes": sizes}
-
-
-def _event_files(folder: Path, run_id: str) -> list[Path]:
-    return [path for path in folder.glob("events.out.tfevents.*") if path.suffix == f".{run_id}"]

@@ -1,5 +1,10 @@
 """What the user asks of a run: the `Request` says what it learns, and the `Options` how it is carried out."""
 
+from zoo.recipes.checks import modernize
+from zoo.recipes.parse import parse_recipe
+from zoo.recipes.values import Recipe
+import math
+from numbers import Integral, Real
 import os
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -14,8 +19,8 @@ from zoo.recipes.checks import VEC_ENVS
 class Request:
     """The names are those of the flags. With a `source` the run goes on from there; without, it starts afresh."""
 
-    algo: str | None = None
-    env: str | None = None
+    algo: Any = None  # a name or a class
+    env: Any = None  # all that `named_setup` takes
     source: str | os.PathLike[str] | None = None
     n_timesteps: int | None = None
     seed: int | None = None
@@ -27,17 +32,32 @@ class Request:
     gym_packages: Sequence[str] = ()
     trust: Collection[str] = ()
     load_best: bool = False
+    statistics: str | os.PathLike[str] | None = None
+    callback: Any = None  # as SB3's `learn` takes it
+    eval_env: Any = None
+    eval_env_kwargs: Mapping[str, Any] | None = None
     recipe: Mapping[str, Any] | None = None  # a whole one, in place of the shipped one
     pause_at: int | None = None  # a step short of the run's end
 
     def __post_init__(self) -> None:
-        if self.seed not in (None, -1) and not (isinstance(self.seed, int) and 0 <= self.seed < 2**32):
+        _check_types(self, ("hyperparams", "env_kwargs", "eval_env_kwargs"), Mapping, "a dict")
+        _check_types(self, ("conf_file", "like", "statistics"), str | os.PathLike, "a path")
+        _check_types(self, ("preset",), str, "a name")
+        _check_types(self, ("gym_packages",), Sequence, "a list of module names")
+        if self.seed not in (None, -1) and not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**32):
             raise ZooError(f"--seed must be a whole number from 0 to {2**32 - 1}, not {self.seed!r}.")
+
+    def overrides(self) -> Recipe:
+        """`hyperparams`, typed. Callbacks that are already made are no part of a recipe, and go as `callback`."""
+        overrides = modernize(parse_recipe(self.hyperparams or {}, "--hyperparams"))
+        if any(not isinstance(name.target, type | None) for name, _ in overrides.get("callback") or ()):
+            raise ZooError("A recipe names its callbacks' classes. Pass one that is already made as callback=.")
+        return overrides
 
 
 def choose_seed(seed: int | None) -> int:
     """The user's seed, or a random one for None and for RL Zoo's -1."""
-    return secrets.randbelow(2**30) if seed is None or seed == -1 else seed
+    return secrets.randbelow(2**30) if seed is None or seed == -1 else int(seed)
 
 
 @dataclass(frozen=True)
@@ -56,6 +76,12 @@ class Options:
     video_freq: int | None = None
     save_replay_buffer: bool | None = None
     tensorboard_log: str | os.PathLike[str] | None = None
+    resume_buffer: bool | None = None
+    stop_at_reward: float | None = None
+    stop_at_success: float | None = None
+    name: str | None = None
+    log_interval: int | None = None
+    tb_log_name: str | None = None
     push_to: str | None = None
     private: bool = False
     progress: bool = True
@@ -64,13 +90,27 @@ class Options:
         for name, choices in (("engine", ("auto", "fast", "sb3")), ("vec_env", VEC_ENVS)):
             if getattr(self, name) not in (None, *choices):
                 raise ZooError(f"{_flag(name)} is {getattr(self, name)!r}. Choose from {', '.join(choices)}.")
-        for name in ("num_threads", "eval_freq", "eval_episodes", "save_freq", "video_freq"):
-            if not isinstance(getattr(self, name), int | None):
-                raise ZooError(f"{_flag(name)} must be a whole number, not {getattr(self, name)!r}.")
+        for name in _COUNTS:
+            value = getattr(self, name)
+            if isinstance(value, Real) and math.isfinite(value) and value == math.floor(value):
+                object.__setattr__(self, name, math.floor(value))  # such as 1e4
+        _check_types(self, _COUNTS, int, "a whole number")
+        _check_types(self, ("stop_at_reward", "stop_at_success"), Real, "a number")
+        _check_types(self, ("log_folder", "folder", "tensorboard_log"), str | os.PathLike, "a path")
+        _check_types(self, ("name", "tb_log_name", "push_to"), str, "text")
+        object.__setattr__(self, "device", str(self.device))  # it may be a torch.device
+        if self.stop_at_success is not None and not 0 < self.stop_at_success <= 1:
+            raise ZooError(f"--stop-at-success is a share of the episodes, such as 0.95, not {self.stop_at_success}.")
+        if self.has_goal and self.eval_freq is not None and self.eval_freq <= 0:
+            raise ZooError("--stop-at-reward and --stop-at-success go by the evaluations. Leave --eval-freq -1 out.")
         if self.eval_episodes is not None and self.eval_episodes < 1:
             raise ZooError("--eval-episodes must be 1 or more. To turn evaluation off, pass --eval-freq -1.")
         if self.private and not self.push_to:
             raise ZooError("--private is about the repo of --push-to. Pass that too, or leave --private out.")
+
+    @property
+    def has_goal(self) -> bool:
+        return self.stop_at_reward is not None or self.stop_at_success is not None
 
     @property
     def threads(self) -> int | None:
@@ -90,6 +130,10 @@ class Options:
 
     def inheriting(self, lasting: dict[str, Any]) -> "Options":
         unset: dict[str, Any] = {name: lasting.get(name) for name in _LASTING if getattr(self, name) is None}
+        if unset.get("num_threads"):  # the point may be a stranger's
+            unset["num_threads"] = min(unset["num_threads"], _MOST_THREADS)
+        if self.eval_freq is not None and self.eval_freq <= 0:
+            unset = {name: value for name, value in unset.items() if not name.startswith("stop_at")}
         return replace(self, **unset)
 
 
@@ -102,7 +146,19 @@ _LASTING = (
     "save_freq",
     "video_freq",
     "save_replay_buffer",
+    "resume_buffer",
+    "stop_at_reward",
+    "stop_at_success",
+    "log_interval",
 )
+_COUNTS = ("num_threads", "eval_freq", "eval_episodes", "save_freq", "video_freq", "log_interval")
+_MOST_THREADS = 256
+
+
+def _check_types(holder: object, names: Sequence[str], kind: Any, wanted: str) -> None:
+    for name in names:
+        if (value := getattr(holder, name)) is not None and not isinstance(value, kind):
+            raise ZooError(f"{name} ({_flag(name)}) must be {wanted}, not {value!r:.80}.")
 
 
 def _flag(name: str) -> str:

@@ -22,7 +22,7 @@ class ProgressBar:
         self.model, self.start, self.stop = model, start, stop
         self._bar: Progress | None = None
         console = Console(file=sys.stderr)
-        if shown and console.is_terminal:
+        if shown and console.is_terminal and not model.verbose:  # SB3's tables would tear it
             columns = BarColumn(None), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
             self._bar = Progress(*columns, console=console, auto_refresh=False, expand=True)
             self._task = self._bar.add_task("", total=stop - start)
@@ -30,9 +30,14 @@ class ProgressBar:
         self._interval = (_LIVE_SECONDS if self._bar else _PLAIN_SECONDS) if shown else np.inf
         self._samples = deque([(time.monotonic(), model.num_timesteps)], int(_SPEED_SECONDS / self._interval) + 2)
         self._due = time.monotonic() + self._interval
+        self._ticked = self._samples[0]
+        self.next_step = 0.0  # of the next `tick`
 
     def tick(self) -> None:
-        if time.monotonic() >= self._due:
+        now, steps = time.monotonic(), self.model.num_timesteps
+        (then, steps_then), self._ticked = self._ticked, (now, steps)
+        self.next_step = steps + (steps - steps_then) * min(2.0, _LIVE_SECONDS / max(now - then, 1e-9))
+        if now >= self._due:
             self._show()
 
     def close(self) -> None:

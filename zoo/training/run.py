@@ -1,5 +1,8 @@
 """A run that is ready to train: what `prepare` builds, and `learn` carries out."""
 
+from collections.abc import Callable
+from zoo.envs.attributes import Attributes
+from zoo.training.provenance import code_version
 import secrets
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +18,25 @@ from zoo.training.options import Options
 
 
 @dataclass(frozen=True)
+class Script:
+    """What a run of `zoo.learn` has beyond the others, since a script builds its model anew each time."""
+
+    description: dict[str, str]  # of the model as it was built
+    attributes: dict[str, Attributes]  # of the model, its buffer, the VecEnv's layers and the callbacks
+    resets_counters: bool = False
+    is_running: bool = True  # False where `zoo resume` goes on with the run
+    restored_steps: int | None = None  # those of the point that the model is about to get
+    is_done: bool = False  # that point has all the steps asked for
+
+
+@dataclass(frozen=True)
 class Run:
     model: BaseAlgorithm
     manifest: Manifest
     setup: EnvSetup
     options: Options
     callbacks: list[BaseCallback]  # the user's
+    eval_setup: EnvSetup | None  # without one, nothing is evaluated or filmed
     horizon: int  # the step at which the schedules end
     stop: int  # the step to train to now
     start_steps: int = 0  # the parent's step count
@@ -28,10 +44,24 @@ class Run:
     in_place: bool = False  # it goes on in the folder that it stopped in, whose lock is held
     log_offsets: dict[str, Any] = field(default_factory=dict)  # how far that folder's logs had got
     rng_state: dict[str, Any] | None = None  # the generators and the action noise, from a resume point
+    restore: Callable[[], None] | None = None  # puts back the rest of that point, once the callbacks have started
+    code: dict[str, Any] = field(default_factory=code_version)
+    script: Script | None = None
 
     @property
     def algorithm(self) -> Algorithm:
         return ALGORITHMS[self.manifest.algorithm]
+
+    @property
+    def first_step(self) -> int:
+        """Where training starts this time. A script's model gets there only once its callbacks have started."""
+        if self.script and self.from_script:
+            return self.script.restored_steps or self.start_steps
+        return self.model.num_timesteps
+
+    @property
+    def from_script(self) -> bool:
+        return self.script is not None and self.script.is_running
 
     @property
     def venv(self) -> VecEnv:

@@ -1,11 +1,16 @@
-"""Ctrl-C and SIGTERM as requests to save and stop."""
+"""Ctrl-C, SIGTERM and a closed terminal as requests to save and stop. A dead output stream stops nothing."""
 
+from pathlib import Path
+from zoo.envs.vector import replaced
+from zoo.envs.recorder import STOP_SIGNALS
 import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NoReturn
+
 
 
 @contextmanager
@@ -16,12 +21,14 @@ def deferred_signals() -> Iterator[list[int]]:
     def defer(number: int, _frame: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
-        if not received:  # no print: the signal may have interrupted one
-            os.write(2, b"\nSaving at the end of this rollout. Ctrl-C again stops at once.\n")
         received.append(number)
+        if len(received) == 1:
+            with suppress(OSError):  # no print: the signal may have interrupted one
+                os.write(2, b"\nSaving at the end of this rollout. Ctrl-C again stops at once.\n")
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, defer) for number in numbers}
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    under_nohup = [number for number in STOP_SIGNALS[2:] if signal.getsignal(number) == signal.SIG_IGN]
+    previous = {number: signal.signal(number, defer) for number in numbers if number not in under_nohup}
     try:
         yield received
     finally:
@@ -32,3 +39,26 @@ def deferred_signals() -> Iterator[list[int]]:
 def leave_by(number: int) -> NoReturn:
     """End as the signal would have: the command's exit status is 130 for Ctrl-C and 143 for SIGTERM."""
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextmanager
+def lasting_output() -> Iterator[None]:
+    """Once stdout or stderr can't be written to, as when `tee` has died, whatever is printed there is dropped."""
+
+    def guarded(stream: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            try:
+                return method(*args)
+            except OSError:
+                with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+                    os.dup2(nowhere.fileno(), stream.fileno())
+                return 0
+
+        return call
+
+    with ExitStack() as stack:
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "__dict__"):
+                methods = {name: guarded(stream, getattr(stream, name)) for name in ("write", "flush")}
+                stack.enter_context(replaced(stream, **methods))
+        yield

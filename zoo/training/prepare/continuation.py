@@ -1,5 +1,12 @@
 """Preparing a run that goes on from a checkpoint: exactly from a resume point, otherwise as nearly as it can."""
 
+from typing import Any
+from stable_baselines3.common.callbacks import BaseCallback
+from zoo.recipes.algorithms import Algorithm
+from zoo.recipes.env_settings import env_trust_names
+from zoo.training.provenance import note_changes
+from zoo.training.resume.episodes import restore_episodes, restore_lasting_state
+from zoo.training.resume.script import follow
 import os
 from contextlib import ExitStack
 from dataclasses import replace
@@ -23,74 +30,104 @@ from zoo.recipes.parse import ENV_KEYS, names_in, parse_recipe
 from zoo.recipes.trust import Trust
 from zoo.runs.folder import is_writable
 from zoo.training.options import Options, Request, choose_seed
-from zoo.training.prepare.fresh import recipe_callbacks, training_env
+from zoo.training.prepare.build import all_callbacks, evaluation_setup, on_best_device, training_env
 from zoo.training.prepare.from_checkpoint import Start, algorithm_of, find_start, parent_record
 from zoo.training.prepare.plan import Continuation, plan_continuation
 from zoo.training.resume import state
 from zoo.training.resume.packing import loaded
-from zoo.training.run import Run
+from zoo.training.run import Run, Script
 
 
-def prepare_continuation(stack: ExitStack, source: str | os.PathLike[str], request: Request, options: Options) -> Run:
-    """Load the agent and rebuild all that can be rebuilt. `stack` closes the env and holds the folder's lock."""
+def prepare_continuation(stack: ExitStack, start: Start, request: Request, options: Options) -> Run:
+    """Load the agent and rebuild all that can be rebuilt. `stack` closes the env."""
     check_device(options.device)
-    lock = stack.enter_context(ExitStack())
-    overrides = modernize(parse_recipe(request.hyperparams or {}, "--hyperparams"))
+    checkpoint, point, name = start.checkpoint, start.point, start.source.name
+    overrides = request.overrides()
     env_kwargs = {**(overrides.pop("env_kwargs", None) or {}), **(request.env_kwargs or {})}
-    start = find_start(lock, source, request.load_best, Trust.of(request.trust).plus(names_in(overrides)))
-    loadable_algorithm(start.checkpoint)
-    algorithm = algorithm_of(start.checkpoint, str(source), request.algo)
-    setup = setup_for(start.checkpoint, env=request.env, env_kwargs=env_kwargs, gym_packages=request.gym_packages)
-    plan = plan_continuation(str(source), start.checkpoint, algorithm, overrides, request.n_timesteps)
+    algorithm = algorithm_of(checkpoint, name, request.algo)
+    setup = setup_for(
+        checkpoint, env=request.env, env_kwargs=env_kwargs, gym_packages=request.gym_packages, overrides=overrides
+    )
+    plan = plan_continuation(name, checkpoint, algorithm, overrides, request.n_timesteps)
     setup = replace(setup, recipe=plan.recipe)
     options = replace(options, vec_env=options.vec_env or plan.changes.get("vec_env"))
-    if start.point:
+    if point:
         with start.reading_point():
-            options = options.inheriting(start.point["run"]["options"])
+            options = options.inheriting(point["run"]["options"])
+            _refuse_stock_class(name, point["run"].get("subclass"), algorithm, request)
     options = replace(options, vec_env=options.vec_env or plan.recipe.get("vec_env", "dummy"))
 
-    parent = start.checkpoint.manifest
+    parent = checkpoint.manifest
     assert parent is not None
-    same_envs = (setup.id, setup.kwargs) == (parent.env_id, parent.env_kwargs) and plan.changes.keys().isdisjoint(
-        ENV_KEYS
-    )
+    recorded = ((parent.env_id or "").rpartition(":")[2], parent.env_kwargs)
+    same_envs = (setup.id.rpartition(":")[2], setup.kwargs) == recorded and plan.changes.keys().isdisjoint(ENV_KEYS)
     same_rng = start.in_step and request.seed in (None, -1, parent.seed)
     seed = choose_seed(parent.seed if same_rng else request.seed)
-    model = _load(stack, start.checkpoint, plan, setup, options, seed)
-    stop = request.pause_at or plan.stop
-    run = Run(model, parent, setup, options, recipe_callbacks(setup), plan.horizon, stop, start_steps=plan.done)
-    if start.point and same_rng:
+    model = _load(stack, checkpoint, algorithm, plan, setup, options, seed)
+    setup = replace(setup, trust=setup.trust.plus(env_trust_names(setup.id, setup.kwargs, setup.packages, plan.recipe)))
+    callbacks, stop = all_callbacks(setup, request), request.pause_at or plan.stop
+    eval_setup = evaluation_setup(setup, request, model.get_env(), required=options.has_goal)  # type: ignore[arg-type]
+    run = Run(model, parent, setup, options, callbacks, eval_setup, plan.horizon, stop, start_steps=plan.done)
+    if point and same_rng:
         with start.reading_point():
-            run = replace(run, rng_state=loaded(start.point["chance"]))
-            if "callback" not in plan.changes:
-                state.restore_callbacks(run.callbacks, start.point["books"].get("callbacks", []))
+            run = replace(run, rng_state=loaded(point["chance"]))
+            note_changes(point["run"].get("code", {}), run.code)
+        run = run if "callback" in plan.changes else replace(run, restore=lambda: _restore_callbacks(start, callbacks))
     run = _restore(run, start, same_envs)
 
     folder = start.source.run_dir
+    asks_elsewhere = bool(folder and options.folder and Path(options.folder).resolve() != folder.resolve())
     unchanged = same_rng and same_envs and not plan.changes and not plan.extends
-    if start.point and folder and unchanged and is_writable(folder):
+    if point and folder and unchanged and is_writable(folder) and not asks_elsewhere:
         with start.reading_point():
-            saved, offsets = start.point["run"], loaded(start.point["books"])
-            run = replace(run, id=saved["id"], start_steps=int(saved["start_steps"]), log_offsets=offsets)
-        return replace(run, options=replace(options, folder=folder), in_place=True)
-    if options.folder and folder and Path(options.folder).resolve() == folder.resolve():
-        raise ZooError(f"{source} can't go on in its own folder. Give another, or delete it to train it again.")
-    lock.close()
+            return _in_place(run, folder, point)
+    if folder and options.folder and not asks_elsewhere:
+        raise ZooError(f"{name} can't go on in its own folder. Give another, or delete it to train it again.")
+    start.lock.close()
     parents = (parent_record(start), *parent.parents)
-    return replace(
-        run, manifest=Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, plan.recipe, seed, parents)
-    )
+    manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, plan.recipe, seed, parents)
+    return replace(run, manifest=replace(manifest, env_gaps=setup.gaps))
+
+
+def _refuse_stock_class(name: str, subclass: str | None, algorithm: Algorithm, request: Request) -> None:
+    if subclass and not request.algo:
+        raise ZooError(
+            f"{name} was trained by {subclass}, a class of its author's. Run its script again, or pass that class to "
+            f"zoo.resume as algo=. To go on with plain {algorithm.class_name}, run "
+            f"`zoo train --algo {algorithm.name} -i SOURCE`."
+        )
+
+
+def _in_place(run: Run, folder: Path, point: dict[str, Any]) -> Run:
+    saved, offsets = point["run"], loaded(point["books"])
+    run = replace(run, id=saved["id"], start_steps=int(saved["start_steps"]), log_offsets=offsets, in_place=True)
+    if point.get("script"):  # so that the script can take the run up again
+        run = replace(run, script=Script(point["script"]["description"], follow(run.model, []), is_running=False))
+    return replace(run, options=replace(run.options, folder=folder))
 
 
 def _load(
-    stack: ExitStack, checkpoint: Checkpoint, plan: Continuation, setup: EnvSetup, options: Options, seed: int
+    stack: ExitStack,
+    checkpoint: Checkpoint,
+    algorithm: Algorithm,
+    plan: Continuation,
+    setup: EnvSetup,
+    options: Options,
+    seed: int,
 ) -> BaseAlgorithm:
     offset_seed = (seed + plan.done) % 2**31  # envs that start afresh must not play the run's first episodes again
     venv = training_env(stack, setup, options, plan.recipe["n_envs"], offset_seed, plan.statistics)
-    model = load_model(checkpoint, env=venv, device=options.device, overrides=plan.changes, for_training=True)
+    how: dict[str, Any] = {"env": venv, "overrides": plan.changes, "model_class": algorithm.subclass}
+    model = on_best_device(options, lambda device: load_model(checkpoint, device=device, for_training=True, **how))
     model.seed = seed
     model.action_space.seed(offset_seed)
     return model
+
+
+def _restore_callbacks(start: Start, callbacks: list[BaseCallback]) -> None:
+    assert start.point is not None
+    with start.reading_point():
+        state.restore_callbacks(callbacks, loaded(start.point["books"]))
 
 
 def _restore(run: Run, start: Start, same_envs: bool) -> Run:
@@ -98,22 +135,21 @@ def _restore(run: Run, start: Start, same_envs: bool) -> Run:
     model, point = run.model, start.point
     buffer = model.replay_buffer if isinstance(model, OffPolicyAlgorithm) else None
     if point:
-        obstacle: str | None
         with start.reading_point():
-            in_place = buffer is None or (same_envs and state.restore_buffer(buffer, point["buffer"]))
+            obstacle = state.restore_buffer(buffer, point["buffer"]) if buffer is not None and same_envs else None
             if run.rng_state is None:
                 obstacle = "it has another seed" if start.in_step else "its resume point is older than its checkpoint"
             elif not same_envs or start.checkpoint.data.get("n_envs") != model.n_envs:
                 obstacle = "the envs have changed"
-            else:
-                obstacle = state.restore_episodes(run, point["episodes"]) if in_place else "the buffer has changed"
+            if not obstacle:
+                obstacle = restore_episodes(run, point["episodes"])
+            elif same_envs:
+                restore_lasting_state(run, point["episodes"])
             if run.rng_state is not None:
                 state.restore_rng_state(model, run.rng_state)  # once here, to blame the file if it is malformed
-                run = replace(run, rng_state=run.rng_state | ({"noise": []} if obstacle else {}))
+                run = replace(run, rng_state=run.rng_state | ({"noise": [], "sde": None} if obstacle else {}))
         if obstacle:
-            note(f"this resume is not exact, because {obstacle}; the episodes in progress start afresh")
-            if buffer is not None:
-                close_open_episodes(buffer)
+            state.start_afresh(model, obstacle)
     elif buffer is not None and (path := start.source.companions.replay_buffer):
         fill_buffer(buffer, read_replay_buffer(path))
         note(f"loaded {buffer.size() * buffer.n_envs:,} transitions from {path.name}")

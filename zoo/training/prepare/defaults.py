@@ -1,5 +1,6 @@
 """What a recipe leaves open, settled from the algorithm and the env."""
 
+from zoo.envs.setup import EnvSetup
 import math
 
 import gymnasium as gym
@@ -16,10 +17,6 @@ from zoo.recipes.values import Recipe, uses_her
 _HER = full_name("HerReplayBuffer")
 
 
-def default_steps(algorithm: Algorithm) -> int:
-    return 100_000 if algorithm.off_policy else 500_000
-
-
 def recipe_for_any_env(algorithm: Algorithm, venv: VecEnv) -> Recipe:
     """Where SB3's own defaults would learn nothing on this kind of env, or fill the memory."""
     recipe: Recipe = {}
@@ -32,7 +29,7 @@ def recipe_for_any_env(algorithm: Algorithm, venv: VecEnv) -> Recipe:
     return recipe
 
 
-def completed(algorithm: Algorithm, recipe: Recipe, venv: VecEnv, env_id: str) -> Recipe:
+def completed(algorithm: Algorithm, recipe: Recipe, venv: VecEnv, setup: EnvSetup) -> Recipe:
     """`recipe` with its policy, and with HER able to sample by the time it is first asked."""
     recipe = {"policy": default_policy(algorithm, venv.observation_space), **recipe}
     settings = recipe.get("replay_buffer_kwargs") or {}
@@ -42,10 +39,10 @@ def completed(algorithm: Algorithm, recipe: Recipe, venv: VecEnv, env_id: str) -
         return recipe
     if not (is_goal_space(venv.observation_space) and venv.has_attr("compute_reward")):
         raise ZooError(
-            f"HER needs goal observations and a compute_reward(), and {env_id} lacks them here (on EnvPool every env "
+            f"HER needs goal observations and a compute_reward(), and {setup.id} lacks them here (on EnvPool every env "
             "does). Use --vec-env dummy, or take replay_buffer_class and its kwargs out of the recipe."
         )
-    first_episode = (gym.spec(env_id).max_episode_steps or 0) * venv.num_envs
+    first_episode = (setup.max_episode_steps or 0) * venv.num_envs
     if recipe.get("buffer_size", math.inf) < 2 * first_episode:
         raise ZooError(f"HER needs room for two episodes of each env. Set buffer_size to {2 * first_episode} or more.")
     if recipe.get("learning_starts", 100) < first_episode:

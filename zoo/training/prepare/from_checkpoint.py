@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from zoo.agents.build import recipe_keys
-from zoo.agents.loadable import loadable_algorithm
+from zoo.agents.loadable import loadable_algorithm, require_trust
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
-from zoo.checkpoint.upgrades.attributes import SCHEDULES
+from zoo.checkpoint.needs import missing_trust, own_schedules
+from zoo.sources.own_runs import recall_trust
+from zoo.recipes.parse import names_in
 from zoo.envs.setup import EnvSetup, envs_that_fit, setup_for
 from zoo.errors import ZooError
 from zoo.notes import note
@@ -17,11 +18,11 @@ from zoo.recipes.algorithms import ALGORITHMS, Algorithm, find_algorithm
 from zoo.recipes.lookup import split_version
 from zoo.recipes.parse import RUN_KEYS
 from zoo.recipes.trust import Trust
-from zoo.recipes.values import Recipe
+from zoo.recipes.values import SCHEDULE_KEYS, Recipe
 from zoo.runs.folder import LOCK, is_writable, locked
 from zoo.sources.resolve import Source, resolve
 from zoo.training.options import Request
-from zoo.training.resume.points import blamed_on, read_point
+from zoo.training.resume.packing import blamed_on, read_point
 
 
 @dataclass(frozen=True)
@@ -30,24 +31,28 @@ class Start:
     checkpoint: Checkpoint
     point: dict[str, Any] | None  # the source's resume state
     in_step: bool  # the point was taken with this very checkpoint, not before it
+    lock: ExitStack  # holds the lock of a run folder of ours
 
     def reading_point(self) -> AbstractContextManager[None]:
         return blamed_on(self.source.resume_point or self.checkpoint.path)
 
 
-def find_start(lock: ExitStack, source: str | os.PathLike[str], load_best: bool, trust: Trust) -> Start:
-    """Resolve `source`. If it is a run folder of ours, `lock` holds its lock from here on."""
-    found = resolve(source, load_best=load_best, for_training=True)
-    folder = found.run_dir
+def find_start(stack: ExitStack, source: str | os.PathLike[str], request: Request) -> Start:
+    """Resolve `source`, and check what it would import. Nothing here needs torch."""
+    found = resolve(source, load_best=request.load_best, for_training=True, statistics=request.statistics)
+    folder, lock = found.run_dir, stack.enter_context(ExitStack())
     if folder and ((folder / LOCK).exists() or found.resume_point) and is_writable(folder):
         lock.enter_context(locked(folder))
-    checkpoint = found.read(trust)
-    if found.resume_point is None:
-        return Start(found, checkpoint, None, in_step=False)
-    saved = read_checkpoint(found.resume_point, found.companions, checkpoint.trust)
-    steps = checkpoint.num_timesteps or 0
-    outdated = steps > (saved.num_timesteps or 0) and steps >= (checkpoint.total_timesteps or 0)
-    return Start(found, checkpoint if outdated else saved, read_point(found.resume_point), in_step=not outdated)
+    overrides = request.overrides()
+    trust = Trust.of(request.trust).plus([*names_in(overrides), *request.gym_packages])
+    checkpoint, point, in_step = found.read(trust), None, False
+    if found.resume_point:
+        saved = read_checkpoint(found.resume_point, found.companions, recall_trust(found.resume_point, trust))
+        steps, point = checkpoint.num_timesteps or 0, read_point(found.resume_point)
+        in_step = steps <= (saved.num_timesteps or 0) or steps < (checkpoint.total_timesteps or 0)
+        checkpoint = saved if in_step else checkpoint
+    require_trust(checkpoint, env=request.env is None, wrappers=True, training=True, overrides=overrides)
+    return Start(found, checkpoint, point, in_step, lock)
 
 
 def parent_record(start: Start) -> dict[str, Any]:
@@ -64,19 +69,34 @@ def parent_record(start: Start) -> dict[str, Any]:
     }
 
 
-def algorithm_of(checkpoint: Checkpoint, name: str, asked: str | None) -> Algorithm:
-    algorithm = ALGORITHMS[checkpoint.manifest.algorithm] if checkpoint.manifest else loadable_algorithm(checkpoint)
-    if asked and find_algorithm(asked) != algorithm:
-        raise ZooError(f"{name} was trained with {algorithm.name}, not {asked}. Leave --algo out.")
-    return algorithm
+def named_algorithm(algo: Any) -> Algorithm:
+    """By its name or its class. A subclass of the user's trains in place of the class that it derives from."""
+    if isinstance(algo, str):
+        return find_algorithm(algo)
+    for cls in getattr(algo, "__mro__", ()):
+        if cls.__module__.startswith(("stable_baselines3.", "sb3_contrib.", "zoo.")):
+            for algorithm in ALGORITHMS.values():
+                if algorithm.class_name == cls.__name__:
+                    return algorithm if cls is algo else replace(algorithm, subclass=algo)
+    hint = " For a model that is already built, call zoo.learn(model, steps)." * hasattr(type(algo), "learn")
+    raise ZooError(f"algo must be a name such as 'ppo', or a class such as PPO or one derived from it, not {algo!r:.80}.{hint}")
+
+
+def algorithm_of(checkpoint: Checkpoint, name: str, asked: Any) -> Algorithm:
+    recorded = ALGORITHMS[checkpoint.manifest.algorithm] if checkpoint.manifest else loadable_algorithm(checkpoint)
+    if asked and (algorithm := named_algorithm(asked)).name != recorded.name:
+        raise ZooError(f"{name} was trained with {recorded.name}, not {algorithm.name}. Leave --algo out.")
+    return algorithm if asked else recorded
 
 
 def recipe_of(checkpoint: Checkpoint) -> Recipe:
     """What the zip says of the model, and what its manifest or config.yml says of the run around it."""
+    from zoo.agents.build import recipe_keys
+
     assert checkpoint.manifest is not None
     keys = recipe_keys(ALGORITHMS[checkpoint.manifest.algorithm])
     around = {key: value for key, value in checkpoint.manifest.recipe.items() if key in RUN_KEYS}
-    recipe = {**checkpoint.hyperparameters, **around}
+    recipe = {**checkpoint.hyperparameters, **around, **own_schedules(checkpoint)}
     return {key: value for key, value in recipe.items() if key in keys and key != "env_kwargs"}
 
 
@@ -84,16 +104,18 @@ def setup_like(
     source: str | os.PathLike[str], request: Request, overrides: Recipe, trust: Trust
 ) -> tuple[Algorithm, EnvSetup, Recipe]:
     """The algorithm, env and recipe for `zoo train --like SOURCE`."""
-    checkpoint, env = resolve(source).read(trust), request.env
+    checkpoint, env = resolve(source).read(trust.plus(request.gym_packages)), request.env
     recorded = checkpoint.manifest and checkpoint.manifest.env_id
-    if not env and not recorded and len(matches := envs_that_fit(checkpoint, installed=False)) == 1:
+    if env is None and not recorded and len(matches := envs_that_fit(checkpoint, installed=False)) == 1:
         env = matches[0]
         note(f"{source} doesn't record its env; using {env}, the one well-known env with its spaces")
-    setup = setup_for(checkpoint, env=env, gym_packages=request.gym_packages)
     algorithm = algorithm_of(checkpoint, str(source), request.algo)
+    needed = missing_trust(checkpoint, env=env is None, wrappers=True, training=True, overrides=overrides)
+    checkpoint.trust.require(needed)
+    setup = setup_for(checkpoint, env=env, gym_packages=request.gym_packages, overrides=overrides)
 
     recipe = recipe_of(checkpoint)
-    for key in SCHEDULES:
+    for key in SCHEDULE_KEYS:
         if key in checkpoint.data and key not in recipe | overrides:
             raise ZooError(f"Can't recover the {key} schedule of {source}. Pass --hyperparams {key}:VALUE.")
     if checkpoint.total_timesteps:

@@ -1,5 +1,6 @@
 """How far a resumed run goes, and with which recipe and schedules."""
 
+from numbers import Real
 from dataclasses import dataclass, replace
 
 from zoo.agents.build import check_recipe
@@ -10,9 +11,13 @@ from zoo.errors import ZooError
 from zoo.notes import note, say
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.parse import RUN_KEYS
-from zoo.recipes.values import Linear, Recipe, merge_recipes
+from zoo.recipes.values import Linear, Name, Recipe, Schedule, merge_recipes
 from zoo.training.prepare import defaults
 from zoo.training.prepare.from_checkpoint import recipe_of
+
+
+_ONLY_AT_THE_START = ("policy", "zero_policy", "variance_scaling", "use_rms_prop", "rms_prop_eps")
+_FIRST_WEIGHTS = ("ortho_init", "log_std_init")
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,16 @@ def plan_continuation(
     if checkpoint.lacks_statistics and "normalize" not in overrides:
         raise ZooError(f"{missing_statistics(checkpoint)}, or start new ones with --hyperparams normalize:true.")
     before = recipe_of(checkpoint)
-    changes = {key: value for key, value in overrides.items() if key not in before or before[key] != value}
+    after = merge_recipes(before, overrides)
+    changes = {key: after[key] for key in overrides if key in after and (key not in before or before[key] != after[key])}
+    _refuse_idle(before, changes)
     check_recipe(algorithm, {key: value for key, value in before.items() if key in RUN_KEYS} | changes)
     statistics = _statistics(checkpoint, changes)
 
     done, planned = checkpoint.num_timesteps or 0, checkpoint.total_timesteps or 0
     total = changes.pop("n_timesteps", planned)
     if more not in (None, -1):
-        if not isinstance(more, int | float) or more < 1:
+        if not isinstance(more, Real) or more < 1:
             raise ZooError(f"-n must be 1 or more, not {more!r}.")
         stop = done + int(more)
     elif done < total:
@@ -60,6 +67,20 @@ def plan_continuation(
     recipe["n_envs"] = defaults.env_count(algorithm, recipe)
     _announce(recipe, done=done, stop=stop, horizon=horizon)
     return Continuation(recipe, changes, statistics, done, stop, horizon, extends=horizon > planned)
+
+
+def _refuse_idle(before: Recipe, changes: Recipe) -> None:
+    """Refuse a change that would be recorded, but could have no effect on an agent that is already built."""
+    old, new = before.get("policy_kwargs") or {}, changes.get("policy_kwargs") or {}
+    idle = [key for key in _ONLY_AT_THE_START if key in changes]
+    idle += [f"policy_kwargs.{key}" for key in _FIRST_WEIGHTS if key in new and new[key] != old.get(key)]
+    if "learning_rate" in changes and (before | changes).get("adaptive_kl") and before.get("adaptive_kl"):
+        raise ZooError("adaptive_kl steers this agent's learning rate. To set one, pass adaptive_kl:null as well.")
+    if idle:
+        raise ZooError(
+            f"{idle[0]} only matters as an agent is built, so it can't change on resume. Leave it out, or start "
+            "afresh with `zoo train --like SOURCE`."
+        )
 
 
 def _statistics(checkpoint: Checkpoint, changes: Recipe) -> Statistics | None:
@@ -91,23 +112,27 @@ def _stretched(recipe: Recipe, *, done: int, planned: int, horizon: int) -> Reci
     for key, value in recipe.items():
         if key == "exploration_fraction":
             changed[key] = value * planned / horizon
-        elif isinstance(value, Linear) and value.end <= 0:
-            changed[key] = replace(value, end_fraction=(last_update + rollout) / horizon)
-        elif isinstance(value, Linear) and value.end_fraction < 1:
-            changed[key] = replace(value, end_fraction=value.end_fraction * planned / horizon)
+        elif isinstance(value, Schedule) and value.end <= 0:
+            changed[key] = value.ending_at((last_update + rollout) / horizon)
+        elif isinstance(value, Schedule) and value.end_fraction < 1:
+            changed[key] = value.ending_at(value.end_fraction * planned / horizon)
     return changed
 
 
 def _announce(recipe: Recipe, *, done: int, stop: int, horizon: int) -> None:
     """Say what each schedule will do, and refuse to train at a rate of zero."""
     for key, value in recipe.items():
-        now = value(1 - done / horizon) if isinstance(value, Linear) else value
-        if key == "learning_rate" and isinstance(now, int | float) and now <= 0:
+        is_schedule = isinstance(value, Schedule)
+        now, halfway, last = (value(1 - step / horizon) if is_schedule else value for step in (done, (done + stop) / 2, stop))
+        if key == "learning_rate" and not isinstance(value, Name) and max(now, halfway) <= 0:
             raise ZooError(
                 "The learning rate is 0 at this step. Give another, such as --hyperparams learning_rate:1e-4."
             )
-        if isinstance(value, Linear):
-            say(f"{key} goes linearly from {now:.3g} at step {done:,} to {value(1 - stop / horizon):.3g} at {stop:,}")
+        if is_schedule:
+            how = " linearly" * isinstance(value, Linear)
+            say(f"{key} goes{how} from {now:.3g} at step {done:,} to {last:.3g} at {stop:,}")
+        elif key == "learning_rate" and isinstance(value, Name):
+            say(f"learning_rate follows {value}")
         elif key == "learning_rate" and not recipe.get("adaptive_kl"):
             say(f"learning_rate is constant at {value:g}")
 

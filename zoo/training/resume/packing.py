@@ -1,5 +1,11 @@
-"""A tree of plain values and arrays as members of a zip: one JSON document, and a .npy file for each array."""
+"""A resume point's state as members of a zip: one JSON document, and a .npy file for each large array."""
 
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from zoo.errors import ZooError
+from zoo.runs.layout import RESUME_FOLDER
 import json
 import math
 import zipfile
@@ -9,7 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
-PREFIX = "resume/"
+FORMAT = 1
+PREFIX = f"{RESUME_FOLDER}/"
 _DOCUMENT = PREFIX + "state.json"
 _CHUNK = 8 * 2**20
 _MAX_RATIO = 1000  # we store members as they are; a repacked zip may have compressed them
@@ -99,3 +106,34 @@ def _open(archive: zipfile.ZipFile, member: str) -> IO[bytes]:
     if info.file_size > _MAX_RATIO * info.compress_size + 2**20:
         raise ValueError(f"{member} expands more than {_MAX_RATIO} times")
     return archive.open(member)
+
+
+def read_point(path: Path) -> dict[str, Any]:
+    with blamed_on(path):
+        tree = unpack(path)
+        if tree["format"] > FORMAT:
+            raise ZooError(f"{path} has resume format {tree['format']}, from a newer zoo. Upgrade zoo to resume it.")
+        if not (re.fullmatch(r"\w{1,32}", tree["run"]["id"], re.ASCII) and {"books", "chance", "episodes", "buffer"} <= tree.keys()):
+            raise ValueError("a part is missing")
+        return tree
+
+
+@contextmanager
+def blamed_on(path: Path) -> Iterator[None]:
+    """Turn whatever malformed state raises into one error that names its file."""
+    try:
+        yield
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        LookupError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RuntimeError,
+    ) as error:
+        raise ZooError(
+            f"The resume point {path} is damaged ({error!r}). Move it away to resume from an earlier checkpoint."
+        ) from error

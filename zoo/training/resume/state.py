@@ -1,5 +1,9 @@
-"""All that training depends on beyond the checkpoint itself, taken between an update and the next rollout."""
+"""The generators, the callbacks and the buffer, as they are between an update and the next rollout."""
 
+from collections import Counter
+from collections.abc import Sequence
+from zoo.envs.snapshot import load_state_dicts, state_dicts
+from zoo.notes import note
 from typing import Any
 
 import numpy as np
@@ -7,7 +11,7 @@ import torch
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack
 
@@ -18,13 +22,14 @@ from zoo.envs.vector import layer
 from zoo.training.resume.packing import Stored, loaded
 from zoo.training.run import Run
 
-_LAST = ("_last_obs", "_last_original_obs", "_last_episode_starts")
-_NORMALIZE = ("returns", "old_obs", "old_reward")
+_SDE_NOISE = ("exploration_mat", "exploration_matrices")
 
 
-def capture_rng_state(model: BaseAlgorithm) -> dict[str, Any]:
+def capture_rng_state(model: BaseAlgorithm, *, noise_is_drawn: bool) -> dict[str, Any]:
     """Every generator, and the action noise. Starting `learn` disturbs these, so they are restored last."""
+    sde = _sde(model) if noise_is_drawn else None
     return {
+        "sde": sde and [getattr(sde, name).detach().cpu().numpy() for name in _SDE_NOISE],
         "generators": capture_generators(),
         "action_space": model.action_space.np_random.bit_generator.state,
         "noise": [noise.noise_prev.copy() for noise in _drifting_noises(model)],
@@ -38,79 +43,66 @@ def restore_rng_state(model: BaseAlgorithm, rng_state: dict[str, Any]) -> None:
         noise.noise_prev = previous
 
 
+def restore_sde_noise(model: Any, rng_state: dict[str, Any]) -> None:
+    """SB3 draws it just before a rollout starts, so a point has it, unless the run ended there."""
+    if (sde := _sde(model)) is None:
+        return
+    if not rng_state.get("sde") or len(rng_state["sde"][1]) != model.n_envs:
+        getattr(model, "actor", model.policy).reset_noise(model.n_envs)
+        return
+    for name, array in zip(_SDE_NOISE, rng_state["sde"], strict=True):
+        setattr(sde, name, torch.tensor(array, device=model.device).reshape(getattr(sde, name).shape))
+
+
 def _drifting_noises(model: BaseAlgorithm) -> list[OrnsteinUhlenbeckActionNoise]:
     noises = getattr(model.action_noise, "noises", [model.action_noise])
     return [noise for noise in noises if isinstance(noise, OrnsteinUhlenbeckActionNoise)]
 
 
-def capture_callbacks(callbacks: list[BaseCallback]) -> list[dict[str, Any]]:
-    """A resume point keeps a callback's numbers, such as `n_calls`, and nothing else of it."""
-    return [_numbers(vars(callback)) for callback in callbacks]
+def _sde(model: Any) -> Any:
+    """The distribution that holds gSDE's noise."""
+    return getattr(model, "actor", model.policy).action_dist if model.use_sde else None
 
 
-def restore_callbacks(callbacks: list[BaseCallback], saved: list[dict[str, Any]]) -> None:
-    for callback, numbers in zip(callbacks, saved, strict=False):
-        vars(callback).update(
-            {key: value for key, value in _numbers(numbers).items() if key in _numbers(vars(callback))}
-        )
+def nested_callbacks(callbacks: Sequence[Any]) -> list[BaseCallback]:
+    """With those that they hold, as a CallbackList and an EvalCallback do."""
+    found: list[BaseCallback] = []
+    for callback in callbacks:
+        if isinstance(callback, BaseCallback):
+            held = [vars(callback).get(name) for name in ("callback", "callback_on_new_best")]
+            listed = callback.callbacks if isinstance(callback, CallbackList) else []
+            found += [callback, *nested_callbacks([*held, *listed])]
+    return found
+
+
+def capture_callbacks(callbacks: list[BaseCallback]) -> dict[str, Any]:
+    """Each callback's `state_dict()`, and its numbers, such as `n_calls`."""
+    return {
+        "callbacks": [_numbers(vars(callback)) for callback in callbacks],
+        "callback_classes": [type(callback).__name__ for callback in callbacks],
+        "callback_states": state_dicts(nested_callbacks(callbacks)),
+    }
+
+
+def restore_callbacks(callbacks: list[BaseCallback], saved: dict[str, Any], *, numbers: bool = True) -> None:
+    classes = [type(callback).__name__ for callback in callbacks]
+    for rank, (callback, stored) in enumerate(zip(callbacks, saved.get("callbacks", ()), strict=False)):
+        if numbers and saved.get("callback_classes", classes)[rank] == classes[rank]:
+            known = _numbers(vars(callback))
+            vars(callback).update({key: value for key, value in _numbers(stored).items() if key in known})
+    load_state_dicts(nested_callbacks(callbacks), saved.get("callback_states", ()))
+    if missing := Counter(map(str, saved.get("callback_classes", ()))) - Counter(classes):
+        note(f"the run had the callback {', '.join(missing)}, and goes on without; from Python, pass it as callback=")
 
 
 def _numbers(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if isinstance(value, int | float)}
 
 
-def capture_episodes(run: Run) -> dict[str, Any]:
-    """The episodes in progress, or under `obstacle` the reason that they can't be rebuilt."""
-    if obstacle := _obstacle(run):
-        return {"obstacle": obstacle}
-    records = ask(run.venv, "episode_record")
-    if blocked := [record for record in records if "obstacle" in record]:
-        return blocked[0]
-    normalize = run.model.get_vec_normalize_env()
-    lstm = getattr(run.model, "_last_lstm_states", None)
-    return {
-        "records": records,
-        "last": {name: getattr(run.model, name) for name in _LAST},
-        "normalize": normalize and {name: getattr(normalize, name, None) for name in _NORMALIZE},
-        "frames": [stack.stacked_obs for stack in _frame_stacks(run)],
-        "lstm": lstm and [[part.cpu().numpy() for part in pair] for pair in lstm],
-    }
-
-
-def restore_episodes(run: Run, episodes: dict[str, Any]) -> str | None:
-    """Rebuild the episodes in progress. If that fails, return the reason."""
-    episodes = loaded(episodes)
-    if obstacle := episodes.get("obstacle") or _obstacle(run):
-        return str(obstacle)
-    for rank, record in enumerate(episodes["records"]):
-        if not ask(run.venv, "replay_episode", record, rank=rank)[0]:
-            return f"replaying the open episode of {run.setup.id} gave another observation"
-    run.venv.unwrapped._reset_seeds()  # they were for a first reset, and ARS resets for every candidate
-    for name in _LAST:
-        setattr(run.model, name, episodes["last"][name])
-    if normalize := run.model.get_vec_normalize_env():
-        for name in _NORMALIZE:
-            setattr(normalize, name, episodes["normalize"][name])
-    for stack, frames in zip(_frame_stacks(run), episodes["frames"], strict=True):
-        stack.stacked_obs[...] = frames
-    if episodes["lstm"]:
-        pairs = (tuple(torch.tensor(part, device=run.model.device) for part in pair) for pair in episodes["lstm"])
-        run.model._last_lstm_states = RNNStates(*pairs)  # type: ignore[attr-defined]
-    return None
-
-
-def _obstacle(run: Run) -> str | None:
-    if run.options.vec_env == "envpool":
-        return "the state of EnvPool's simulators can't be saved or rebuilt"
-    return "the state of a vec_env_wrapper can't be saved" if run.setup.recipe.get("vec_env_wrapper") else None
-
-
-def _frame_stacks(run: Run) -> list[Any]:
-    wrapper = layer(run.venv, VecFrameStack)
-    if wrapper is None:
-        return []
-    stack = wrapper.stacked_obs
-    return list(stack.sub_stacked_observations.values()) if hasattr(stack, "sub_stacked_observations") else [stack]
+def start_afresh(model: BaseAlgorithm, obstacle: str) -> None:
+    note(f"this resume is not exact, because {obstacle}; the episodes in progress start afresh")
+    if (buffer := getattr(model, "replay_buffer", None)) is not None:
+        buffers.close_open_episodes(buffer)
 
 
 def capture_buffer(buffer: ReplayBuffer) -> dict[str, Any]:
@@ -124,11 +116,13 @@ def capture_buffer(buffer: ReplayBuffer) -> dict[str, Any]:
     }
 
 
-def restore_buffer(buffer: ReplayBuffer, saved: dict[str, Any]) -> bool:
-    """Put the experience back, and tell whether each row is where it was."""
+def restore_buffer(buffer: ReplayBuffer, saved: dict[str, Any] | None) -> str | None:
+    """Put the experience back. Unless each row is where it was, return the reason."""
+    if saved is None:
+        return "its resume point leaves the replay buffer out"
     if saved["layout"] != _layout(buffer):
         buffers.fill_buffer(buffer, buffers.oldest_first(loaded(saved["rows"]), saved["pos"], saved["full"]))
-        return False
+        return "the buffer has changed"
     for name, array in buffers.storage(buffer).items():
         rows = saved["rows"][name]
         if isinstance(rows, Stored):
@@ -141,7 +135,7 @@ def restore_buffer(buffer: ReplayBuffer, saved: dict[str, Any]) -> bool:
     if saved["open_episodes"] is not None:
         buffer._current_ep_start[:] = loaded(saved["open_episodes"])  # type: ignore[attr-defined]
     _check_episode_index(buffer)
-    return True
+    return None
 
 
 def _check_episode_index(buffer: ReplayBuffer) -> None:

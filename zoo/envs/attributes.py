@@ -1,0 +1,231 @@
+"""Following what a run changes in the attributes of a user's objects, and putting that back."""
+
+import hashlib
+import pickle
+import random
+import sys
+import sysconfig
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path, PurePath
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.monitor import ResultsWriter
+
+from zoo.errors import ZooError
+
+from zoo.envs.snapshot import MAPPINGS, PLAIN, NotDataError, as_data, from_data, is_stateful
+
+_CODE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
+_NO_STATE = (*_CODE, BaseAlgorithm, Logger, ResultsWriter, gym.envs.registration.EnvSpec)
+_NOT_STATE = ("t_start", "class_attributes", "_saved_kwargs", "zoo_recorder", "locals", "globals")
+_OPEN_LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.", "zoo.")
+_SIMULATORS = ("gymnasium.envs.box2d.", "gymnasium.envs.mujoco.", "gymnasium_robotics.", "panda_gym.")
+_LIBRARY_FOLDERS = [Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "purelib", "platlib", "scripts")]
+_MAX_OBJECTS = 10_000  # that are looked into
+_SMALL = 2**16  # bytes
+
+
+def is_users_file(path: str | None) -> bool:
+    """Whether a module's file is neither Python's nor an installed package's. A notebook has none."""
+    resolved = Path(path or ".").resolve()
+    return not ({"site-packages", "dist-packages"} & {*resolved.parts} or {*_LIBRARY_FOLDERS} & {*resolved.parents})
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    """A value that is not looked into. Without a digest, it is not data and there is no telling whether it changed."""
+
+    value: Any
+    digest: str | None
+    is_data: bool = False
+    data: Any = None
+    size: int = 0
+
+
+class Attributes:
+    """Follows what a run changes in an object and in those that it holds.
+
+    What stays as the script built it, such as a setting or a data set, is neither saved nor overwritten.
+    """
+
+    def __init__(self, root: object, skip: Collection[str] = (), apart: Sequence[object] = (), whole: bool = False):
+        """`skip` names attributes of `root`, and `apart` objects, that are saved elsewhere. `whole` saves the rest."""
+        self._root, self._skip, self._apart = root, skip, apart
+        self._built = {
+            place: leaf if leaf.size < _SMALL else _Leaf(leaf.value, leaf.digest)
+            for place, leaf in ([] if whole else self._leaves())
+        }
+        self._restored: set[tuple[str, str]] = set()
+
+    def capture(self) -> dict[str, Any]:
+        """`changed` has the values. `constant` has digests of the rest, and `lost` names what is neither."""
+        saved: dict[str, Any] = {"changed": [], "constant": {}, "lost": []}
+        for place, leaf in self._leaves():
+            built = self._built.get(place)
+            if leaf.digest and built and built.digest == leaf.digest and place not in self._restored:
+                saved["constant"][_name(place)] = leaf.digest
+            elif leaf.is_data:
+                saved["changed"].append([*place, leaf.data])
+            else:
+                saved["lost"].append(_name(place))
+        return saved
+
+    def restore(self, saved: dict[str, Any]) -> list[str]:
+        """Put back all that can be, and return the names of the attributes that are still not as they were."""
+        wanted = {place: leaf.data for place, leaf in self._built.items() if leaf.is_data}
+        wanted = {place: data for place, data in wanted.items() if _name(place) in saved["constant"]}
+        changed = {(path, key): data for path, key, data in saved["changed"]}
+        self._restored |= changed.keys()
+        holders, wrong = dict(self._holders()), list(saved["lost"])
+        for place, data in (wanted | changed).items():
+            try:
+                self._put(holders[place[0]], place, data)
+            except (KeyError, NotDataError):
+                wrong.append(_name(place))
+        now = {_name(place): leaf.digest for place, leaf in self._leaves()}
+        return [*wrong, *(name for name, digest in saved["constant"].items() if now.get(name) != digest)]
+
+    def _put(self, holder: Any, place: tuple[str, str], data: Any) -> None:
+        if place[1] == "#":
+            if len(holder) != data:
+                raise KeyError(place)
+            return
+        key = next((key for key, _ in _items(holder) if str(key) == place[1]), place[1])
+        if isinstance(holder, list | tuple) and isinstance(key, str):
+            raise KeyError(place)
+        current = holder.get(key) if isinstance(holder, dict) else holder[key]
+        leaf = _leaf(current)
+        if leaf.is_data and leaf.digest == _digest(data)[0] and (not isinstance(holder, dict) or key in holder):
+            return
+        if _has_own_state(current):
+            current.load_state_dict(from_data(data))
+            return
+        value = from_data(data, current)
+        # What the script built may be shared with other envs, or with a callback.
+        built = place in self._built and self._built[place].value is current
+        if not ((built or isinstance(current, torch.nn.Parameter)) and _copy_into(current, value)):
+            if isinstance(holder, tuple):
+                raise KeyError(place)
+            holder[key] = value
+
+    def _holders(self) -> Iterator[tuple[str, Any]]:
+        for path, holder, _ in self._walk():
+            yield path, holder
+
+    def _leaves(self) -> Iterator[tuple[tuple[str, str], _Leaf]]:
+        for path, _, leaves in self._walk():
+            yield from (((path, key), leaf) for key, leaf in leaves.items())
+
+    def _walk(self) -> Iterator[tuple[str, Any, dict[str, _Leaf]]]:
+        """Each object's attributes, and each container that holds objects, with its path and its leaves."""
+        seen = {id(self._root), *map(id, self._apart)}
+        if _is_simulator(self._root):
+            yield "", {}, {"simulator": _Leaf(None, None)}
+            return
+        waiting: deque[tuple[str, Any, bool]] = deque([("", vars(self._root), False)])
+        while waiting:
+            path, holder, is_container = waiting.popleft()
+            leaves = {"#": _leaf(len(holder))} if is_container else {}
+            for key, value in _items(holder):
+                skipped = key in _NOT_STATE or (not path and key in self._skip)
+                if skipped or issubclass(type(value), _NO_STATE) or id(value) in seen:
+                    continue
+                inner = None if len(seen) > _MAX_OBJECTS else _inside(value)
+                if inner is None:
+                    leaves[str(key)] = _leaf(value)
+                else:
+                    seen.add(id(value))
+                    waiting.append((_name((path, str(key))), inner, inner is value))
+            yield path, holder, leaves
+
+
+def _name(place: tuple[str, str]) -> str:
+    return ".".join(part for part in place if part not in ("", "#"))
+
+
+def _items(holder: Any) -> list[tuple[Any, Any]]:
+    return list(holder.items() if isinstance(holder, dict) else enumerate(holder))
+
+
+def _is_simulator(value: object) -> bool:
+    return type(value).__module__.startswith(_SIMULATORS) or getattr(type(value), "_zoo_opaque", False)
+
+
+def _inside(value: Any) -> Any:
+    """The attributes or items to look into. Other libraries' objects are left alone, as is plain data."""
+    kind = type(value)
+    if kind in (*MAPPINGS, list, tuple):
+        return None if _is_data(value) and not any(isinstance(v, torch.nn.Parameter) for _, v in _items(value)) else value
+    if _has_own_state(value):
+        return None
+    if kind in PLAIN or _is_simulator(value) or isinstance(value, Enum | torch.Tensor | np.ndarray | dict | list):
+        return None
+    is_ours = isinstance(value, gym.Env | BaseCallback | SimpleNamespace) or kind.__module__.startswith(_OPEN_LIBRARIES)
+    module = sys.modules.get(kind.__module__)
+    is_users = kind.__module__ == "__main__" or is_users_file(getattr(module, "__file__", None))
+    return getattr(value, "__dict__", None) if is_ours or is_users else None
+
+
+def _has_own_state(value: Any) -> bool:
+    """As a network or an optimizer has. An env's or a callback's `state_dict()` may be only a part of its state."""
+    return is_stateful(value) and not isinstance(value, gym.Env | BaseCallback | VecEnv)
+
+
+def _is_data(value: Any) -> bool:
+    try:
+        as_data(value)
+    except (NotDataError, RecursionError):
+        return False
+    return True
+
+
+def _leaf(value: Any) -> _Leaf:
+    try:
+        data = as_data(value.state_dict() if _has_own_state(value) else value)
+    except (NotDataError, RecursionError):
+        return _Leaf(value, None if _is_simulator(value) else _digest(value)[0])
+    digest, size = _digest(data)
+    return _Leaf(value, digest, True, data, size)
+
+
+def _digest(value: Any) -> tuple[str | None, int]:
+    """Of its pickle, which is never stored, and that pickle's size."""
+    digest, sizes = hashlib.sha256(), []
+
+    def write(chunk: Any) -> None:
+        digest.update(chunk)
+        sizes.append(memoryview(chunk).nbytes)
+
+    pickler = pickle.Pickler(SimpleNamespace(write=write), protocol=4)
+    pickler.fast = True  # equal values give equal bytes, whichever of their parts are the same object
+    try:
+        pickler.dump(value)
+    except Exception:  # an object's own __reduce__ can raise anything
+        return None, 0
+    return digest.hexdigest()[:16], sum(sizes)
+
+
+def _copy_into(target: Any, value: Any) -> bool:
+    if isinstance(target, np.ndarray | torch.Tensor):
+        if (getattr(value, "shape", None), getattr(value, "dtype", None)) != (target.shape, target.dtype):
+            return False
+        if isinstance(target, torch.Tensor):
+            target.data.copy_(value)
+        elif target.flags.writeable:
+            target[...] = value
+        return isinstance(target, torch.Tensor) or target.flags.writeable
+    if type(target) is not type(value) or not isinstance(target, dict | set | list | deque):
+        return False
+    target.clear()
+    (target.update if isinstance(target, dict | set) else target.extend)(value)
+    return True

@@ -1,0 +1,91 @@
+"""Taking a run's folder into use, without overwriting anything that is not the run's."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from stable_baselines3.common.callbacks import EvalCallback
+
+from zoo.agents.buffers import storage
+from zoo.errors import ZooError
+from zoo.files import refuse_links
+from zoo.notes import note
+from zoo.runs.folder import STATUS, RunFolder, claim_folder, env_name, locked, read_status, write_companions
+from zoo.runs.layout import ARGS, CONFIG, EVALUATIONS, MONITOR, PROGRESS, resume_points
+from zoo.training.logger import writes_progress
+from zoo.training.resume.points import KEPT
+from zoo.training.resume.state import nested_callbacks
+from zoo.training.run import Run
+
+_LARGE_POINT = 10**9  # bytes
+
+
+def open_folder(run: Run, stack: ExitStack) -> RunFolder:
+    name, options = env_name(run.setup.name), run.options
+    path = options.folder or claim_folder(Path(options.log_folder) / run.algorithm.name, name)
+    folder = RunFolder(Path(path), name)
+    _refuse_rival(run, folder)
+    if not run.in_place:
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder.path))
+        except OSError as error:
+            raise ZooError(f"Can't use {folder.path} as a run's folder: {error.strerror}. Pass another.") from None
+        _refuse_occupied(run, folder)
+    refuse_links(folder.path, _written(folder))
+    if not run.in_place or run.from_script:
+        write_companions(folder.settings, run.manifest, options.lasting() | run.code)
+    _announce_disk_use(run, folder.path)
+    return folder
+
+
+def _written(folder: RunFolder) -> Iterator[Path]:
+    """What a run appends to or writes into. Any other file is replaced whole, which follows no link."""
+    yield from (*folder.subfolders, folder.path / PROGRESS, *folder.path.glob(f"*.{MONITOR}"))
+
+
+def _refuse_occupied(run: Run, folder: RunFolder) -> None:
+    status = read_status(folder.path)
+    if status.get("state") == "finished" and folder.final.exists():
+        raise ZooError(
+            f"{folder.path} holds a finished run whose resume point is gone. zoo.load opens its agent, and "
+            "`zoo resume -n N` trains that on. For a new run, pass another folder."
+        )
+    files = [folder.final, *resume_points(folder.path)]
+    files += [folder.best, folder.path / EVALUATIONS] if run.eval_setup else []
+    files += [folder.buffer] if run.options.save_replay_buffer else []
+    files += folder.path.glob(folder.checkpoint("*").name) if (run.options.save_freq or 0) > 0 else []
+    if not status.get("state"):  # with one, these are left by a start that died before its first resume point
+        files += [folder.settings / CONFIG, folder.settings / ARGS, folder.statistics, folder.path / STATUS]
+        files += [] if writes_progress(run.model, folder.path) else [folder.path / PROGRESS]
+    if held := [path.relative_to(folder.path).as_posix() for path in files if path.exists()]:
+        raise ZooError(
+            f"{folder.path} holds {', '.join(held[:5])}, which a new run would replace, and no run that this one can "
+            "go on with. Pass another folder."
+        )
+
+
+def _refuse_rival(run: Run, folder: RunFolder) -> None:
+    for callback in nested_callbacks(run.callbacks) if run.eval_setup else ():
+        if isinstance(callback, EvalCallback):
+            places = [callback.best_model_save_path, callback.log_path and Path(callback.log_path).parent]
+            if any(place and Path(place).resolve() == folder.path.resolve() for place in places):
+                raise ZooError(
+                    f"Both the EvalCallback and the run's own evaluations would write their results in {folder.path}. "
+                    "Give the callback another folder, or leave one of the two out."
+                )
+
+
+def _announce_disk_use(run: Run, folder: Path) -> None:
+    buffer = getattr(run.model, "replay_buffer", None)
+    if buffer is None or run.options.resume_buffer is False:
+        return
+    share = min(1.0, (buffer.size() + (run.stop - run.first_step) / buffer.n_envs) / buffer.buffer_size)
+    size, free = share * sum(array.nbytes for array in storage(buffer).values()), shutil.disk_usage(folder).free
+    if size > min(_LARGE_POINT, free / (KEPT + 1)):
+        note(
+            f"with the replay buffer a resume point grows to {size / 1e9:,.1f} GB, and up to {KEPT + 1} exist at once: "
+            f"{(KEPT + 1) * size / 1e9:,.1f} GB of the {free / 1e9:,.1f} GB that are free. --no-resume-buffer "
+            "(resume_buffer=False) leaves it out, and a resume is then not exact"
+        )

@@ -1,0 +1,144 @@
+"""Building the parts of a run: its envs, its callbacks, and its model on the right device."""
+
+import gymnasium as gym
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from stable_baselines3.common import callbacks as stock
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from zoo.agents.build import build_model, check_device, check_recipe
+from zoo.agents.global_state import own_randomness, seed_generators
+from zoo.checkpoint.formats.statistics import Statistics
+from zoo.checkpoint.manifest import Manifest
+from zoo.envs.build import build_env
+from zoo.envs.checks import settled
+from zoo.envs.layers import env_layers
+from zoo.envs.make import ANY_ENV
+from zoo.envs.recorder import recorded
+from zoo.envs.setup import EnvSetup, named_setup, with_own_wrappers
+from zoo.envs.vector import close_env
+from zoo.errors import ZooError
+from zoo.fast.engine import choose_device
+from zoo.notes import note
+from zoo.recipes.algorithms import Algorithm
+from zoo.recipes.env_settings import env_trust_names
+from zoo.recipes.serialize import serialize_recipe
+from zoo.training.options import Options, Request, choose_seed
+from zoo.training.prepare import defaults
+from zoo.training.run import Run
+
+_NEED_A_PARENT = (stock.StopTrainingOnRewardThreshold, stock.StopTrainingOnNoModelImprovement)
+
+
+def build_run(
+    stack: ExitStack, request: Request, options: Options, algorithm: Algorithm, setup: EnvSetup, has_recipe: bool
+) -> Run:
+    """A run from scratch. `setup` has its recipe, and `stack` closes its env."""
+    check_device(options.device)
+    check_recipe(algorithm, setup.recipe)
+    seed = choose_seed(request.seed)
+    seed_generators(seed)
+    setup = settled(setup)
+    venv = training_env(stack, setup, options, defaults.env_count(algorithm, setup.recipe), seed)
+    recipe = setup.recipe if has_recipe else {**defaults.recipe_for_any_env(algorithm, venv), **setup.recipe}
+    recipe = defaults.completed(algorithm, {**recipe, "n_envs": venv.num_envs}, venv, setup)
+    model = on_best_device(
+        options, lambda device: build_model(algorithm, recipe, venv, seed=seed, device=device, trust=setup.trust)
+    )
+    if not has_recipe:
+        settings = ", ".join(f"{key}: {value}" for key, value in serialize_recipe(recipe, brief=True).items())
+        note(f"{algorithm.name} has no recipe for {setup.id}; using SB3's defaults with {settings}")
+    setup = replace(setup, trust=setup.trust.plus(env_trust_names(setup.id, setup.kwargs, setup.packages, recipe)))
+    manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, recipe, seed, env_gaps=setup.gaps)
+    callbacks, horizon = all_callbacks(setup, request), recipe["n_timesteps"]
+    eval_setup = evaluation_setup(setup, request, venv, required=options.has_goal)
+    return Run(model, manifest, setup, options, callbacks, eval_setup, horizon, request.pause_at or horizon)
+
+
+def training_env(
+    stack: ExitStack, setup: EnvSetup, options: Options, n_envs: int, seed: int, statistics: Statistics | None = None
+) -> VecEnv:
+    seed_generators(seed)  # an env's constructor may draw from them
+    kind = options.vec_env or "dummy"
+    venv = build_env(
+        setup, n_envs=n_envs, seed=seed, training=True, statistics=statistics, vec_env=kind, threads=options.threads
+    )
+    stack.callback(close_env, venv)
+    stack.enter_context(recorded(venv))
+    return venv
+
+
+def on_best_device(options: Options, build: Callable[[str], BaseAlgorithm]) -> BaseAlgorithm:
+    """With a GPU at hand, `auto` still means the CPU for a small model that the fast engine takes.
+
+    That depends on the model and the engine alone, so a resume makes the same choice.
+    """
+    if options.device == "auto" and options.engine != "sb3" and torch.cuda.is_available():
+        model = build("cpu")
+        if options.engine == "fast" or choose_device(model) == "cpu":
+            note("training on the CPU, where the fast engine runs this model; --device cuda uses the GPU instead")
+            return model
+        del model  # with its buffer
+    return build(options.device)
+
+
+def evaluation_setup(setup: EnvSetup, request: Request, trained: VecEnv, *, required: bool) -> EnvSetup | None:
+    """The env to score on: `eval_env` under the wrappers that the agent needs, or else another of the run's own."""
+    if request.eval_env is not None:
+        with own_randomness(0):  # a factory is tried, and may draw from the global generators
+            given = named_setup(request.eval_env, setup.packages)
+        if _shares_envs(given.target, trained):
+            raise ZooError("eval_env is the env that trains, and scoring would upset its episodes. Pass a second one.")
+        kwargs = {**(setup.kwargs if given.id == setup.id and not given.described else {}), **given.kwargs}
+        setup = with_own_wrappers(replace(given, kwargs=kwargs, recipe=setup.recipe, trust=setup.trust))
+    elif isinstance(setup.target, ANY_ENV) or (setup.target is None and (setup.gaps or ":" in setup.id)):
+        if setup.gaps or ":" in setup.id or setup.id not in gym.registry:
+            remedy = "Pass eval_env=, such as a function that makes one."
+            if required:
+                raise ZooError(f"Evaluations and videos need a second {setup.name}. {remedy}")
+            note(f"the run is not evaluated, since there is no second {setup.name}. {remedy}")
+            return None
+        setup = replace(setup, target=None, described=None)
+    return replace(setup, kwargs={**setup.kwargs, **(request.eval_env_kwargs or {})})
+
+
+def _shares_envs(target: Any, trained: VecEnv) -> bool:
+    def bare(env: Any) -> set[int]:
+        base = env.unwrapped
+        return {id(base), *(id(each.unwrapped) for each in vars(base).get("envs", ()) if isinstance(each, gym.Env))}
+
+    return isinstance(target, ANY_ENV) and bool(bare(target) & bare(trained))
+
+
+def all_callbacks(setup: EnvSetup, request: Request) -> list[BaseCallback]:
+    """The recipe's, then those passed from Python."""
+    callbacks = []
+    for name, arguments in setup.recipe.get("callback") or ():
+        kind = setup.trust.resolve_names(name)
+        if not (isinstance(kind, type) and issubclass(kind, BaseCallback)):
+            raise ZooError(f"The callback {name} is not a subclass of SB3's BaseCallback. Correct it in the recipe.")
+        callbacks.append(setup.trust.construct(name, **arguments))
+    return user_callbacks(callbacks) + user_callbacks(request.callback)
+
+
+def user_callbacks(given: Any) -> list[BaseCallback]:
+    """From what SB3's `learn` takes: a callback, a function of `locals` and `globals`, or a list."""
+    if isinstance(given, list | tuple | None):
+        return [callback for each in given or () for callback in user_callbacks(each)]
+    if isinstance(given, type) or not (isinstance(given, BaseCallback) or callable(given)):
+        wanted = f"an instance, such as {given.__name__}()" if isinstance(given, type) else "an SB3 callback"
+        raise ZooError(f"callback must be {wanted}, or a list of those, not {given!r:.80}.")
+    if isinstance(given, _NEED_A_PARENT):
+        raise ZooError(
+            f"{type(given).__name__} only works inside an EvalCallback. To end a run at a score, pass "
+            "--stop-at-reward (stop_at_reward= in Python) instead."
+        )
+    if isinstance(given, CallbackList):
+        user_callbacks(given.callbacks)
+    return [given if isinstance(given, BaseCallback) else ConvertCallback(given)]

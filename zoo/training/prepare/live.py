@@ -1,0 +1,144 @@
+"""Preparing a run around a model that the user's script has built, or going on with the one in its folder."""
+
+import functools
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from zoo.agents.buffers import refill
+from zoo.agents.describe import describe_model, trust_of
+from zoo.checkpoint.manifest import Manifest
+from zoo.envs.checks import check_model
+from zoo.envs.fetch import faster_fetch
+from zoo.envs.recorder import recorded
+from zoo.envs.setup import EnvSetup
+from zoo.errors import ZooError
+from zoo.notes import note
+from zoo.recipes.parse import ENV_KEYS
+from zoo.runs.folder import locked
+from zoo.runs.layout import resume_points
+from zoo.sources import peek
+from zoo.training.options import Options, Request
+from zoo.training.prepare.build import evaluation_setup, user_callbacks
+from zoo.training.provenance import note_changes
+from zoo.training.resume import script, state
+from zoo.training.resume.episodes import restore_episodes
+from zoo.training.resume.packing import blamed_on, loaded, read_point
+from zoo.training.run import Run, Script
+
+# Training may change what describes a model, so one that comes back to its own run is held to how it left.
+_LEFT: WeakKeyDictionary[BaseAlgorithm, tuple[str, dict[str, str]]] = WeakKeyDictionary()
+
+
+def prepare_live(
+    stack: ExitStack, model: BaseAlgorithm, steps: int, request: Request, options: Options, resets_counters: bool
+) -> Run:
+    """`stack` holds the folder's lock, and takes our hooks off the user's envs again."""
+    manifest = describe_model(model)
+    if model.env is None:
+        raise ZooError("This model has no env to train on. Pass env= when you build or load it, or call set_env.")
+    check_model(model)
+    env_recipe = {key: value for key, value in manifest.recipe.items() if key in ENV_KEYS}
+    setup = EnvSetup(str(manifest.env_id), manifest.env_kwargs, manifest.gym_packages, env_recipe)
+    setup = replace(setup, trust=trust_of(model, manifest), gaps=manifest.env_gaps)
+    callbacks = user_callbacks(request.callback)
+    asks_for_scores = options.has_goal or options.eval_episodes or max(options.eval_freq or 0, options.video_freq or 0)
+    eval_setup = evaluation_setup(setup, request, model.env, required=True) if request.eval_env is not None or (asks_for_scores or 0) > 0 else None
+
+    start = 0 if resets_counters else model.num_timesteps
+    own = Script(script.describe(model, manifest), script.follow(model, callbacks), resets_counters)
+    run = Run(model, manifest, setup, options, callbacks, eval_setup, start + steps, start + steps, start, script=own)
+    if options.folder and resume_points(Path(options.folder)):
+        stack.enter_context(locked(Path(options.folder)))
+        run = _continued(run, Path(options.folder), steps)
+    run = replace(run, manifest=_planned(manifest, run.horizon))
+    stack.callback(_remember, run)
+    stack.enter_context(faster_fetch(model.env))
+    stack.enter_context(recorded(model.env, attributes=True))
+    return run
+
+
+def _planned(manifest: Manifest, horizon: int) -> Manifest:
+    return replace(manifest, recipe=manifest.recipe | {"n_timesteps": horizon})
+
+
+def _remember(run: Run) -> None:
+    with suppress(EOFError, OSError):  # the envs' workers have died
+        _LEFT[run.model] = run.id, script.describe(run.model, describe_model(run.model))
+
+
+def _continued(run: Run, folder: Path, steps: int) -> Run:
+    assert run.script is not None
+    path = _newest_intact(folder)
+    point = read_point(path)
+    if not point.get("script"):
+        raise ZooError(f"{folder} holds a run of `zoo train`. Go on with it with `zoo resume`, or pass another folder.")
+    with blamed_on(path):
+        saved, done = point["run"], int(path.stem)
+        horizon, planned = int(saved["start_steps"]) + steps, int(saved["horizon"])
+        description = _checked(run, folder, saved["id"], point["script"]["description"], horizon != planned)
+        note_changes(saved["code"], run.code)
+        if horizon < min(done, planned):
+            note(f"{folder} is at step {done:,}, past the {horizon:,} asked for, so the model is restored to that step")
+        is_done = horizon <= (max(done, planned) if saved["ended_early"] else done)
+        run = replace(
+            run,
+            horizon=horizon,
+            stop=horizon,
+            start_steps=int(saved["start_steps"]),
+            id=saved["id"],
+            in_place=True,
+            log_offsets=loaded(point["books"]),
+            rng_state=loaded(point["chance"]),
+            script=replace(run.script, description=description, restored_steps=done, is_done=is_done),
+        )
+    return replace(run, restore=functools.partial(_restore, run, path, point))
+
+
+def _newest_intact(folder: Path) -> Path:
+    for path in resume_points(folder):
+        if peek.is_intact(path, with_state=True):
+            return path
+        note(f"The resume point {path} is damaged, so the one before it is used.")
+    raise ZooError(f"Every resume point in {folder} is damaged. Pass another folder to start again.")
+
+
+def _checked(run: Run, folder: Path, run_id: str, saved: dict[str, str], other_length: bool) -> dict[str, str]:
+    """Refuse another model than the folder's. Return the description that the run keeps from here on."""
+    assert run.script is not None
+    now = run.script.description
+    left_id, left = _LEFT.get(run.model, ("", {}))
+    expected = left if left_id == run_id else saved
+    keys = script.differences(expected, now)
+    # A schedule is often written in terms of the run's length.
+    functions = [key for key in keys if all(side.get(key, "").startswith("a function") for side in (expected, now))]
+    if keys and (keys != functions or not other_length):
+        raise script.mismatch(folder, expected, now, keys)
+    for key in functions:
+        note(f"with the new number of steps, {key} is {now[key]}; it was {expected[key]}")
+    return saved | {key: now[key] for key in functions}
+
+
+def _restore(run: Run, path: Path, point: dict[str, Any]) -> None:
+    assert run.script is not None
+    model, buffer = run.model, getattr(run.model, "replay_buffer", None)
+    with blamed_on(path):
+        script.restore_weights(model, path)
+        inexact = script.restore_attributes(run, loaded(point["script"]))
+        state.restore_callbacks(run.callbacks, run.log_offsets, numbers=False)
+        obstacle = restore_episodes(run, point["episodes"], inexact)
+        if buffer is not None:
+            obstacle = state.restore_buffer(buffer, point["buffer"]) or obstacle
+    if obstacle:
+        if not run.script.is_done:
+            state.start_afresh(model, obstacle)
+        run.venv.seed(((run.manifest.seed or 0) + model.num_timesteps) % 2**31)  # not the run's first episodes again
+        model._last_obs = None
+        model._setup_learn(0, None, reset_num_timesteps=False)
+    if isinstance(model, OffPolicyAlgorithm) and buffer is not None and buffer.size() == 0 and not run.script.is_done:
+        refill(model)

@@ -1,0 +1,139 @@
+"""Putting a resume point back into the objects that a script has just built, with no code taken from the point."""
+
+import hashlib
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
+from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.vec_env import VecNormalize
+
+from zoo.agents.buffers import storage
+from zoo.agents.schedules import sb3_schedule, schedules_of
+from zoo.checkpoint.manifest import Manifest
+from zoo.envs.attributes import Attributes
+from zoo.envs.layers import env_layers
+from zoo.envs.recorder import has_recorders
+from zoo.envs.vector import layers
+from zoo.errors import ZooError
+from zoo.recipes.parse import parse_value
+from zoo.recipes.serialize import plain, serialize_recipe
+from zoo.recipes.values import Curve, Schedule
+from zoo.training.run import Run
+
+_LISTED = 12
+_NOT_PROGRESS = ("verbose", "tensorboard_log", "start_time", "observation_space", "action_space", "_last_lstm_states")
+_VEC_PLUMBING = ("venv", "observation_space", "action_space", "render_mode", "metadata", "_seeds", "_options")
+
+
+def describe(model: BaseAlgorithm, manifest: Manifest) -> dict[str, str]:
+    """All that must be the same for a script's model to go on with a run, as text that can be shown."""
+    settings = {
+        "algorithm": type(model).__name__,
+        "env": (manifest.env_id or "").rpartition(":")[2],
+        "seed": manifest.seed,
+        "observation space": model.observation_space,
+        "action space": model.action_space,
+        **{f"env_kwargs.{key}": value for key, value in manifest.env_kwargs.items() if key != "render_mode"},
+        **serialize_recipe(manifest.recipe, brief=True),
+        **{key: _schedule_text(value) for key, value in schedules_of(model).items()},
+        **_own_arguments(model),
+    }
+    settings.pop("monitor_kwargs", None)
+    leaves = {name: module for name, module in model.policy.named_modules() if not list(module.children())}
+    settings |= {f"layer {name}": module for name, module in leaves.items()}
+    for name, tensor in model.policy.state_dict().items():
+        if not isinstance(leaves.get(name.rpartition(".")[0]), torch.nn.Linear):  # which shows its own shape
+            settings[f"shape of {name}"] = tuple(tensor.shape)
+    # Neither an object's address nor the module that holds a class is part of the model.
+    return {key: re.sub(r" at 0x\w+|\b(?:[A-Za-z_]\w*\.)+(?=[A-Za-z_])", "", str(value)) for key, value in settings.items()}
+
+
+def _schedule_text(schedule: float | Schedule) -> str:
+    if not (isinstance(schedule, Curve) and schedule.shape == "table"):
+        return str(plain(schedule))
+    values = [f"{schedule(progress):.4g}" for progress in np.linspace(1, 0, 101)]
+    digest = hashlib.sha256(" ".join(values).encode()).hexdigest()[:6]
+    return f"a function from {values[0]} through {values[50]} to {values[-1]} ({digest})"
+
+
+def _own_arguments(model: BaseAlgorithm) -> dict[str, Any]:
+    """The plain arguments that a user's subclass adds."""
+    own = [cls for cls in type(model).__mro__ if not cls.__module__.startswith(("stable_baselines3", "sb3_contrib"))]
+    names = {name for cls in own if "__init__" in vars(cls) for name in inspect.signature(vars(cls)["__init__"]).parameters}
+    values = {name: vars(model).get(name) for name in sorted(names - {*_NOT_PROGRESS, "learning_rate"})}
+    return {name: value for name, value in values.items() if isinstance(value, int | float | str)}
+
+
+def differences(saved: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [key for key in saved | now if saved.get(key) != now.get(key)]
+
+
+def mismatch(folder: Path, saved: dict[str, str], now: dict[str, str], keys: list[str]) -> ZooError:
+    lines = [f"  {key}: {saved.get(key, 'none')} in the folder, {now.get(key, 'none')} now" for key in keys[:_LISTED]]
+    lines += [f"  and {len(keys) - _LISTED} more"] * (len(keys) > _LISTED)
+    remedy = "To go on with that run, build the model as it was. To start a new one, pass another folder."
+    return ZooError("\n".join([f"{folder} holds the run of another model:", *lines, remedy]))
+
+
+def follow(model: BaseAlgorithm, callbacks: list[BaseCallback]) -> dict[str, Attributes]:
+    """Begin to follow the attributes of a script's objects. Its envs' are followed by their recorders."""
+    assert model.env is not None
+    stack, buffer = layers(model.env), getattr(model, "replay_buffer", None)
+    envs = [layer for env in getattr(stack[-1], "envs", ()) for layer in env_layers(env)]
+    in_torch_files = [name.partition(".")[0] for names in model._get_torch_save_params() for name in names]
+    apart = [*stack, *envs, model.policy, buffer, getattr(model, "rollout_buffer", None)]
+    skipped = [*model._excluded_save_params(), *in_torch_files, *_NOT_PROGRESS]
+    followed = {"model": Attributes(model, skipped, apart, whole=True)}
+    for depth, layer in enumerate(stack[: -1 if has_recorders(model.env) else None]):
+        followed[f"vec {depth}"] = Attributes(layer, _VEC_PLUMBING, stack, whole=isinstance(layer, VecNormalize))
+    if buffer is not None:
+        arrays = {name.partition("/")[0] for name in storage(buffer)}
+        followed["buffer"] = Attributes(buffer, [*arrays, "infos", "pos", "full", *_VEC_PLUMBING], stack)
+    for rank, callback in enumerate(callbacks):
+        name = f"{type(callback).__name__} {sum(type(other) is type(callback) for other in callbacks[:rank])}"
+        followed[f"callback {name}"] = Attributes(callback, ["parent", "verbose"], [*apart, model.action_space])
+    return followed
+
+
+def capture_script(run: Run) -> dict[str, Any] | None:
+    if run.script is None:
+        return None
+    now, built = schedules_of(run.model), run.script.description
+    return {
+        "description": built,
+        "attributes": {name: attributes.capture() for name, attributes in run.script.attributes.items()},
+        "schedules": {key: plain(value) for key, value in now.items() if _schedule_text(value) != built.get(key)},
+    }
+
+
+def restore_weights(model: BaseAlgorithm, point: Path) -> None:
+    """torch reads only tensors and numbers here, and the pickles in the zip's `data` are left unread."""
+    _, states, variables = load_from_zip_file(point, load_data=False, device=model.device)
+    model.set_parameters(states, exact_match=True, device=model.device)
+    for name, tensor in (variables or {}).items():
+        if tensor is not None:
+            recursive_getattr(model, name).data.copy_(tensor.data)
+
+
+def restore_attributes(run: Run, saved: dict[str, Any]) -> dict[int, str]:
+    """Return the layers of the VecEnv that are not as they were, each with an attribute that isn't."""
+    assert run.script is not None
+    inexact = {}
+    for name, attributes in run.script.attributes.items():
+        wrong = attributes.restore(saved["attributes"][name]) if name in saved["attributes"] else ["state"]
+        if wrong and name.startswith("vec "):
+            inexact[int(name.removeprefix("vec "))] = wrong[0]
+    now = schedules_of(run.model)
+    for key, text in saved["schedules"].items():  # a callback has put other functions in their place
+        value = parse_value(key, text)
+        if key in now and _schedule_text(now[key]) != _schedule_text(value):
+            function = FloatSchedule(sb3_schedule(value) if isinstance(value, Schedule) else value)
+            setattr(run.model, {"learning_rate": "lr_schedule"}.get(key, key), function)
+    return inexact

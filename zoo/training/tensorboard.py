@@ -1,0 +1,64 @@
+"""TensorBoard's event files, which lie outside the run's folder."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.logger import TensorBoardOutputFormat
+
+from zoo.files import sync, write_text
+from zoo.notes import note
+from zoo.runs.writers import truncate
+
+
+class TensorBoardEvents(TensorBoardOutputFormat):
+    """TensorBoard's files. They bear the run's id, and no file without it is ever touched."""
+
+    def __init__(self, folder: Path, run_folder: Path, run_id: str, sizes: dict[str, int] | None = None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.folder, self.run_folder, self.run_id = folder, run_folder, run_id
+        for path in _event_files(folder, run_id):
+            if sizes and path.name in sizes:
+                truncate(path, sizes[path.name])
+            else:
+                path.unlink()
+        write_text(_owner_file(folder, run_id), os.path.relpath(run_folder.resolve(), folder.resolve()))
+        self.writer = SummaryWriter(str(folder), filename_suffix=f".{run_id}")
+        self._is_closed = False
+
+    @classmethod
+    def rewound(cls, run_folder: Path, run_id: str, offsets: dict[str, Any]) -> "TensorBoardEvents | None":
+        folder = run_folder / offsets["folder"]
+        if offsets["run"] == run_folder.resolve().name and _belongs_to(folder, run_folder, run_id, offsets["sizes"]):
+            return cls(folder, run_folder, run_id, offsets["sizes"])
+        note("the run was copied or parted from its TensorBoard folder; --tensorboard-log starts another")
+        return None
+
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+        excluded = {key: ("",) if key.startswith("time/") else formats for key, formats in key_excluded.items()}
+        super().write(key_values, excluded, step)
+
+    def offset(self) -> dict[str, Any]:
+        self.writer.flush()
+        files = _event_files(self.folder, self.run_id)
+        for path in files:
+            sync(path)
+        folder = os.path.relpath(self.folder.resolve(), self.run_folder.resolve())
+        sizes = {path.name: path.stat().st_size for path in files}
+        return {"run": self.run_folder.resolve().name, "folder": folder, "sizes": sizes}
+
+
+def _owner_file(folder: Path, run_id: str) -> Path:
+    return folder / f".zoo-{run_id}"
+
+
+def _belongs_to(folder: Path, run_folder: Path, run_id: str, sizes: dict[str, int]) -> bool:
+    """A resume point may be a stranger's, so the folder that it names must itself name the run, or know its files."""
+    if _owner_file(folder, run_id).is_file():
+        return (folder / _owner_file(folder, run_id).read_text(encoding="utf-8")).resolve() == run_folder.resolve()
+    return len(run_id) == 16 and bool(sizes) and sizes.keys() <= {path.name for path in _event_files(folder, run_id)}
+
+
+def _event_files(folder: Path, run_id: str) -> list[Path]:
+    return [path for path in folder.glob("events.out.tfevents.*") if path.suffix == f".{run_id}"]
