@@ -1,10 +1,10 @@
 import atexit
-import shutil
-import tempfile
 import contextlib
 import io
 import json
 import os
+import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,8 @@ import pytest
 from zoo.cli.main import main
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test workers run side by side
-os.environ.setdefault("SDL_AUDIODRIVER", "dummy")os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="zoo-state-")  # where own runs are recorded
+os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="zoo-state-")  # where own runs are recorded
 atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 ROOT = Path(__file__).parent.parent

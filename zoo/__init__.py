@@ -24,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = ["ZooError", "evaluate", "inspect", "load", "migrate", "pull", "push", "resume"]
 
 _HOMES = {
+    "GymVecEnv": "zoo.envs.gym_vector",
     "accelerate": "zoo.fast.engine",
     "compare": "zoo.evaluation.compare",
     "export": "zoo.export.export",

@@ -100,7 +100,8 @@ def train(
     :param eval_env: The env to score on, in any form that `env` takes. By default another like `env`.
     :param options: How the run is carried out:
         `log_folder` (where numbered run folders go), `folder` (this run's own), `name` (shown by `zoo runs`);
-        `engine` ("auto", "fast" or "sb3"), `device`, `num_threads`, `vec_env` ("dummy", "subproc", "envpool", "native");
+        `engine` ("auto", "fast" or "sb3"), `device`, `num_threads`, `vec_env` ("dummy", "subproc", "envpool" or
+        "native");
         `eval_freq` (in steps; -1 for never), `eval_episodes`, `stop_at_reward`, `stop_at_success`;
         `save_freq`, `video_freq`, `save_replay_buffer`, `resume_buffer` (False leaves it out of resume points);
         `tensorboard_log`, `tb_log_name`, `log_interval`, `progress` (show the bar);

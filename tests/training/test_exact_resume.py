@@ -63,7 +63,7 @@ def test_interrupted_run_is_bit_identical(zoo_cli, tmp_path, script, algo, env, 
     stopped = zoo_cli(*train, "-f", tmp_path / "pieces", "--save-freq", steps * 7 // 10)
     run, whole = only_run(tmp_path / "pieces"), only_run(tmp_path / "whole")
     assert stopped.status == 130
-    assert f"zoo resume {run} --trust" in stopped.stderr
+    assert f"zoo resume {run}\n" in stopped.stderr
     assert resume(zoo_cli, run).status == 130
     with pytest.raises(RuntimeError, match="the simulator crashed"):
         resume(zoo_cli, run)

@@ -136,7 +136,7 @@ def test_push_to_uploads_points_and_the_agent(train, hub, tmp_path):
 def test_an_outage_does_not_stop_training(train, hub, tmp_path):
     user_code.SCRIPT[20] = lambda _: hub.fail(".*", 503, times=10**6)
     outcome = train("--push-to", "me/line")
-    assert outcome.status == 0
+    assert outcome.status == 1  # so that a script can tell that the agent was not published
     assert final_zip(only_run(tmp_path)).exists()
     assert f"zoo push {only_run(tmp_path)} me/line" in outcome.stderr
 

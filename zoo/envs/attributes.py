@@ -2,14 +2,13 @@
 
 import hashlib
 import pickle
-import random
 import sys
 import sysconfig
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from pathlib import Path, PurePath
+from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -20,8 +19,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.monitor import ResultsWriter
-
-from zoo.errors import ZooError
+from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.envs.snapshot import MAPPINGS, PLAIN, NotDataError, as_data, from_data, is_stateful
 
@@ -103,7 +101,7 @@ class Attributes:
         key = next((key for key, _ in _items(holder) if str(key) == place[1]), place[1])
         if isinstance(holder, list | tuple) and isinstance(key, str):
             raise KeyError(place)
-        current = holder.get(key) if isinstance(holder, dict) else holder[key]
+        current: Any = holder.get(key) if isinstance(holder, dict) else holder[key]
         leaf = _leaf(current)
         if leaf.is_data and leaf.digest == _digest(data)[0] and (not isinstance(holder, dict) or key in holder):
             return
@@ -165,7 +163,9 @@ def _inside(value: Any) -> Any:
     """The attributes or items to look into. Other libraries' objects are left alone, as is plain data."""
     kind = type(value)
     if kind in (*MAPPINGS, list, tuple):
-        return None if _is_data(value) and not any(isinstance(v, torch.nn.Parameter) for _, v in _items(value)) else value
+        return (
+            None if _is_data(value) and not any(isinstance(v, torch.nn.Parameter) for _, v in _items(value)) else value
+        )
     if _has_own_state(value):
         return None
     if kind in PLAIN or _is_simulator(value) or isinstance(value, Enum | torch.Tensor | np.ndarray | dict | list):

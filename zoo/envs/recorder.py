@@ -3,8 +3,6 @@
 An env that a replay can't rebuild, such as one that draws from `np.random`, is restored from its attributes instead.
 """
 
-from zoo.envs.attributes import Attributes
-import multiprocessing
 import random
 import signal
 from collections.abc import Iterator
@@ -16,6 +14,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
+from zoo.envs.attributes import Attributes
 from zoo.envs.layers import env_layers, on_each_env
 from zoo.envs.snapshot import as_data, from_data, is_stateful, load_state_dicts, state_dicts
 from zoo.envs.vector import layer, replaced
@@ -137,7 +136,9 @@ class Recorder:
             obstacle = f"replaying the open episode of {name} gave another observation"
         wrong = self._restore_state(record)
         if obstacle and wrong:
-            return f"{obstacle}, and its attribute {wrong[0]} can't be saved as data, or is not built the same each time"
+            return (
+                f"{obstacle}, and its attribute {wrong[0]} can't be saved as data, or is not built the same each time"
+            )
         if obstacle and wrong is not None:
             if self._probe(record) != self._probe(record):
                 return f"{name} draws on randomness or state that is not among its attributes"

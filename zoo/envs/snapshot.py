@@ -3,27 +3,15 @@
 Nothing is pickled into a snapshot, and no class is named in one, so restoring it runs no stored code.
 """
 
-from stable_baselines3.common.vec_env import VecEnv
-import hashlib
-import pickle
 import random
-import sys
-import sysconfig
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path, PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.monitor import ResultsWriter
 
 from zoo.errors import ZooError
 
@@ -91,7 +79,8 @@ def from_data(data: Any, like: Any = None) -> Any:
                 raise NotDataError("Enum")
             return type(like)[name]
         case {"generator": _} | {"random_state": _} | {"random": _}:
-            return _generator(*next(iter(data.items())), like)
+            ((kind, state),) = data.items()
+            return _generator(kind, state, like)
         case dict():
             ((name, items),) = data.items()
             return _SEQUENCES[name](from_data(items))
@@ -143,5 +132,3 @@ def load_state_dicts(holders: Sequence[Any], states: Sequence[Sequence[Any]]) ->
                 holder.load_state_dict(from_data(state[1]))
             except NotDataError:  # an enum, whose class only the holder knows
                 holder.load_state_dict(from_data(state[1], holder.state_dict()))
-
-

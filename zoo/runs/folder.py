@@ -1,8 +1,8 @@
 """A run's folder, laid out as RL Zoo's tools expect it."""
 
-import json
 import errno
 import itertools
+import json
 import os
 import re
 import shutil

@@ -140,7 +140,10 @@ class RunCallback(BaseCallback):
         self.has_reached_goal = self.evaluator.has_reached_goal()
 
     def write_status(self, state: str, message: str | None = None, steps: int | None = None) -> None:
-        counts = {"num_timesteps": int(self.model.num_timesteps if steps is None else steps), "total_timesteps": self.run.horizon}
+        counts = {
+            "num_timesteps": int(self.model.num_timesteps if steps is None else steps),
+            "total_timesteps": self.run.horizon,
+        }
         write_status(self.folder.path, {"state": state, "name": self.name, **counts, "message": message})
         self.status_time = time.monotonic() + STATUS_SECONDS
 

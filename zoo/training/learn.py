@@ -54,7 +54,9 @@ def _train(run: Run, on_point: OnPoint | None) -> dict[str, Any]:
         span = f"from step {run.first_step:,} to" if run.first_step else "to step"
         how = [f"seed {run.manifest.seed}"] * (run.manifest.seed is not None) + [f"{engine} engine"]
         how += ["half of the envs in a second process"] * on_two_cores
-        say(f"Training {run.algorithm.name} on {run.setup.name} {span} {run.stop:,} ({', '.join(how)}) in {folder.path}")
+        say(
+            f"Training {run.algorithm.name} on {run.setup.name} {span} {run.stop:,} ({', '.join(how)}) in {folder.path}"
+        )
         try:
             _learn(run, callback)
             callback.finish()
@@ -178,7 +180,7 @@ def _publish(run: Run, folder: Path, repo_id: str) -> dict[str, Any] | None:
     status, private = read_status(folder), run.options.private
     if run.script and run.script.is_done and status.get("pushed_to") == repo_id:
         return None
-    env = run.eval_setup and run.eval_setup.target
+    env: Any = run.eval_setup and run.eval_setup.target
     if env is None:
         env = run.venv if run.from_script and (run.setup.gaps or ":" in run.setup.id) else run.setup.target
     try:

@@ -2,30 +2,28 @@
 
 import inspect
 import sys
-from numbers import Real
-from sb3_contrib import ARS
-from stable_baselines3.common.base_class import BaseAlgorithm
-from zoo.agents.probes import replaced_methods
-from zoo.envs.snapshot import as_data, from_data
-from zoo.runs.layout import PROGRESS
-from zoo.training.tensorboard import TensorBoardEvents
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sb3_contrib import ARS
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import CSVOutputFormat, HumanOutputFormat, KVWriter, Logger
 
+from zoo.agents.probes import replaced_methods
 from zoo.envs.finite_check import checked
+from zoo.envs.snapshot import as_data, from_data
 from zoo.envs.spaces import is_goal_space
-from zoo.files import sync
 from zoo.notes import note
 from zoo.runs.folder import claim_folder, env_name
+from zoo.runs.layout import PROGRESS
 from zoo.runs.writers import MonitorFiles, ProgressCsv, has_other_monitors
 from zoo.training.run import Run
+from zoo.training.tensorboard import TensorBoardEvents
 
 
 class RunLogger:
@@ -82,7 +80,8 @@ class RunLogger:
             place = self.events.folder if self.events and self.run.from_script else folder
             model.set_logger(Logger(str(place), [HumanOutputFormat(sys.stdout)] if model.verbose else []))
             stack.callback(setattr, model, "_custom_logger", False)
-        for output in filter(None, [self.progress and _Output(self.progress), self.events]):
+        outputs: list[KVWriter | None] = [_Output(self.progress) if self.progress else None, self.events]
+        for output in filter(None, outputs):
             model.logger.output_formats.append(output)
             stack.callback(output.close)
             stack.callback(model.logger.output_formats.remove, output)

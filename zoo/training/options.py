@@ -1,18 +1,17 @@
 """What the user asks of a run: the `Request` says what it learns, and the `Options` how it is carried out."""
 
-from zoo.recipes.checks import modernize
-from zoo.recipes.parse import parse_recipe
-from zoo.recipes.values import Recipe
 import math
-from numbers import Integral, Real
 import os
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
 from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
-from zoo.recipes.checks import VEC_ENVS
+from zoo.recipes.checks import VEC_ENVS, modernize
+from zoo.recipes.parse import parse_recipe, parse_value
+from zoo.recipes.values import Recipe
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,16 @@ class Request:
             raise ZooError(f"--seed must be a whole number from 0 to {2**32 - 1}, not {self.seed!r}.")
 
     def overrides(self) -> Recipe:
-        """`hyperparams`, typed. Callbacks that are already made are no part of a recipe, and go as `callback`."""
+        """`hyperparams`, typed. Callbacks that are already made are no part of a recipe."""
         overrides = modernize(parse_recipe(self.hyperparams or {}, "--hyperparams"))
-        if any(not isinstance(name.target, type | None) for name, _ in overrides.get("callback") or ()):
-            raise ZooError("A recipe names its callbacks' classes. Pass one that is already made as callback=.")
+        if self.made_callbacks():
+            named = [entry for entry in overrides.pop("callback") if isinstance(entry[0].target, type | None)]
+            overrides |= {"callback": named} if named else {}
         return overrides
+
+    def made_callbacks(self) -> list[Any]:
+        entries = parse_value("callback", (self.hyperparams or {}).get("callback"))
+        return [name.target for name, _ in entries if not isinstance(name.target, type | None)]
 
 
 def choose_seed(seed: int | None) -> int:

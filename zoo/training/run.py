@@ -1,9 +1,7 @@
 """A run that is ready to train: what `prepare` builds, and `learn` carries out."""
 
-from collections.abc import Callable
-from zoo.envs.attributes import Attributes
-from zoo.training.provenance import code_version
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +10,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.checkpoint.manifest import Manifest
+from zoo.envs.attributes import Attributes
 from zoo.envs.setup import EnvSetup
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
 from zoo.training.options import Options
+from zoo.training.provenance import code_version
 
 
 @dataclass(frozen=True)

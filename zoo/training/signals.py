@@ -1,16 +1,16 @@
 """Ctrl-C, SIGTERM and a closed terminal as requests to save and stop. A dead output stream stops nothing."""
 
-from pathlib import Path
-from zoo.envs.vector import replaced
-from zoo.envs.recorder import STOP_SIGNALS
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
+from zoo.envs.recorder import STOP_SIGNALS
+from zoo.envs.vector import replaced
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """Building the parts of a run: its envs, its callbacks, and its model on the right device."""
 
-import gymnasium as gym
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import gymnasium as gym
 import torch
 from stable_baselines3.common import callbacks as stock
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -18,13 +18,11 @@ from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.build import build_env
 from zoo.envs.checks import settled
-from zoo.envs.layers import env_layers
 from zoo.envs.make import ANY_ENV
 from zoo.envs.recorder import recorded
 from zoo.envs.setup import EnvSetup, named_setup, with_own_wrappers
 from zoo.envs.vector import close_env
 from zoo.errors import ZooError
-from zoo.fast.engine import choose_device
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.env_settings import env_trust_names
@@ -80,6 +78,8 @@ def on_best_device(options: Options, build: Callable[[str], BaseAlgorithm]) -> B
     That depends on the model and the engine alone, so a resume makes the same choice.
     """
     if options.device == "auto" and options.engine != "sb3" and torch.cuda.is_available():
+        from zoo.fast.engine import choose_device
+
         model = build("cpu")
         if options.engine == "fast" or choose_device(model) == "cpu":
             note("training on the CPU, where the fast engine runs this model; --device cuda uses the GPU instead")
@@ -124,7 +124,7 @@ def all_callbacks(setup: EnvSetup, request: Request) -> list[BaseCallback]:
         if not (isinstance(kind, type) and issubclass(kind, BaseCallback)):
             raise ZooError(f"The callback {name} is not a subclass of SB3's BaseCallback. Correct it in the recipe.")
         callbacks.append(setup.trust.construct(name, **arguments))
-    return user_callbacks(callbacks) + user_callbacks(request.callback)
+    return user_callbacks([callbacks, request.made_callbacks(), request.callback])
 
 
 def user_callbacks(given: Any) -> list[BaseCallback]:

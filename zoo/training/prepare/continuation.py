@@ -1,40 +1,36 @@
 """Preparing a run that goes on from a checkpoint: exactly from a resume point, otherwise as nearly as it can."""
 
-from typing import Any
-from stable_baselines3.common.callbacks import BaseCallback
-from zoo.recipes.algorithms import Algorithm
-from zoo.recipes.env_settings import env_trust_names
-from zoo.training.provenance import note_changes
-from zoo.training.resume.episodes import restore_episodes, restore_lasting_state
-from zoo.training.resume.script import follow
-import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from zoo.agents.buffers import close_open_episodes, fill_buffer, refill
+from zoo.agents.buffers import fill_buffer, refill
 from zoo.agents.build import check_device
 from zoo.agents.load import load_model
-from zoo.agents.loadable import loadable_algorithm
 from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
 from zoo.envs.setup import EnvSetup, setup_for
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.recipes.checks import modernize
-from zoo.recipes.parse import ENV_KEYS, names_in, parse_recipe
-from zoo.recipes.trust import Trust
+from zoo.recipes.algorithms import Algorithm
+from zoo.recipes.env_settings import env_trust_names
+from zoo.recipes.parse import ENV_KEYS
 from zoo.runs.folder import is_writable
 from zoo.training.options import Options, Request, choose_seed
 from zoo.training.prepare.build import all_callbacks, evaluation_setup, on_best_device, training_env
-from zoo.training.prepare.from_checkpoint import Start, algorithm_of, find_start, parent_record
+from zoo.training.prepare.from_checkpoint import Start, algorithm_of, parent_record
 from zoo.training.prepare.plan import Continuation, plan_continuation
+from zoo.training.provenance import note_changes
 from zoo.training.resume import state
+from zoo.training.resume.episodes import restore_episodes, restore_lasting_state
 from zoo.training.resume.packing import loaded
+from zoo.training.resume.script import follow
 from zoo.training.run import Run, Script
 
 

@@ -1,12 +1,11 @@
 """What a recipe leaves open, settled from the algorithm and the env."""
 
-from zoo.envs.setup import EnvSetup
 import math
 
-import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.build import default_policy
+from zoo.envs.setup import EnvSetup
 from zoo.envs.spaces import is_goal_space
 from zoo.errors import ZooError
 from zoo.notes import note

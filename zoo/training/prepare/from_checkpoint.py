@@ -7,19 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from zoo.agents.loadable import loadable_algorithm, require_trust
-from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.checkpoint.needs import missing_trust, own_schedules
-from zoo.sources.own_runs import recall_trust
-from zoo.recipes.parse import names_in
+from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.envs.setup import EnvSetup, envs_that_fit, setup_for
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm, find_algorithm
 from zoo.recipes.lookup import split_version
-from zoo.recipes.parse import RUN_KEYS
+from zoo.recipes.parse import RUN_KEYS, names_in
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import SCHEDULE_KEYS, Recipe
 from zoo.runs.folder import LOCK, is_writable, locked
+from zoo.sources.own_runs import recall_trust
 from zoo.sources.resolve import Source, resolve
 from zoo.training.options import Request
 from zoo.training.resume.packing import blamed_on, read_point
@@ -79,7 +78,9 @@ def named_algorithm(algo: Any) -> Algorithm:
                 if algorithm.class_name == cls.__name__:
                     return algorithm if cls is algo else replace(algorithm, subclass=algo)
     hint = " For a model that is already built, call zoo.learn(model, steps)." * hasattr(type(algo), "learn")
-    raise ZooError(f"algo must be a name such as 'ppo', or a class such as PPO or one derived from it, not {algo!r:.80}.{hint}")
+    raise ZooError(
+        f"algo must be a name such as 'ppo', or a class such as PPO or one derived from it, not {algo!r:.80}.{hint}"
+    )
 
 
 def algorithm_of(checkpoint: Checkpoint, name: str, asked: Any) -> Algorithm:

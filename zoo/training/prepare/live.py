@@ -48,7 +48,11 @@ def prepare_live(
     setup = replace(setup, trust=trust_of(model, manifest), gaps=manifest.env_gaps)
     callbacks = user_callbacks(request.callback)
     asks_for_scores = options.has_goal or options.eval_episodes or max(options.eval_freq or 0, options.video_freq or 0)
-    eval_setup = evaluation_setup(setup, request, model.env, required=True) if request.eval_env is not None or (asks_for_scores or 0) > 0 else None
+    eval_setup = (
+        evaluation_setup(setup, request, model.env, required=True)
+        if request.eval_env is not None or (asks_for_scores or 0) > 0
+        else None
+    )
 
     start = 0 if resets_counters else model.num_timesteps
     own = Script(script.describe(model, manifest), script.follow(model, callbacks), resets_counters)

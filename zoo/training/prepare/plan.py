@@ -1,7 +1,7 @@
 """How far a resumed run goes, and with which recipe and schedules."""
 
-from numbers import Real
 from dataclasses import dataclass, replace
+from numbers import Real
 
 from zoo.agents.build import check_recipe
 from zoo.checkpoint.formats.statistics import SETTINGS, Statistics
@@ -14,7 +14,6 @@ from zoo.recipes.parse import RUN_KEYS
 from zoo.recipes.values import Linear, Name, Recipe, Schedule, merge_recipes
 from zoo.training.prepare import defaults
 from zoo.training.prepare.from_checkpoint import recipe_of
-
 
 _ONLY_AT_THE_START = ("policy", "zero_policy", "variance_scaling", "use_rms_prop", "rms_prop_eps")
 _FIRST_WEIGHTS = ("ortho_init", "log_std_init")
@@ -39,7 +38,9 @@ def plan_continuation(
         raise ZooError(f"{missing_statistics(checkpoint)}, or start new ones with --hyperparams normalize:true.")
     before = recipe_of(checkpoint)
     after = merge_recipes(before, overrides)
-    changes = {key: after[key] for key in overrides if key in after and (key not in before or before[key] != after[key])}
+    changes = {
+        key: after[key] for key in overrides if key in after and (key not in before or before[key] != after[key])
+    }
     _refuse_idle(before, changes)
     check_recipe(algorithm, {key: value for key, value in before.items() if key in RUN_KEYS} | changes)
     statistics = _statistics(checkpoint, changes)
@@ -123,7 +124,9 @@ def _announce(recipe: Recipe, *, done: int, stop: int, horizon: int) -> None:
     """Say what each schedule will do, and refuse to train at a rate of zero."""
     for key, value in recipe.items():
         is_schedule = isinstance(value, Schedule)
-        now, halfway, last = (value(1 - step / horizon) if is_schedule else value for step in (done, (done + stop) / 2, stop))
+        now, halfway, last = (
+            value(1 - step / horizon) if is_schedule else value for step in (done, (done + stop) / 2, stop)
+        )
         if key == "learning_rate" and not isinstance(value, Name) and max(now, halfway) <= 0:
             raise ZooError(
                 "The learning rate is 0 at this step. Give another, such as --hyperparams learning_rate:1e-4."

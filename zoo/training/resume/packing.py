@@ -1,19 +1,20 @@
 """A resume point's state as members of a zip: one JSON document, and a .npy file for each large array."""
 
+import json
+import math
 import re
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from zoo.errors import ZooError
-from zoo.runs.layout import RESUME_FOLDER
-import json
-import math
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+
+from zoo.errors import ZooError
+from zoo.runs.layout import RESUME_FOLDER
 
 FORMAT = 1
 PREFIX = f"{RESUME_FOLDER}/"
@@ -113,7 +114,10 @@ def read_point(path: Path) -> dict[str, Any]:
         tree = unpack(path)
         if tree["format"] > FORMAT:
             raise ZooError(f"{path} has resume format {tree['format']}, from a newer zoo. Upgrade zoo to resume it.")
-        if not (re.fullmatch(r"\w{1,32}", tree["run"]["id"], re.ASCII) and {"books", "chance", "episodes", "buffer"} <= tree.keys()):
+        if not (
+            re.fullmatch(r"\w{1,32}", tree["run"]["id"], re.ASCII)
+            and {"books", "chance", "episodes", "buffer"} <= tree.keys()
+        ):
             raise ValueError("a part is missing")
         return tree
 

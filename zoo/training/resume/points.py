@@ -1,22 +1,17 @@
 """Resume points: `resume/<steps>.zip`, an ordinary checkpoint with the rest of the run's state added."""
 
-from zoo.sources.own_runs import remember_trust
-from zoo.training.resume.episodes import capture_episodes
-from zoo.training.resume.script import capture_script
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 from zoo.agents.save import save_model
-from zoo.errors import ZooError
 from zoo.files import atomic
 from zoo.runs.folder import RunFolder
 from zoo.runs.layout import resume_points
+from zoo.sources.own_runs import remember_trust
 from zoo.training.resume import state
+from zoo.training.resume.episodes import capture_episodes
 from zoo.training.resume.packing import FORMAT, pack
+from zoo.training.resume.script import capture_script
 from zoo.training.run import Run
 
 Moment = Literal["rollout start", "end", "mid-rollout"]  # only a callback ends a run in the middle of a rollout

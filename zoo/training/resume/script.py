@@ -52,7 +52,9 @@ def describe(model: BaseAlgorithm, manifest: Manifest) -> dict[str, str]:
         if not isinstance(leaves.get(name.rpartition(".")[0]), torch.nn.Linear):  # which shows its own shape
             settings[f"shape of {name}"] = tuple(tensor.shape)
     # Neither an object's address nor the module that holds a class is part of the model.
-    return {key: re.sub(r" at 0x\w+|\b(?:[A-Za-z_]\w*\.)+(?=[A-Za-z_])", "", str(value)) for key, value in settings.items()}
+    return {
+        key: re.sub(r" at 0x\w+|\b(?:[A-Za-z_]\w*\.)+(?=[A-Za-z_])", "", str(value)) for key, value in settings.items()
+    }
 
 
 def _schedule_text(schedule: float | Schedule) -> str:
@@ -66,7 +68,9 @@ def _schedule_text(schedule: float | Schedule) -> str:
 def _own_arguments(model: BaseAlgorithm) -> dict[str, Any]:
     """The plain arguments that a user's subclass adds."""
     own = [cls for cls in type(model).__mro__ if not cls.__module__.startswith(("stable_baselines3", "sb3_contrib"))]
-    names = {name for cls in own if "__init__" in vars(cls) for name in inspect.signature(vars(cls)["__init__"]).parameters}
+    names = {
+        name for cls in own if "__init__" in vars(cls) for name in inspect.signature(vars(cls)["__init__"]).parameters
+    }
     values = {name: vars(model).get(name) for name in sorted(names - {*_NOT_PROGRESS, "learning_rate"})}
     return {name: value for name, value in values.items() if isinstance(value, int | float | str)}
 

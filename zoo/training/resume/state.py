@@ -2,25 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from zoo.envs.snapshot import load_state_dicts, state_dicts
-from zoo.notes import note
 from typing import Any
 
 import numpy as np
 import torch
-from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.vec_env import VecFrameStack
 
 from zoo.agents import buffers
 from zoo.agents.global_state import capture_generators, restore_generators
-from zoo.envs.recorder import ask
-from zoo.envs.vector import layer
+from zoo.envs.snapshot import load_state_dicts, state_dicts
+from zoo.notes import note
 from zoo.training.resume.packing import Stored, loaded
-from zoo.training.run import Run
 
 _SDE_NOISE = ("exploration_mat", "exploration_matrices")
 
