@@ -77,7 +77,7 @@ def test_interrupted_run_is_bit_identical(zoo_cli, tmp_path, script, algo, env, 
 
 
 def test_envs_on_two_cores_resume_to_the_weights_of_one(zoo_cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("zoo.envs.split.WORTH_SPLITTING", 0)
+    monkeypatch.setattr("zoo.envs.movable.WORTH_SPLITTING", 0)
     train = ["train", "--algo", "ppo", "--env", "LunarLander", "-n", 640, "--seed", 3, "--eval-freq", -1]
     assert zoo_cli(*train, "--hyperparams", *PPO, "--num-threads", 1, "-f", tmp_path / "one").status == 0
     with monkeypatch.context() as patch:

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from copy import deepcopy
 from pathlib import Path
 
 import gymnasium as gym
@@ -170,11 +171,11 @@ BUILDS = {
     "global-generators": lambda: ppo(DummyVecEnv([Restless] * 2), learning_rate=lambda left: 1e-2 * left**2),
     "vec-wrappers": lambda: ppo(Penalty(VecMonitor(DummyVecEnv([line] * 2)))),
     "subclass": lambda: CountingPPO("MlpPolicy", make_vec_env(line, 2), **TINY_PPO),
-    "gsde": lambda: A2C("MlpPolicy", make_vec_env(line, 2), use_sde=True, **SMALL),
+    "gsde": lambda: A2C("MlpPolicy", make_vec_env(line, 2), use_sde=True, seed=1),
     "masks": lambda: MaskablePPO("MlpPolicy", gym.wrappers.TimeLimit(Doors(), 9), **TINY_PPO),
     "lstm": lambda: RecurrentPPO("MlpLstmPolicy", line(), **TINY_PPO | {"policy_kwargs": {"lstm_hidden_size": 4}}),
     "dqn": lambda: DQN("MlpPolicy", Restless(), target_update_interval=30, exploration_fraction=0.9, **OFF_POLICY),
-    "sac": lambda: SAC("MlpPolicy", VecNormalize(make_vec_env(line, 2)), **OFF_POLICY),
+    "sac": lambda: SAC("MlpPolicy", VecNormalize(make_vec_env(line, 2)), **deepcopy(OFF_POLICY)),
     "td3": noisy_td3,
 }
 
@@ -311,7 +312,7 @@ def finished(tmp_path_factory):
         (lambda: ppo(policy_kwargs={"net_arch": [9]}), "out_features=9"),
         (lambda: ppo(make_vec_env(line, 3)), "n_envs: 2 in the folder, 3 now"),
         (lambda: ppo(VecNormalize(make_vec_env(line, 2))), "normalize: none in the folder"),
-        (lambda: A2C("MlpPolicy", make_vec_env(line, 2), **SMALL), "algorithm: PPO in the folder, A2C now"),
+        (lambda: A2C("MlpPolicy", make_vec_env(line, 2)), "algorithm: PPO in the folder, A2C now"),
     ],
 )
 def test_another_model_is_shown_the_difference(finished, build, difference):

@@ -24,6 +24,7 @@ COMMANDS = (
     "push",
     "pull",
     "list",
+    "runs",
     "plot",
     "export",
     "sweep",

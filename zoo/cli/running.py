@@ -10,7 +10,7 @@ from zoo.cli.output import print_json, print_text
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.checks import VEC_ENVS
-from zoo.training.options import Options, Request, _literal, _pairs
+from zoo.training.options import Options, Request
 
 _SEARCH_FLAGS = (
     "-optimize --optimize-hyperparameters --n-trials --max-total-trials --n-jobs --sampler --pruner --n-startup-trials "
