@@ -15,8 +15,11 @@ from zoo.errors import ZooError
 
 def decode_text(raw: bytes) -> str:
     """UTF-8, UTF-16 or Windows-1252, with any line ending. A wider choice would misread short files."""
-    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]  # the last fits any bytes, and no text is too messy to keep
-    match = from_bytes(raw, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False)
+    # The first encoding that fits must win, however odd its text: so sample one byte, and reject nothing as a mess.
+    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
+    match = from_bytes(
+        raw, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
+    )
     return str(match.best()).replace("\r\n", "\n").replace("\r", "\n")
 
 

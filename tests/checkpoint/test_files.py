@@ -132,6 +132,11 @@ def test_short_text_reads_right(encoding):
         assert decode_text(text.replace("\n", "\r\n").encode(encoding)) == text
 
 
+def test_utf_8_is_never_taken_for_another_encoding():
+    for text in ("# 够疚躲搀\na: 1\n", "# ±→ 🤗\n", "🤗"):
+        assert decode_text(text.encode()) == text
+
+
 def test_a_pointer_in_place_of_a_member_or_a_companion_is_named(tmp_path):
     written(unzipped(tmp_path / "a") / "policy.pth", WRONG["Git LFS pointer"])
     written(changed(tmp_path / "b" / "m.zip").with_name("vecnormalize.pkl"), WRONG["Git LFS pointer"])

@@ -202,6 +202,8 @@ def test_a_zip_without_its_suffix_is_found(hub):
         (["sac_final.zip", "td3_final.zip", "buffer.pkl"], None),
         (["sac_final.zip", "sac_100_steps.zip", "sac_replay_buffer_100_steps.pkl"], None),
         (["sac_100_steps.zip", "sac_replay_buffer.pkl"], None),
+        (["models/sac.zip", "buffers/sac_buffer.pkl"], "sac_buffer.pkl"),
+        (["download/sac.zip", "sac_buffer.pkl"], None),
     ],
 )
 def test_a_buffer_is_taken_where_the_names_single_it_out(files, buffer):

@@ -69,8 +69,8 @@ def weigh(contents: Contents, statistics: Statistics, normalized: bool | None) -
 
 def explains(contents: Contents, statistics: Statistics) -> bool:
     """Whether they roughly give an off-policy agent's last observation, as other statistics of its run would."""
-    distance, unscaled = _distance(contents, statistics), _distance(contents, None)
-    return distance is not None and unscaled is not None and distance < unscaled / 2
+    distance = _distance(contents, statistics)
+    return _is_off_policy(contents) and distance is not None and distance < min(_step(contents, statistics)) / 2
 
 
 def frames_per_observation(contents: Contents, statistics: Statistics) -> int | None:
@@ -116,25 +116,41 @@ def _tolerance(contents: Contents, statistics: Statistics, same_step: bool, norm
         return 0.02 + 20 * (_number(contents, "n_envs") or 1) / steps
     if normalized:
         return np.inf
-    unscaled = _distance(contents, None) or 0
-    return max(_NEAR, unscaled / 2 if steps >= planned else 2 * unscaled)  # statistics drift as a run goes on
+    plain, scaled = _step(contents, statistics)
+    return max(_NEAR, min(plain, scaled) / 2 if steps >= planned else 2 * plain)  # statistics drift as a run goes on
 
 
-def _distance(contents: Contents, statistics: Statistics | None) -> float | None:
-    """The root mean square of the last observation less its raw form, as `statistics` normalise that."""
-    stored = contents.data.get("_last_original_obs")
-    raw = _parts(stored if _is_off_policy(contents) else statistics and statistics.last_observation)
-    seen, differences = _parts(contents.data.get("_last_obs")), []
+def _distance(contents: Contents, statistics: Statistics) -> float | None:
+    """How far the last observation is from its raw form, as `statistics` normalise that."""
+    differences = []
+    for raw, seen, mean, deviation in _last_observation(contents, statistics):
+        limit = np.inf if mean is None else statistics.clip_obs
+        differences.append(np.clip((raw - (0 if mean is None else mean)) / deviation, -limit, limit) - seen)
+    return _root_mean_square(differences) if differences else None
+
+
+def _step(contents: Contents, statistics: Statistics) -> tuple[float, float]:
+    """How far apart an off-policy agent's two observations are, if both are raw: as they are, and in deviations."""
+    parts = _last_observation(contents, statistics)
+    plain, scaled = [seen - raw for raw, seen, *_ in parts], [(seen - raw) / scale for raw, seen, _, scale in parts]
+    return _root_mean_square(plain), _root_mean_square(scaled)
+
+
+def _last_observation(contents: Contents, statistics: Statistics) -> list[tuple[Any, ...]]:
+    """For each key: its raw form, the form that the agent saw, and the mean, if any, and deviation of `statistics`."""
+    raw = _parts(contents.data.get("_last_original_obs") if _is_off_policy(contents) else statistics.last_observation)
+    seen, parts = _parts(contents.data.get("_last_obs")), []
     for key in raw.keys() & seen.keys():
-        values, newest = raw[key].astype(float), seen[key][..., -raw[key].shape[-1] :]  # of the stacked frames
-        moments = statistics.by_key.get(key) if statistics else None
-        if newest.shape != values.shape or (moments and moments.mean.shape != values.shape[1:]):
-            return None
-        if statistics and moments:
-            scaled = (values - moments.mean) / np.sqrt(moments.var + statistics.epsilon)
-            values = np.clip(scaled, -statistics.clip_obs, statistics.clip_obs)
-        differences.append((values - newest).ravel())
-    return float(np.sqrt(np.mean(np.concatenate(differences) ** 2))) if differences else None
+        newest, moments = seen[key][..., -raw[key].shape[-1] :], statistics.by_key.get(key)  # of the stacked frames
+        if newest.shape != raw[key].shape or (moments and moments.mean.shape != newest.shape[1:]):
+            return []
+        deviation = np.sqrt(moments.var + statistics.epsilon) if moments else 1
+        parts.append((raw[key].astype(float), newest, moments and moments.mean, deviation))
+    return parts
+
+
+def _root_mean_square(arrays: list[np.ndarray]) -> float:
+    return float(np.sqrt(np.mean(np.concatenate(arrays, axis=None) ** 2)))
 
 
 def _parts(observation: Any) -> Parts:

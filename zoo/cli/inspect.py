@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a zip, a bare data or config.json, a run folder, a folder of many, a Hub repo or zoo:ALGO/ENV",
+        help="a zip, a bare data or config.json, a run folder, a folder of many, a Hub repo or zoo:[ALGO/]ENV",
     )
     parser.add_argument("--load-best", action="store_true", help="take a run's best model instead of its last")
     add_statistics(parser)
@@ -24,14 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from zoo.cli.inspect_view import overview_table, report
-    from zoo.cli.layout import show
     from zoo.sources.resolve import inspect
 
     sources = [found for source in args.sources for found in _expand(source)]
     if len(sources) == 1:
         summary = inspect(sources[0], load_best=args.load_best, statistics=args.statistics)
-        print_json(summary) if args.json else show(report(summary))
+        print_json(summary) if args.json else _show([summary])
         return
     if args.statistics:
         raise ZooError(f"--statistics is for one agent, and there are {len(sources)}. Name one of them.")
@@ -41,9 +39,16 @@ def run(args: argparse.Namespace) -> None:
             summaries.append(inspect(source, load_best=args.load_best))
         except ZooError as error:
             summaries.append({"source": source, "error": str(error)})
-    print_json(summaries) if args.json else show(overview_table(summaries))
+    print_json(summaries) if args.json else _show(summaries)
     if all("error" in summary for summary in summaries):
         raise ZooError(f"None of the {len(sources)} sources could be read. Each one's cause is listed with it.")
+
+
+def _show(summaries: list[dict[str, Any]]) -> None:
+    from zoo.cli.inspect_view import overview_table, report  # --json is spared rich's import
+    from zoo.cli.layout import show
+
+    show(overview_table(summaries) if len(summaries) > 1 else report(summaries[0]))
 
 
 def _expand(source: str) -> list[str]:

@@ -23,7 +23,8 @@ SEARCH_DEPTH = 6
 
 _ZIP = re.compile(r"(\.zip)+$", re.IGNORECASE)
 _NO_AGENT = re.compile(
-    r"\.zip|tfevents|^licen[cs]e$|\.(csv|gif|ipynb|jpg|json|log|md|mp4|np[yz]|onnx|pdf|png|py|sh|toml|txt|ya?ml)$",
+    r"\.zip|tfevents|normalize|buffer|^licen[cs]e$"
+    r"|\.(csv|gif|ipynb|jpg|json|log|md|mp4|np[yz]|onnx|pdf|png|py|sh|toml|txt|ya?ml)$",
     re.IGNORECASE,
 )
 _FIRST_MEMBER = re.compile(rb"PK\x03\x04.{22}\x04\x00..data", re.DOTALL)  # as SB3 begins a zip

@@ -62,7 +62,7 @@ class SidecarFiles(Generic[E]):
 def sidecar_files(checkpoint: E) -> SidecarFiles[E]:
     """Find them in RL Zoo's, huggingface_sb3's or CheckpointCallback's layout, or in a script's own."""
     folder = checkpoint.parent
-    alone = not _rivals(checkpoint, [*finals(folder)])
+    alone = not _rivals(checkpoint, finals(folder))
     named = child(folder, stem(checkpoint))  # `<env>/` beside `<env>.zip`, or the unzipped checkpoint itself
     if named and not child(named, CONFIG, ARGS, *_STATISTICS_NAMES):
         named = None
@@ -138,43 +138,43 @@ def _claims(checkpoint: E, pickles: list[E], places: list[E]) -> dict[E, Claim]:
     def promise(entry: E) -> tuple[object, ...]:
         return _likeness(entry, checkpoint), entry.name in _STATISTICS_NAMES, bool(_STATISTICS.search(entry.name))
 
-    claims = {}
+    folder, claims = checkpoint.parent, {}
+    agents = {place: [agent for agent in zips(place) if agent != checkpoint] for place in places} if pickles else {}
     for entry in sorted(pickles, key=promise, reverse=True)[:MAX_CANDIDATES]:
-        near = checkpoint.parent in (entry.parent, entry.parent.parent) and not zips(entry.parent)
-        near = near or entry.parent == checkpoint.parent
-        agents = [agent for place in ([checkpoint.parent] if near else places) for agent in zips(place)]
-        claims[entry] = _claim(checkpoint, entry, [agent for agent in agents if agent != checkpoint], near)
+        is_taken = entry.parent != folder and bool(agents[entry.parent])
+        near = folder in (entry.parent, entry.parent.parent) and not is_taken
+        others = agents[folder] if near else [agent for group in agents.values() for agent in group]
+        claim = _claim(checkpoint, entry, others, near)
+        if not (near or _PART_OF_A_RUN.match(folder.name) or _words(entry.name) & _words(folder.name)):
+            claim = min(claim, Claim.WEAK)  # the folder above may be anything, such as Downloads
+        claims[entry] = Claim.OTHERS if is_taken and claim is Claim.CONTESTED else claim
     return claims
 
 
 def _claim(checkpoint: E, entry: E, others: list[E], near: bool) -> Claim:
-    rivals = _rivals(checkpoint, others) if near else _rivals(checkpoint, others) + _namesakes(checkpoint, others)
+    """`others` are the checkpoints that could as well be meant. A pickle is `near` in or below the agent's folder."""
+    rivals = _rivals(checkpoint, others)
     mine, theirs = (max((_likeness(entry, one) for one in group), default=0) for group in ([checkpoint], rivals))
-    if theirs > mine:
-        return Claim.OTHERS
     if any(_likeness(entry, other) > mine for other in others):
         return Claim.OTHERS if rivals else Claim.SIBLING
     if mine > theirs:
         return Claim.SIMILAR
     if rivals:
-        return Claim.CONTESTED if near or not zips(entry.parent) else Claim.OTHERS
-    if is_snapshot(checkpoint):
-        return Claim.SHARED if near or _PART_OF_A_RUN.match(checkpoint.parent.name) else Claim.WEAK
-    return Claim.SHARED if near and not _words(entry.name) else Claim.WEAK
+        return Claim.CONTESTED
+    return Claim.SHARED if is_snapshot(checkpoint) or (near and not _words(entry.name)) else Claim.WEAK
 
 
 def _rivals(checkpoint: E, others: list[E]) -> list[E]:
-    """The agents of other runs. A run has one final checkpoint, and its periodic ones share a prefix."""
-    ended = [other for other in others if not is_snapshot(other) and other != checkpoint]
-    ended = [other for other in ended if other.parent != checkpoint.parent or other in finals(other.parent)]
-    ended = [other for other in ended if (other.parent, stem(other)) != (checkpoint.parent, stem(checkpoint))]
-    prefix = _prefix(checkpoint)
-    periodic = [other for other in others if prefix is not None and _prefix(other) not in (None, prefix)]
-    return periodic + ([] if is_snapshot(checkpoint) and len(ended) == 1 else ended)
-
-
-def _namesakes(checkpoint: E, others: list[E]) -> list[E]:
-    return [other for other in others if other.name == checkpoint.name]
+    """The agents of other runs. A run has one final checkpoint and one best, and its periodic ones share a prefix."""
+    folder, name, prefix = checkpoint.parent, stem(checkpoint), _prefix(checkpoint)
+    beside = {other for other in finals(folder) if stem(other) != name}
+    ended = [other for other in others if (other in beside if other.parent == folder else not is_snapshot(other))]
+    if not is_snapshot(checkpoint):
+        return ended
+    snapshots = [
+        other for other in others if other.name == checkpoint.name or (prefix and _prefix(other) not in (None, prefix))
+    ]
+    return snapshots + (ended if len(ended) > 1 else [])
 
 
 def _prefix(checkpoint: Entry) -> str | None:

@@ -54,7 +54,7 @@ def paired(source: Source, named: str | os.PathLike[str] | None = None) -> Sourc
         possible = [each for each in found if each.fit >= Fit.POSSIBLE and each.claim > Claim.OTHERS]
         needs_one = checkpoint.lacks_statistics or any(explains(checkpoint, each.statistics) for each in possible)
     if len(best) == 1:
-        _say_which(source.path, best[0], found)
+        _say_which(checkpoint, best[0], found)
         return _with(source, best[0].path)
     if best or (possible and needs_one):
         return _with(source, None, best or possible)
@@ -84,12 +84,15 @@ def _candidates(checkpoint: Checkpoint, claims: dict[Path, Claim]) -> list[_Cand
     """Those of the files that hold statistics, by falling claim."""
     found = []
     for path, claim in sorted(claims.items(), key=lambda pair: -pair[1]):
+        expected = claim is Claim.OWN or (claim >= Claim.SHARED and "norm" in path.name.lower())
+        if not (expected or peek.may_hold_statistics(path)):
+            continue
         try:
             statistics = read_statistics(path)
         except ZooError as error:
             if claim is Claim.OWN:
                 raise
-            if claim >= Claim.SHARED and "norm" in path.name.lower():
+            if expected:
                 note(str(error))
         else:
             found.append(_Candidate(path, claim, statistics, *_weigh(checkpoint, statistics)))
@@ -115,12 +118,12 @@ def _best(checkpoint: Checkpoint, found: list[_Candidate]) -> list[_Candidate]:
     return best
 
 
-def _say_which(checkpoint: Path, chosen: _Candidate, found: list[_Candidate]) -> None:
-    if chosen.claim is Claim.OWN:
-        return
-    name, path = checkpoint.name, _spelt(chosen.path)
-    passed_over = "".join(f", not {each.path.name}" for each in found if each.claim is Claim.OWN)
-    if chosen.fit is Fit.POSSIBLE and is_snapshot(checkpoint) and chosen.claim is not Claim.SIMILAR:
+def _say_which(checkpoint: Checkpoint, chosen: _Candidate, found: list[_Candidate]) -> None:
+    if chosen.claim is Claim.OWN and (chosen.fit > Fit.POSSIBLE or checkpoint.lacks_statistics):
+        return  # the file is where it belongs, and more than its name speaks for it
+    name, path = checkpoint.path.name, _spelt(chosen.path)
+    passed_over = "".join(f", not {each.path.name}" for each in found if chosen.claim < each.claim == Claim.OWN)
+    if chosen.fit is Fit.POSSIBLE and is_snapshot(checkpoint.path) and chosen.claim < Claim.SIMILAR:
         note(f"{name} has no normalisation statistics of its own, so its run's {path} is used: {chosen.reason}.")
     else:
         note(f"{name} takes its normalisation statistics from {path}{passed_over}: {chosen.reason}.")

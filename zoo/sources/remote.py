@@ -21,7 +21,6 @@ from zoo.sources.source import Source
 
 _MEMBERS = ("data", "parameters", "parameter_list", "_stable_baselines3_version", "system_info.txt")
 # Files that are downloaded on a guess, to see what they hold:
-_MAX_PICKLE_BYTES = 8 * MB
 _MAX_UNSUFFIXED, _MAX_UNSUFFIXED_BYTES = 4, 200 * MB
 
 
@@ -62,7 +61,7 @@ def fetch(
             statistics={
                 entry: claim
                 for entry, claim in found.statistics.items()
-                if claim is Claim.OWN or _is_at_hand(entry, _MAX_PICKLE_BYTES)
+                if claim is Claim.OWN or _is_at_hand(entry, peek.MAX_GUESSED_BYTES)
             },
         )
         statistics = list(found.statistics)
