@@ -11,6 +11,7 @@ import pytest
 
 import zoo
 from tests.support.checkpoints import changed, members_of, pickled, write_zip
+from zoo.recipes.trust import Trust
 from zoo.sources.resolve import resolve
 
 CODE = """
@@ -130,6 +131,12 @@ def test_a_guarded_scripts_class_is_imported_from_the_script(enter, monkeypatch,
     with pytest.raises(zoo.ZooError, match=r"--trust your_module\.Net"):
         zoo.load(project / "bare.zip")
     assert type(zoo.load(project / "guarded.zip").model.policy.features_extractor).__module__ == "own_code"
+
+
+def test_trust_in_an_installed_package_keeps_the_current_folder_off_the_path(enter):
+    download = enter("download")
+    assert Trust(("colorsys.rgb_to_hsv",)).import_name("colorsys.rgb_to_hsv")(0, 0, 0) == (0, 0, 0)
+    assert str(download) not in sys.path
 
 
 @pytest.mark.parametrize(("key", "value"), [("batch_size", 10**10), ("n_steps", 10**9), ("n_epochs", 10**9)])

@@ -1,6 +1,6 @@
 """What may be imported: the allow-list, and the names that the user vouches for."""
 
-import importlib
+import importlib.util
 import re
 import sys
 from collections.abc import Collection, Iterable
@@ -81,6 +81,9 @@ class Trust:
 
     def _extend_path(self, name: str) -> None:
         """Add the folder late, so that it hides no installed package, but before a current folder added earlier."""
+        package = package_of(name)
+        if not package.isidentifier() or package in sys.modules or importlib.util.find_spec(package):
+            return  # any folder on the path could answer some library's optional import
         if (folder := self.folder_for(name)) and folder not in sys.path:
             here = str(Path.cwd())
             sys.path.insert(-1 if sys.path[-1:] == [here] else len(sys.path), folder)
