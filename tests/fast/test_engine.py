@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from stable_baselines3 import A2C, PPO, SAC, HerReplayBuffer
+from sb3_contrib import TRPO
+from stable_baselines3 import PPO, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
-from tests.fast.toys import CLASSES, Toy, assert_close, box, learn, length_of, random_model
+from tests.fast.toys import CLASSES, Toy, assert_close, learn, length_of, random_model
 from zoo.errors import ZooError
 from zoo.fast.engine import use_engine, why_not_fast
 
@@ -184,7 +185,8 @@ class OwnUpdate(PPO):
 
 
 class OwnExtractor(FlattenExtractor):
-    pass
+    def forward(self, observations):
+        return observations.sin()
 
 
 def frozen():
@@ -203,14 +205,12 @@ IMAGES = spaces.Box(0, 255, (1, 36, 36), np.uint8)
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: A2C("MlpPolicy", "CartPole-v1"), "no A2C update"),
+        (lambda: TRPO("MlpPolicy", "CartPole-v1", n_steps=8, batch_size=8), "no TRPO update"),
         (lambda: OwnUpdate("MlpPolicy", "CartPole-v1", n_steps=64), "its own train"),
-        (lambda: SAC("MlpPolicy", "Pendulum-v1", use_sde=True, buffer_size=100), "gSDE"),
         (lambda: PPO("CnnPolicy", Toy(IMAGES, spaces.Discrete(2)), n_steps=64), "images"),
-        (lambda: PPO("MlpPolicy", Toy(box(2), spaces.MultiBinary(2)), n_steps=64), "actions are MultiBinary"),
         (with_policy(activation_fn=nn.GELU), "GELU"),
-        (with_policy(features_extractor_class=OwnExtractor), "OwnExtractor"),
-        (with_policy(optimizer_class=torch.optim.RMSprop), "RMSprop"),
+        (with_policy(features_extractor_class=OwnExtractor), "OwnExtractor uses sin"),
+        (with_policy(optimizer_class=torch.optim.SGD), "SGD"),
         (with_policy(optimizer_kwargs={"amsgrad": True}), "amsgrad"),
         (frozen, "frozen"),
     ],

@@ -54,7 +54,7 @@ def test_activations_are_good_to_a_few_ulps(activation, exact):
     sizes = np.geomspace(1e-12, 1e4, 100_000)
     x = np.concatenate([sizes, -sizes, [0, np.inf, -np.inf, np.nan]]).astype("f")
     y = x.copy()
-    Plan(single(layers.activate, y, activation))()
+    Plan(single(layers.activate, y, activation, 1))()
     np.testing.assert_allclose(y, exact(x.astype(float)), rtol=4e-7)
 
 
@@ -76,7 +76,7 @@ def test_the_sorting_network_sorts(n):
 @pytest.mark.parametrize("wrong", [np.zeros(4), np.zeros(8, "f")[::2], np.zeros((2, 2), "f")])
 def test_an_array_that_a_kernel_would_misread_is_refused(wrong):
     with pytest.raises(TypeError, match="contiguous 1-d array of float32"):
-        Lane().call(layers.activate, wrong, layers.RELU)
+        Lane().call(layers.activate, wrong, layers.RELU, 0)
 
 
 @pytest.fixture
@@ -111,5 +111,5 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, compilations, damage):
 def test_a_broken_numba_is_explained(tmp_path, monkeypatch):
     (tmp_path / "numba.py").write_text("raise ImportError('Numba needs another NumPy')")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(FailureError, match=r"another NumPy.*--engine sb3"):
+    with pytest.raises(FailureError, match=r"another NumPy"):
         machine_code(Processor.host(), [tmp_path])

@@ -1,12 +1,14 @@
 """From the same seed the two engines draw the same noise and minibatches, so whole short runs can be compared."""
 
+import itertools
+
 import numpy as np
 import pytest
 from stable_baselines3 import SAC, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from tests.fast.toys import ALGORITHMS, CLASSES, assert_close, learn, random_model
+from tests.fast.toys import ALGORITHMS, CLASSES, VARIANTS, assert_close, learn, random_model
 from zoo.fast.features import Features
 from zoo.fast.replay import transitions_for
 
@@ -22,8 +24,14 @@ def assert_same_run(fast, stock, tolerance=TOLERANCE):
     assert_close(fast.state, stock.state, tolerance, "state")
 
 
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("algo", ALGORITHMS)
+def cases(seeds, quick_variant_seeds):
+    """The variants take most of their seeds in the slow tests."""
+    for algo, seed in itertools.product(ALGORITHMS + VARIANTS, range(seeds)):
+        slow = algo in VARIANTS and seed >= quick_variant_seeds
+        yield pytest.param(algo, seed, marks=[pytest.mark.slow] if slow else [])
+
+
+@pytest.mark.parametrize(("algo", "seed"), list(cases(8, 3)))
 def test_a_run_matches_sb3(algo, seed):
     stock = learn(random_model(algo, seed), "sb3")
     fast = learn(random_model(algo, seed), "fast", threads=2)
@@ -34,15 +42,15 @@ def test_a_run_matches_sb3(algo, seed):
     assert fast.witness.kinds == {key: kind for key, kind in stock.witness.kinds.items() if key not in leftovers}
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize(("algo", "seed"), list(cases(3, 1)))
 def test_gradients_match_sb3(algo, seed):
     """At a learning rate of zero no rounding builds up. Adam's first moment is a running mean of the gradients."""
 
     def gradients(engine):
         state = learn(random_model(algo, 100 + seed, learning_rate=0.0), engine).state
+        moment = "exp_avg" if "exp_avg" in state.get("policy.optimizer", {0: ["exp_avg"]})[0] else "square_avg"
         return {
-            name: np.concatenate([moments["exp_avg"].ravel() for _, moments in sorted(state[name].items())])
+            name: np.concatenate([moments[moment].ravel() for _, moments in sorted(state[name].items())])
             for name in state
             if name.endswith("optimizer")
         }

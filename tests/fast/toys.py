@@ -7,12 +7,15 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from sb3_contrib import TQC
-from stable_baselines3 import DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
+from sb3_contrib import TQC, MaskablePPO
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
@@ -23,6 +26,9 @@ from zoo.fast.engine import use_engine
 
 CLASSES = {"ppo": PPO, "ppo+": ppo.PPO, "sac": SAC, "tqc": TQC, "dsac": DSAC, "td3": TD3, "ddpg": DDPG, "dqn": DQN}
 ALGORITHMS = [*CLASSES, "sac/her", "tqc/her", "td3/her", "dqn/her"]
+CLASSES |= {"a2c": A2C, "maskable": MaskablePPO}
+VARIANTS = ["a2c", "maskable", "ppo/multi", "a2c/multi", "ppo/sde", "a2c/sde", "sac/sde", "tqc/sde", "dsac/sde"]
+VARIANTS += [f"{algo}/extractor" for algo in ("ppo", "ppo+", "sac", "td3", "dqn")]
 
 
 class Toy(gymnasium.Env):
@@ -36,6 +42,8 @@ class Toy(gymnasium.Env):
             return {key: self._observe(part) for key, part in space.items()}
         if isinstance(space, spaces.Box):
             return self.np_random.normal(0.3, 1.5, space.shape).astype(space.dtype)
+        if isinstance(space, spaces.MultiDiscrete):
+            return self.np_random.integers(space.nvec)
         return self.np_random.integers(space.n if isinstance(space, spaces.Discrete) else 2, size=space.shape or None)
 
     def reset(self, *, seed=None, options=None):
@@ -50,6 +58,11 @@ class Toy(gymnasium.Env):
         info = {"is_success": reward > 0, "bonus": self.age / 10}
         return self._observe(self.observation_space), reward, terminated, self.age == 7, info
 
+    def action_masks(self):
+        """Now and then they allow no action at all."""
+        space = self.action_space
+        return self.np_random.random(spaces.flatdim(space) * (1 + isinstance(space, spaces.MultiBinary))) < 0.7
+
     def compute_reward(self, achieved_goal, desired_goal, infos):
         bonus = np.array([info.get("bonus", 0) for info in infos])
         return bonus - np.linalg.norm(achieved_goal - desired_goal, axis=-1)
@@ -57,6 +70,50 @@ class Toy(gymnasium.Env):
 
 def box(*shape, dtype=np.float32):
     return spaces.Box(-np.inf, np.inf, shape, dtype)
+
+
+STRUCTURED = spaces.Dict(grid=box(2, 3), goal=box(4), place=box(4), kind=spaces.Discrete(3))
+STRUCTURED["switches"] = spaces.MultiDiscrete([2, 3])
+
+
+class Extractor(BaseFeaturesExtractor):
+    """Everything that the engine can trace, for `STRUCTURED` observations."""
+
+    def __init__(self, space, activation):
+        super().__init__(space, 12 + 5 + 2)
+        self.position = nn.Sequential(nn.Linear(4, 7, bias=False), activation())
+        self.grid = nn.Sequential(nn.Flatten(), nn.LayerNorm(6), nn.Linear(6, 9), nn.ReLU(inplace=True), nn.Tanh())
+        self.joint = nn.Sequential(nn.Linear(7 + 7 + 9 + 3, 12), nn.LayerNorm(12, elementwise_affine=False))
+
+    def forward(self, observations):
+        positions = [self.position(observations[key]) for key in ("goal", "place")]
+        kind = observations["kind"].view(observations["kind"].size(0), -1)
+        joint = self.joint(torch.cat([*positions, self.grid(observations["grid"]), kind], dim=1))
+        rest = [observations["switches"].flatten(1), torch.tanh(observations["goal"][:, 1:3])]
+        return torch.cat([nn.functional.leaky_relu(joint, 0.2), *rest], -1)
+
+
+def _vary(pick, algo, variant, policy, arguments):
+    if algo == "a2c":
+        for key in ("batch_size", "n_epochs", "clip_range", "clip_range_vf", "target_kl"):
+            del arguments[key]
+        policy["optimizer_class"] = pick.choice([torch.optim.RMSprop, RMSpropTFLike, torch.optim.Adam])
+    if algo == "maskable":  # its own normalisation fails on a last minibatch of one
+        arguments["normalize_advantage"] &= arguments["batch_size"] > 20
+    if variant == "sde":
+        arguments |= {"use_sde": True, "sde_sample_freq": pick.choice([-1, 1, 3])}
+        policy |= {"use_expln": pick.random() < 0.5, "log_std_init": pick.choice([-2, -3])}
+        if algo in ("ppo", "a2c"):
+            policy |= {"full_std": pick.random() < 0.5, "squash_output": pick.random() < 0.5}
+            policy["log_std_init"] = -2 if policy["squash_output"] else 0.1
+        else:
+            arguments["use_sde_at_warmup"] = pick.random() < 0.5
+            policy["clip_mean"] = pick.choice([0, 0.1, 2])
+    if variant == "extractor":
+        activation = pick.choice([nn.Sigmoid, nn.LeakyReLU, lambda: nn.ELU(0.5)])
+        policy |= {"features_extractor_class": Extractor, "features_extractor_kwargs": {"activation": activation}}
+        if algo != "dqn":
+            policy["share_features_extractor"] = pick.random() < 0.5
 
 
 def _observation_space(pick, her):
@@ -122,16 +179,26 @@ def _off_policy_arguments(pick, algo, her, observation_space, action_space, n_en
 def random_model(algo, seed, **overrides):
     """The same arguments give the same model, and leave the global generators in the same state."""
     pick = random.Random(f"{algo} {seed}")
-    algo, _, her = algo.partition("/")
-    on_policy = algo.startswith("ppo")
+    algo, _, variant = algo.partition("/")
+    on_policy, her = issubclass(CLASSES[algo], OnPolicyAlgorithm), variant == "her"
     observation_space = _observation_space(pick, her)
     action_space = spaces.Box(-1, pick.choice([1, 3]), (pick.randint(1, 5),))
-    if algo == "dqn" or (on_policy and pick.random() < 0.5):
+    if algo == "dqn" or (on_policy and variant != "sde" and pick.random() < 0.5):
         action_space = spaces.Discrete(pick.randint(2, 7))
+    if variant == "multi" or algo == "maskable":
+        kinds = [spaces.MultiDiscrete([3, 2, 5]), spaces.MultiBinary(pick.randint(1, 4)), spaces.Discrete(4)]
+        action_space = kinds[seed % (2 if variant else 3)]
+        observation_space = pick.choice([observation_space, spaces.MultiDiscrete([4, 2])])
+    if variant == "extractor":
+        observation_space = STRUCTURED
     n_envs = pick.choice([1, 2, 3, 70 if on_policy else 4])
     env = DummyVecEnv([lambda: Monitor(Toy(observation_space, action_space))] * n_envs)
-    if pick.random() < 0.6 and not isinstance(observation_space, spaces.Discrete):
-        keys = ["b"] if isinstance(observation_space, spaces.Dict) and not her else None
+    if pick.random() < 0.6 and not isinstance(observation_space, spaces.Discrete | spaces.MultiDiscrete):
+        keys = (
+            ["goal" if variant == "extractor" else "b"]
+            if isinstance(observation_space, spaces.Dict) and not her
+            else None
+        )
         flags = {"norm_obs": pick.random() < 0.8, "norm_reward": pick.random() < 0.7}
         env = VecNormalize(env, norm_obs_keys=keys, clip_obs=pick.choice([1.5, 10]), **flags)
 
@@ -158,13 +225,14 @@ def random_model(algo, seed, **overrides):
     else:
         arguments = _off_policy_arguments(pick, algo, her, observation_space, action_space, n_envs)
     arguments |= {"learning_rate": pick.choice([1e-3, LinearSchedule(2e-3, 1e-4, 1)]), "gamma": pick.uniform(0.8, 1)}
+    _vary(pick, algo, variant, policy, arguments)
     name = "MultiInputPolicy" if isinstance(observation_space, spaces.Dict) else "MlpPolicy"
     return CLASSES[algo](name, env, seed=seed, device="cpu", **({"policy_kwargs": policy} | arguments | overrides))
 
 
 def length_of(model):
     """Enough steps for several updates in a row, and for a small replay buffer to wrap around."""
-    return model.n_envs * (3 * model.n_steps if isinstance(model, PPO) else 26)
+    return model.n_envs * (3 * model.n_steps if isinstance(model, OnPolicyAlgorithm) else 26)
 
 
 def _plain(value):

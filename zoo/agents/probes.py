@@ -5,14 +5,18 @@ The gradient is the critic's for an off-policy algorithm and the whole policy's 
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
+
+from zoo.agents.stock import is_checked
+from zoo.notes import note
 
 
 @contextmanager
@@ -30,12 +34,11 @@ def replaced_methods(model: Any, **methods: Callable[..., Any]) -> Iterator[None
         vars(model).update(before)
 
 
-def record_gradients(logger: Logger, sizes: Sequence[tuple[float, float]]) -> None:
-    """Log the mean norm and the largest entry of some steps' gradients, each given as (norm, largest entry)."""
-    if sizes:
-        norms, entries = zip(*sizes, strict=True)
-        logger.record("train/grad_norm", sum(norms) / len(norms))
-        logger.record("train/grad_max", max(entries))
+def record_gradients(logger: Logger, steps: float, sum_of_norms: float, largest_entry: float) -> None:
+    """Log the mean norm and the largest entry of some steps' gradients."""
+    if steps:
+        logger.record("train/grad_norm", sum_of_norms / steps)
+        logger.record("train/grad_max", largest_entry)
 
 
 def rollout_td_error(buffer: Any) -> float:
@@ -49,13 +52,19 @@ def rollout_td_error(buffer: Any) -> float:
     return float(np.abs(errors).mean())
 
 
-def _update_variables(model: Any) -> dict[str, Any]:
-    """The local variables of the model's method that is now stepping an optimizer.
+def _readable_updates(model: Any) -> set[CodeType]:
+    """The code of the model's updates whose variables are known to mean what their names say."""
+    classes = [base for base in type(model).__mro__ if is_checked(base) or base.__module__.startswith("zoo.")]
+    return {vars(base)[name].__code__ for base in classes for name in ("train", "_step") if name in vars(base)}
+
+
+def _update_variables(readable: set[CodeType]) -> dict[str, Any]:
+    """The local variables of the update that is now stepping an optimizer, if it is a readable one.
 
     SB3 has no hook inside an update. Computing the same things again would be slow, and would use up random numbers.
     """
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_locals.get("self") is not model:
+    while frame is not None and frame.f_code not in readable:
         frame = frame.f_back
     return {} if frame is None else frame.f_locals
 
@@ -71,28 +80,31 @@ def _td_error(variables: dict[str, Any]) -> torch.Tensor | None:
     return None
 
 
-class _Probe:
-    """Watches one optimizer during SB3's own `train`."""
+def _main_optimizer(model: Any) -> Any:
+    return getattr(getattr(model, "critic", model.policy), "optimizer", None)
 
-    def __init__(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
-        self._model, self._train, self._optimizer = model, model.train, optimizer
-        self._on_policy = hasattr(model, "rollout_buffer")
+
+class Probe:
+    """Watches a model's main optimizer during SB3's own `train`, and leaves no hook behind."""
+
+    def __init__(self, model: Any, train: Callable[..., None]) -> None:
+        self._model, self._train, self._readable = model, train, _readable_updates(model)
+        self._on_policy = isinstance(getattr(model, "rollout_buffer", None), RolloutBuffer)
         self._gradients: dict[int, torch.Tensor] = {}
-        self._sizes: list[tuple[float, float]] = []
         self._figures: dict[str, list[float]] = defaultdict(list)
+        self._noted = False
 
     @contextmanager
-    def hooked(self) -> Iterator[None]:
+    def _hooked(self) -> Iterator[None]:
+        optimizer = _main_optimizer(self._model)
+        self._tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         with ExitStack() as hooks:
-            hooks.enter_context(self._optimizer.register_step_pre_hook(self._before_step))
+            hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
             if hasattr(self._model, "max_grad_norm"):  # by the time of the step, the gradients have been clipped
-                for tensor in self._tensors():
+                for tensor in self._tensors:
                     if tensor.requires_grad:
                         hooks.enter_context(tensor.register_post_accumulate_grad_hook(self._keep_gradient))
             yield
-
-    def _tensors(self) -> list[torch.Tensor]:
-        return [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
 
     def _keep_gradient(self, tensor: Any) -> None:
         self._gradients[id(tensor)] = tensor.grad.clone()
@@ -100,24 +112,30 @@ class _Probe:
     @torch.no_grad()
     def _before_step(self, *_: Any) -> None:
         kept, self._gradients = self._gradients, {}
-        parts = [kept.get(id(tensor), tensor.grad) for tensor in self._tensors() if tensor.grad is not None]
+        parts = [kept.get(id(tensor), tensor.grad) for tensor in self._tensors if tensor.grad is not None]
         if parts:
             gradient = torch.cat([part.reshape(-1) for part in parts])
-            self._sizes.append((gradient.norm().item(), gradient.abs().max().item()))
+            self._norms.append(gradient.norm().item())
+            self._largest = max(self._largest, gradient.abs().max().item())
         if not self._on_policy:
-            variables = _update_variables(self._model)
+            variables = _update_variables(self._readable)
             if (error := _td_error(variables)) is not None:
                 self._figures["td_error"].append(error.item())
+            elif not self._noted:
+                self._noted, name = True, type(self._model).__name__
+                note(f"train/td_error and train/entropy are not logged, as zoo doesn't know this {name}.train")
             # CrossQ has only scored the next actions by now.
             if (log_prob := variables.get("next_log_prob" if "all_obs" in variables else "log_prob")) is not None:
                 self._figures["entropy"].append(-log_prob.mean().item())
 
     def train(self, *args: Any, **kwargs: Any) -> None:
-        self._sizes.clear()
+        self._norms: list[float] = []
+        self._largest = 0.0
         self._figures.clear()
-        self._train(*args, **kwargs)
+        with self._hooked():
+            self._train(*args, **kwargs)
         logger = self._model.logger
-        record_gradients(logger, self._sizes)
+        record_gradients(logger, len(self._norms), sum(self._norms), self._largest)
         for name, values in self._figures.items():
             logger.record(f"train/{name}", sum(values) / len(values))
         if self._on_policy:
@@ -132,10 +150,8 @@ class _Probe:
 @contextmanager
 def probed(model: Any) -> Iterator[None]:
     """Inside the block, SB3's `train` also logs the diagnostics. It learns exactly as it would without them."""
-    optimizer = getattr(getattr(model, "critic", model.policy), "optimizer", None)
-    if optimizer is None or not hasattr(model, "train"):  # ARS has no gradients
+    if not (isinstance(_main_optimizer(model), torch.optim.Optimizer) and hasattr(model, "train")):  # as for ARS
         yield
         return
-    probe = _Probe(model, optimizer)
-    with probe.hooked(), replaced_methods(model, train=probe.train):
+    with replaced_methods(model, train=Probe(model, model.train).train):
         yield

@@ -1,134 +1,127 @@
-"""PPO's policy: acting with it, and scoring and learning from actions already taken."""
+"""The policy of PPO and A2C, and acting with it."""
 
-from dataclasses import dataclass
+import functools
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.policies import ActorCriticPolicy
+from sb3_contrib.common.maskable.distributions import MaskableDistribution
 
 from zoo.fast.batches import Batch, Tile, lanes_for
+from zoo.fast.distributions import DISTRIBUTIONS, Distribution, Exploration, StateDependent
 from zoo.fast.features import Features
-from zoo.fast.kernels import distributions
-from zoo.fast.native.plan import Plan, WorkerThread
-from zoo.fast.networks import infer, network
+from zoo.fast.layers import Layers, chain, output_size
+from zoo.fast.native.plan import Plan, Stage, WorkerThread
+from zoo.fast.networks import Network, Pass
 from zoo.fast.parameters import Parameters
+from zoo.fast.tracing import extractor_layers, hidden_layers
 
 
-class Categorical:
-    """Its methods take the actor's output after `prepare`."""
-
-    action_size = 1
-    draw = staticmethod(torch.Tensor.exponential_)
-
-    def prepare(self, tile: Tile, logits: np.ndarray) -> None:
-        tile.call(distributions.log_softmax, logits, tile.row())
-
-    def sample(self, tile: Tile, log_probs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        action = tile.new(1)
-        tile.call(distributions.categorical_sample, action[0], tile.row(), log_probs, noise)
-        return action
-
-    def score(self, tile: Tile, log_probs: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        log_prob, entropy = tile.new(2)
-        tile.call(distributions.categorical_score, log_prob, entropy, log_probs, action[0])
-        return log_prob, entropy
-
-    def backward(
-        self, tile: Tile, log_probs: np.ndarray, action: np.ndarray, entropy: np.ndarray, d_scores: np.ndarray
-    ) -> np.ndarray:
-        d_logits = tile.new(len(log_probs))
-        tile.call(distributions.categorical_backward, d_logits, log_probs, action[0], entropy, *d_scores)
-        return d_logits
-
-
-@dataclass(frozen=True)
-class Gaussian:
-    log_std: np.ndarray
-    d_log_std: list[np.ndarray]  # for each lane
-    draw = staticmethod(torch.Tensor.normal_)
-
-    @property
-    def action_size(self) -> int:
-        return len(self.log_std)
-
-    def prepare(self, tile: Tile, mean: np.ndarray) -> None:
-        pass
-
-    def sample(self, tile: Tile, mean: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        action = tile.new(len(mean))
-        tile.call(distributions.gaussian_sample, action, mean, self.log_std, noise)
-        return action
-
-    def score(self, tile: Tile, mean: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        log_prob, entropy = tile.new(2)
-        tile.call(distributions.gaussian_score, log_prob, entropy, mean, self.log_std, action)
-        return log_prob, entropy
-
-    def backward(
-        self, tile: Tile, mean: np.ndarray, action: np.ndarray, entropy: np.ndarray, d_scores: np.ndarray
-    ) -> np.ndarray:
-        d_mean, d_log_std = tile.new(len(mean)), self.d_log_std[tile.side]
-        d_log_prob, d_entropy = d_scores
-        arguments = (d_mean, d_log_std, mean, self.log_std, action, d_log_prob, d_entropy, tile.accumulate)
-        tile.call(distributions.gaussian_backward, *arguments)
-        return d_mean
+def policy_layers(policy: Any) -> tuple[Layers, Layers, Layers]:
+    """From the observation to the actor's last features, from those to its output, and the whole critic."""
+    space, shared = policy.observation_space, policy.share_features_extractor
+    for_actor = extractor_layers(policy.features_extractor if shared else policy.pi_features_extractor, space)
+    for_critic = for_actor if shared else extractor_layers(policy.vf_features_extractor, space)
+    actor, critic = hidden_layers(policy.mlp_extractor, output_size(for_actor, Features(space).size))
+    return for_actor + actor, chain(policy.action_net), for_critic + critic + chain(policy.value_net)
 
 
 class ActorCritic:
-    """Two heads on a trunk. The trunk is empty unless the actor and the critic hold the same hidden layers."""
+    """Two heads on a trunk, which is the layers that the actor and the critic both begin with."""
 
-    def __init__(self, policy: ActorCriticPolicy, parameters: Parameters) -> None:
-        self.parameters = parameters
+    def __init__(self, policy: Any, parameters: Parameters) -> None:
+        self.parameters, self.stock_distribution = parameters, policy.action_dist
         self.features = Features(policy.observation_space)
-        actor, critic = policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net
-        shared = len(actor) if list(actor)[:1] == list(critic)[:1] else 0
-        self.trunk = network(parameters, actor[:shared])
-        self.actor = network(parameters, actor[shared:], policy.action_net)
-        self.critic = network(parameters, critic[shared:], policy.value_net)
-        self.distribution: Categorical | Gaussian = Categorical()
-        if hasattr(policy, "log_std"):
-            self.distribution = Gaussian(parameters.value_of(policy.log_std), parameters.gradients_of(policy.log_std))
+        hidden, last, critic = policy_layers(policy)
+        shared = next((i for i, (a, c) in enumerate(zip(hidden, critic, strict=False)) if a != c), len(hidden))
+        if not Network(hidden[:shared], parameters).learns:
+            shared = 0
+        self.trunk, self.critic = Network(hidden[:shared], parameters), Network(critic[shared:], parameters)
+        self.actor, self._latent = Network(hidden[shared:] + last, parameters), len(hidden) - shared
+        self.distribution: Distribution = DISTRIBUTIONS[type(policy.action_dist)](policy, parameters)
+        self._maskable = isinstance(policy.action_dist, MaskableDistribution)
+
+    def masks(self, size: int) -> np.ndarray | None:
+        """A table that allows every action, if the policy takes masks."""
+        return np.ones((size, self.distribution.noise_size), np.float32) if self._maskable else None
+
+    def run_actor(self, tile: Tile, shared: np.ndarray, masks: np.ndarray | None) -> Pass:
+        """Also prepare the distribution."""
+        done = self.actor.forward(tile, shared)
+        allowed = None if masks is None else tile.load(masks)
+        self.distribution.prepare(tile, done.output, done.values[self._latent], allowed)
+        return done
 
 
 class Acting:
-    """Samples an action in each env, drawing the noise that SB3 would draw."""
+    """Samples an action in each env, drawing the noise that SB3 would draw.
+
+    `act` and `values` serve a loop in Python. A native loop calls `attach`, fills `observations` and `noise` itself,
+    and puts the two stages in its own plan.
+    """
 
     def __init__(self, policy: ActorCritic, n_envs: int, worker: WorkerThread | None) -> None:
-        self._policy = policy
-        self._observations = np.zeros((n_envs, policy.features.size), np.float32)
-        self._noise = torch.ones(n_envs, len(policy.actor[-1].bias))
-        self._actions = np.zeros((n_envs, policy.distribution.action_size), np.float32)
-        self._values, self._log_probs = np.zeros((2, n_envs), np.float32)
-        batch = Batch(n_envs, lanes_for(n_envs // 4, policy.parameters.size))
-        self._act = Plan(batch.stage(self._record_acting), worker=worker)
-        self._evaluate = Plan(batch.stage(self._record_values))
+        self._policy, self._worker, distribution = policy, worker, policy.distribution
+        self.attach = policy.parameters.attach
+        self.observations = np.zeros((n_envs, policy.features.size), np.float32)
+        self._noise, self._masks = torch.ones(n_envs * distribution.noise_size), policy.masks(n_envs)
+        self.noise = self._noise.numpy()
+        self.actions = np.zeros((n_envs, distribution.action_size), np.float32)
+        self.estimates, self.log_probs = np.zeros((2, n_envs), np.float32)
+        self._batch = Batch(n_envs, lanes_for(n_envs // 4, policy.parameters.size))
+        self._exploration = None
+        self._draw = functools.partial(distribution.draw, self._noise)
+        if isinstance(distribution, StateDependent):
+            self._exploration = Exploration(policy.stock_distribution, n_envs)
+            self._draw = functools.partial(self._exploration.refresh)
 
-    def _record_values(self, tile: Tile) -> np.ndarray:
-        shared = infer(tile, self._policy.trunk, tile.load(self._observations))
-        tile.store(self._values, infer(tile, self._policy.critic, shared))
-        return shared
+    def _record(self, tile: Tile, actor: bool = True, critic: bool = True) -> None:
+        policy, distribution = self._policy, self._policy.distribution
+        shared = policy.trunk.infer(tile, tile.load(self.observations))
+        if critic:
+            tile.store(self.estimates, policy.critic.infer(tile, shared))
+        if actor:
+            policy.run_actor(tile, shared, self._masks)
+            action = distribution.sample(self._exploration.weights if self._exploration else self.noise)
+            tile.store(self.actions, action)
+            tile.store(self.log_probs, distribution.score(action)[0])
 
-    def _record_acting(self, tile: Tile) -> None:
-        distribution = self._policy.distribution
-        output = infer(tile, self._policy.actor, self._record_values(tile))
-        distribution.prepare(tile, output)
-        action = distribution.sample(tile, output, tile.load(self._noise.numpy()))
-        tile.store(self._actions, action)
-        tile.store(self._log_probs, distribution.score(tile, output, action)[0])
+    @functools.cached_property
+    def actor_stage(self) -> Stage:
+        """Fills `actions` and `log_probs`."""
+        return self._batch.stage(functools.partial(self._record, critic=False))
 
-    def _observe(self, observations: Any) -> None:
-        self._policy.parameters.attach()
-        self._policy.features.write(self._observations, observations)
+    @functools.cached_property
+    def critic_stage(self) -> Stage:
+        """Fills `estimates`."""
+        return self._batch.stage(functools.partial(self._record, actor=False))
 
-    def act(self, observations: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    @functools.cached_property
+    def _act(self) -> Plan:
+        return Plan(self._batch.stage(self._record), worker=self._worker)
+
+    @functools.cached_property
+    def _evaluate(self) -> Plan:
+        return Plan(self.critic_stage, worker=self._worker)
+
+    def draw(self, steps: int) -> np.ndarray:
+        """A row of `noise` for each of the next steps."""
+        if self._exploration:
+            self._exploration.refresh()
+        return self._policy.distribution.draw_steps(steps, len(self.noise))
+
+    def act(self, observations: Any, masks: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return actions, values and log-probabilities."""
-        self._observe(observations)
-        self._policy.distribution.draw(self._noise)
+        self.attach()
+        self._policy.features.write(self.observations, observations)
+        if self._masks is not None:
+            self._masks[:] = 1 if masks is None else np.reshape(masks, self._masks.shape)
+        self._draw()
         self._act()
-        return self._actions.copy(), self._values.copy(), self._log_probs.copy()
+        return self.actions.copy(), self.estimates.copy(), self.log_probs.copy()
 
     def values(self, observations: Any) -> np.ndarray:
-        self._observe(observations)
+        self.attach()
+        self._policy.features.write(self.observations, observations)
         self._evaluate()
-        return self._values.copy()
+        return self.estimates.copy()

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 import numpy as np
 
 from zoo.fast.kernels.layers import drain, gather, scatter
+from zoo.fast.native.library import Processor
 from zoo.fast.native.plan import Lane, Stage, aligned, single
+from zoo.fast.native.simd import Registers
 
-VECTOR = 16  # floats in the widest vector of any processor
+VECTOR = Registers.of(Processor.host().features).width
 _WIDEST_TILE = 64
 _WORTH_TWO_LANES = 500_000  # samples times parameters
 
@@ -20,17 +22,17 @@ def whole_vectors(n: int) -> int:
 
 def lanes_for(batch_size: int, n_parameters: int) -> int:
     """This depends on the work alone, not on the number of threads, and so neither do the results."""
-    return 2 if batch_size >= 2 * VECTOR and batch_size * n_parameters >= _WORTH_TWO_LANES else 1
+    return 2 if batch_size >= 32 and batch_size * n_parameters >= _WORTH_TWO_LANES else 1
 
 
 class Tile:
     """Some samples of a batch. It records the calls that work on them, and lends those calls memory."""
 
-    def __init__(self, batch: "Batch", lane: Lane, side: int, samples: slice, accumulate: bool) -> None:
+    def __init__(self, batch: "Batch", lane: Lane, side: int, samples: slice, first: bool) -> None:
         self.call, self.call_native = lane.call, lane.call_native
         self.side = side  # which lane's gradients it writes
-        self.accumulate = accumulate  # whether an earlier tile has written them
-        self.width = batch.width
+        self._first, self._written = first, set[int]()
+        self.width, self._batch_size = batch.width, len(batch.rows)
         self.tallies = batch.tallies[side]
         self._samples, self.rows = samples, batch.rows[samples]
         self.share = aligned(self.width)
@@ -50,6 +52,12 @@ class Tile:
     def row(self) -> np.ndarray:
         return self.new(1)[0]
 
+    def adds_to(self, gradient: np.ndarray) -> bool:
+        """Whether the next write to a gradient must add, because an earlier tile or a shared layer has written it."""
+        written = gradient.ctypes.data in self._written
+        self._written.add(gradient.ctypes.data)
+        return written or not self._first
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Take back what the block borrows, so that later calls use memory that is already in the cache."""
@@ -59,6 +67,8 @@ class Tile:
 
     def load(self, table: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """This tile's samples of a table that has a row, or a single number, for each."""
+        if len(table) < self._batch_size:
+            raise TypeError(f"A table of {len(table)} rows is too short for a batch of {self._batch_size}.")
         matrix = table.reshape(len(table), -1)
         out = self.new(matrix.shape[1]) if out is None else out
         self.call(gather, out, matrix, self.rows)
@@ -81,7 +91,7 @@ class Batch:
         self._per_lane = per_lane
         self.memory: list[defaultdict[int, list[np.ndarray]]] = [defaultdict(list) for _ in range(lanes)]
         self.tallies = aligned(lanes, n_tallies, self.width)
-        self._totals = np.zeros((2, n_tallies))
+        self.means, self._sums = np.zeros((2, n_tallies))
 
     def stage(self, work: Callable[[Tile], object]) -> Stage:
         """Record `work` for every tile."""
@@ -89,12 +99,15 @@ class Batch:
         for side, lane in enumerate(lanes):
             first, end = side * self._per_lane, min((side + 1) * self._per_lane, len(self.rows))
             for start in range(first, end, self.width):
-                work(Tile(self, lane, side, slice(start, min(start + self.width, end)), accumulate=start > first))
+                work(Tile(self, lane, side, slice(start, min(start + self.width, end)), first=start == first))
         return lanes
 
     def total_stage(self) -> Stage:
-        """Sums the tallies for `means`, and clears them."""
-        return single(drain, self._totals.reshape(-1), self.tallies.reshape(-1, self.width))
+        """Sums the tallies into `means`, and clears them."""
+        return single(drain, self.means, self._sums, self.tallies)
 
-    def means(self) -> np.ndarray:
-        return self._totals[0] + self._totals[1]
+    def take_sums(self) -> list[float]:
+        """The sums of `means` over the runs since the last call."""
+        sums = self._sums.tolist()
+        self._sums.fill(0)
+        return sums

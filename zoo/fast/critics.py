@@ -3,12 +3,21 @@
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from zoo.fast.batches import Tile
 from zoo.fast.kernels import critics as kernels
-from zoo.fast.networks import backward, forward, infer, network
-from zoo.fast.parameters import Adam, Target
+from zoo.fast.layers import chain, output_size
+from zoo.fast.networks import Network, Pass
+from zoo.fast.optimizers import Optimizer
+from zoo.fast.parameters import Parameters, Target
 from zoo.fast.replay import Transitions
+from zoo.fast.tracing import extractor_layers
+
+
+def encoder(owner: Any, parameters: Parameters, *modules: nn.Module) -> Network:
+    """An actor's or a critic's features extractor, and some modules after it."""
+    return Network(extractor_layers(owner.features_extractor, owner.observation_space) + chain(*modules), parameters)
 
 
 def sorting_network(n: int) -> np.ndarray:
@@ -28,19 +37,34 @@ def sorting_network(n: int) -> np.ndarray:
 class Critics:
     """Clipped double-Q: for each sample the critic with the lowest mean counts. Outputs are stacked by critic."""
 
-    def __init__(self, model: Any, tau: np.ndarray, loss_weight: float = 1.0) -> None:
-        self.adam = Adam(model.critic.optimizer, model.critic.parameters())
-        self.target = Target(model.critic_target.parameters(), self.adam.parameters, tau)
-        self.online = [network(self.adam.parameters, module) for module in model.critic.q_networks]
-        self._target = [network(self.target.parameters, module) for module in model.critic_target.q_networks]
-        self.n_outputs = len(self.online[0][-1].bias)
+    def __init__(self, model: Any, actor: Parameters, tau: np.ndarray, loss_weight: float = 1.0) -> None:
+        critic, target = model.critic, model.critic_target
+        # A shared extractor is among the actor's parameters, and learns from the actor's loss alone.
+        self._shared = shared = bool(critic.share_features_extractor)
+        borrowed, trailing = ([*net.features_extractor.parameters()] if shared else [] for net in (critic, target))
+        skipped = set(map(id, borrowed + trailing))
+        own, own_targets = ([t for t in net.parameters() if id(t) not in skipped] for net in (critic, target))
+        self.optimizer = Optimizer(critic.optimizer, own)
+        self.target = Target(own_targets, self.optimizer.parameters, tau)
+        self.shared_target = Target(trailing, actor, tau, *borrowed[:1])
+        self._extractor = encoder(critic, actor if shared else self.optimizer.parameters)
+        self._target_extractor = encoder(target, (self.shared_target if shared else self.target).parameters)
+        self.online = [Network(chain(module), self.optimizer.parameters) for module in critic.q_networks]
+        self._target = [Network(chain(module), self.target.parameters) for module in target.q_networks]
+        self.n_outputs = output_size(self.online[0].layers, 0)
         self.action_size = model.action_space.low.size
         self._loss_weight = loss_weight
 
-    def inputs(self, tile: Tile, observations: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The critics' input, its rows for the observations (filled), and its rows for the actions (to be filled)."""
-        x = tile.new(observations.shape[1] + self.action_size)
-        return x, tile.load(observations, x[: -self.action_size]), x[-self.action_size :]
+    def _new_input(self, tile: Tile, observations: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Room for the critics' input, with its rows for the features and its rows for the actions."""
+        x = tile.new(output_size(self._extractor.layers, len(observations)) + self.action_size)
+        return x, x[: -self.action_size], x[-self.action_size :]
+
+    def inputs(self, tile: Tile, observations: np.ndarray, for_target: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The critics' input, and its rows for the actions, which are still to be filled."""
+        x, features, actions = self._new_input(tile, observations)
+        (self._target_extractor if for_target else self._extractor).infer(tile, observations, features)
+        return x, actions
 
     def _lowest(self, tile: Tile, q: np.ndarray) -> np.ndarray:
         means, choice = q, tile.new(len(self.online))
@@ -62,29 +86,32 @@ class Critics:
     def _loss(self, tile: Tile, d_q: np.ndarray, q: np.ndarray, targets: np.ndarray) -> None:
         tile.call(kernels.squared_loss, d_q, tile.tallies, q, targets[0], tile.share, self._loss_weight)
 
-    def _forward(self, tile: Tile, x: np.ndarray, n_critics: int) -> tuple[np.ndarray, list[list[np.ndarray]]]:
+    def _forward(self, tile: Tile, x: np.ndarray, n_critics: int) -> tuple[np.ndarray, list[Pass]]:
         q = tile.new(n_critics * self.n_outputs)
         blocks = zip(self.online, np.split(q, n_critics), strict=False)
-        return q, [forward(tile, layers, x, block) for layers, block in blocks]
+        return q, [network.forward(tile, x, block) for network, block in blocks]
 
     def next_values(self, tile: Tile, x: np.ndarray) -> np.ndarray:
         q = tile.new(len(self._target) * self.n_outputs)
-        for layers, block in zip(self._target, np.split(q, len(self._target)), strict=True):
-            infer(tile, layers, x, block)
+        for network, block in zip(self._target, np.split(q, len(self._target)), strict=True):
+            network.infer(tile, x, block)
         return self._combine(tile, q)
 
     def learn(self, tile: Tile, transitions: Transitions, next_values: np.ndarray) -> None:
         """Record the gradient of the critics' loss."""
         tile.call(kernels.bellman, next_values, tile.load(transitions.rewards), tile.load(transitions.discounts))
-        x, _, actions = self.inputs(tile, transitions.observations)
+        observations = tile.load(transitions.observations)
+        x, features, actions = self._new_input(tile, observations)
+        extracted = self._extractor.forward(tile, observations, features)
         tile.load(transitions.actions, actions)
         q, passes = self._forward(tile, x, len(self.online))
         d_q = tile.new(len(q))
         self._loss(tile, d_q, q, next_values)
-        for layers, values, d_block in reversed(
-            list(zip(self.online, passes, np.split(d_q, len(passes)), strict=True))
-        ):
-            backward(tile, layers, values, d_block)
+        d_x = tile.new(len(x)) if self._extractor.learns and not self._shared else None
+        for index, d_block in reversed(list(enumerate(np.split(d_q, len(passes))))):
+            passes[index].backward(d_block, d_x, add=index < len(passes) - 1)
+        if d_x is not None:
+            extracted.backward(d_x[: len(features)])
 
     def actor_gradient(self, tile: Tile, x: np.ndarray, first_only: bool = False) -> np.ndarray:
         """Record minus the actions' value as the actor's loss, and return its gradient for the actions."""
@@ -96,7 +123,7 @@ class Critics:
             tile.call(kernels.actor_loss, d_q, tile.tallies, q, weights, tile.share)
             for index, d_block in reversed(list(enumerate(np.split(d_q, len(passes))))):
                 last = index == len(passes) - 1
-                backward(tile, self.online[index], passes[index], d_block, d_actions, add=not last, learn=False)
+                passes[index].backward(d_block, d_actions, add=not last, learn=False)
         return d_actions
 
 
@@ -114,8 +141,8 @@ class QuantileCritics(Critics):
 class TruncatedCritics(QuantileCritics):
     """TQC's: the target pools all the quantiles and drops the highest, and the actor hears every critic."""
 
-    def __init__(self, model: Any, tau: np.ndarray) -> None:
-        super().__init__(model, tau)
+    def __init__(self, model: Any, actor: Parameters, tau: np.ndarray) -> None:
+        super().__init__(model, actor, tau)
         self._kept = len(self.online) * (self.n_outputs - model.top_quantiles_to_drop_per_net)
 
     def _combine(self, tile: Tile, q: np.ndarray) -> np.ndarray:

@@ -2,24 +2,24 @@
 
 import numpy as np
 
-from zoo.agents.probes import record_gradients
 from zoo.fast.batches import Tile
+from zoo.fast.critics import encoder
 from zoo.fast.kernels.critics import bellman, huber_loss, maximum
 from zoo.fast.native.plan import Lane, Plan
-from zoo.fast.networks import backward, forward, infer, network
 from zoo.fast.off_policy import OffPolicy
-from zoo.fast.parameters import Adam, Target
+from zoo.fast.optimizers import Optimizer
+from zoo.fast.parameters import Target
 
 
 class FastDQN(OffPolicy):
     def adopt(self) -> None:
         model = self.model
-        self._adam = Adam(model.policy.optimizer, model.q_net.parameters())
-        self.acting = self._adam.parameters
+        self._optimizer = Optimizer(model.policy.optimizer, model.q_net.parameters())
+        self.acting = self._optimizer.parameters
         target = Target(model.q_net_target.parameters(), self.acting, self.tau)
-        self._online = network(self.acting, model.q_net.q_net)
-        self._target = network(target.parameters, model.q_net_target.q_net)
-        self.optimizers, self.targets = [self._adam], [target]
+        self._online = encoder(model.q_net, self.acting, model.q_net.q_net)
+        self._target = encoder(model.q_net_target, target.parameters, model.q_net_target.q_net)
+        self.optimizers, self.targets = [self._optimizer], [target]
         self._move_target = Plan(*target.follow([[Lane()]]))
 
     def after_step(self) -> None:
@@ -32,7 +32,7 @@ class FastDQN(OffPolicy):
         model.logger.record("rollout/exploration_rate", model.exploration_rate)
 
     def record_acting(self, tile: Tile) -> None:
-        tile.store(self.outputs, infer(tile, self._online, tile.load(self.observations)))
+        tile.store(self.outputs, self._online.infer(tile, tile.load(self.observations)))
 
     def explore(self) -> np.ndarray:
         model = self.model
@@ -42,32 +42,29 @@ class FastDQN(OffPolicy):
 
     def _record_gradient(self, tile: Tile) -> None:
         transitions, target = self.transitions, tile.new(1)
-        tile.call(maximum, target[0], infer(tile, self._target, tile.load(transitions.next_observations)))
+        tile.call(maximum, target[0], self._target.infer(tile, tile.load(transitions.next_observations)))
         tile.call(bellman, target, tile.load(transitions.rewards), tile.load(transitions.discounts))
-        values = forward(tile, self._online, tile.load(transitions.observations))
-        d_q = tile.new(len(values[-1]))
-        tile.call(huber_loss, d_q, tile.tallies, values[-1], tile.load(transitions.actions)[0], target[0], tile.share)
-        backward(tile, self._online, values, d_q)
+        q = self._online.forward(tile, tile.load(transitions.observations))
+        d_q = tile.new(len(q.output))
+        tile.call(huber_loss, d_q, tile.tallies, q.output, tile.load(transitions.actions)[0], target[0], tile.share)
+        q.backward(d_q)
 
     def plan_updates(self) -> None:
         batch = self.batch
-        step = self._adam.stages(batch.lanes, clip=True)
+        step = *self._optimizer.stages(batch.lanes, clip=True), self._optimizer.summary_stage()
         self._update = Plan(batch.stage(self._record_gradient), *step, batch.total_stage(), worker=self.worker)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         model, record = self.model, self.model.logger.record
         self.begin_training(batch_size)
-        self._adam.max_norm[0] = model.max_grad_norm
-        totals, gradients = np.zeros(4), []
+        self._optimizer.max_norm[0] = model.max_grad_norm
         for _ in range(gradient_steps):
             self.transitions.sample()
-            self._update()
-            totals += self.batch.means()
-            gradients.append(self._adam.gradient_size())
+            self.update(self._update)
 
         model._n_updates += gradient_steps
-        loss, _, td_error, _ = (totals / gradient_steps).tolist()
+        loss, _, td_error, _ = self.batch.take_sums()
         record("train/n_updates", model._n_updates, exclude="tensorboard")
-        record("train/loss", loss)
-        record("train/td_error", td_error)
-        record_gradients(model.logger, gradients)
+        record("train/loss", loss / gradient_steps)
+        record("train/td_error", td_error / gradient_steps)
+        self._optimizer.record_gradients(model.logger)

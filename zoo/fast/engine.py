@@ -1,41 +1,113 @@
-"""Choosing an engine, and putting it in place for the length of `model.learn`."""
+"""Choosing an engine, and putting it in place for the length of `model.learn`.
 
+The rest of the package is imported only when it is needed, so that a broken llvmlite costs the speed and nothing else.
+"""
+
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+
 from zoo.agents.global_state import torch_threads
-from zoo.agents.probes import probed, replaced_methods
+from zoo.agents.probes import Probe, probed, replaced_methods
 from zoo.cores import usable_cores
-from zoo.errors import FailureError, ZooError
-from zoo.fast.native.library import library
-from zoo.fast.native.plan import WorkerThread
-from zoo.fast.support import engine_class, why_not_fast
+from zoo.envs.vector import quickened
+from zoo.errors import ZooError
 from zoo.notes import note
 
-__all__ = ["ENGINES", "use_engine", "why_not_fast"]
-
 ENGINES = ("auto", "fast", "sb3")
+_REPLACED = ("collect_rollouts", "train")
+# Weights times samples in a minibatch. Two cores need about 10 ms for so many, and torch hardly less on any GPU.
+_MOST_CPU_WORK = 100_000_000
 
 
-def _runs_fast(model: Any, engine: str) -> bool:
-    if engine not in ENGINES:
-        raise ZooError(f"Unknown engine {engine!r}. Choose from {', '.join(ENGINES)}.")
-    if engine == "sb3":
-        return False
-    if reason := why_not_fast(model):
-        if engine == "fast":
-            raise ZooError(f"The fast engine can't train this: {reason}. Pass --engine auto or --engine sb3.")
-        note(f"training on SB3's engine, not the fast one: {reason}")
-        return False
+@functools.cache
+def _why_not_loaded() -> str | None:
     try:
-        library()
-    except FailureError as error:
-        if engine == "fast":
-            raise
-        note(f"training on SB3's engine. {error}")
-        return False
-    return True
+        from zoo.fast.native.self_test import self_test
+
+        self_test()
+    except Exception as error:  # whatever is wrong with this system's llvmlite or numba, SB3 still works
+        return f"its compiled code did not load ({error}). Reinstalling numba and llvmlite may help"
+    return None
+
+
+def why_not_fast(model: Any) -> str | None:
+    """The first thing that keeps a model off the fast engine, as a clause, or None."""
+    try:
+        from zoo.fast.support import first_obstacle
+
+        return first_obstacle(model) or _why_not_loaded()
+    except (ImportError, OSError) as error:
+        return _why_not_loaded() or f"it could not be imported ({error})"
+    except (AttributeError, TypeError) as error:
+        return f"the model is not built as SB3 builds it ({error})"
+
+
+def choose_device(model: Any) -> str:
+    """For a model built on the CPU: "cpu" if the engine takes it and a GPU would be no quicker, or else "auto"."""
+    if why_not_fast(model):
+        return "auto"
+    samples = getattr(model, "batch_size", None) or model.n_steps * model.n_envs
+    weights = sum(tensor.numel() for name, tensor in model.policy.named_parameters() if "_target." not in name)
+    return "cpu" if samples * weights <= _MOST_CPU_WORK else "auto"
+
+
+def _note_fallback(reason: str, when: str = "") -> None:
+    note(f"training on SB3's engine{when}, not the fast one: {reason}")
+
+
+class _Supervisor:
+    """Stands in for a model's methods. When the model changes, it records new plans or hands it back to SB3."""
+
+    def __init__(self, model: Any, threads: int | None, stack: ExitStack) -> None:
+        from zoo.fast.native.plan import WorkerThread
+
+        self._model, self._stock = model, {name: getattr(model, name) for name in _REPLACED}
+        self._torch_threads = threads or torch.get_num_threads()
+        self._worker = stack.enter_context(closing(WorkerThread())) if usable_cores(threads) > 1 else None
+        self._fast: Any = None
+        self._checked_at = (0, 0)
+
+    def adopt(self) -> str | None:
+        """Take the model as it is now. Return the reason if that fails."""
+        from zoo.fast.support import engine_class
+        from zoo.fast.watch import Watch
+
+        try:
+            self._fast = engine_class(self._model)(self._model, self._worker)
+        except (TypeError, LookupError) as error:  # a kernel refused its arguments
+            return f"its kernels don't fit the model ({error})"
+        self._watch = Watch(self._model, [optimizer.optimizer for optimizer in self._fast.optimizers])
+        return None
+
+    def _check(self, after_rollout: bool) -> None:
+        model = self._model
+        self._checked_at = (model.start_time, model.num_timesteps)
+        if not self._watch.changed() and all(optimizer.in_step() for optimizer in self._fast.optimizers):
+            return
+        if after_rollout and self._watch.modules != list(model.policy.modules()):  # it acted with the old ones
+            reason: str | None = "the policy's layers were replaced during a rollout"
+        else:
+            reason = why_not_fast(model) or self.adopt()
+        if reason:
+            _note_fallback(reason, f" from step {model.num_timesteps:,}")
+            torch.set_num_threads(self._torch_threads)
+            self._fast, self._stock["train"] = None, Probe(model, self._stock["train"]).train
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
+        # No callback runs between an update and the next rollout of the same `learn`.
+        if self._fast and self._checked_at != (self._model.start_time, self._model.num_timesteps):
+            self._check(after_rollout=False)
+        return (self._fast.collect_rollouts if self._fast else self._stock["collect_rollouts"])(*args, **kwargs)
+
+    def train(self, *args: Any, **kwargs: Any) -> None:
+        if self._fast:
+            self._check(after_rollout=True)
+        (self._fast.train if self._fast else self._stock["train"])(*args, **kwargs)
 
 
 @contextmanager
@@ -44,15 +116,45 @@ def use_engine(model: Any, engine: str = "auto", threads: int | None = None) -> 
 
     The model stays the SB3 object that it was, and can be saved, loaded into or asked to predict at any time.
     """
+    if engine not in ENGINES:
+        raise ZooError(f"Unknown engine {engine!r}. Choose from {', '.join(ENGINES)}.")
     threads = threads if threads and threads > 0 else None
     with ExitStack() as stack:
-        if not _runs_fast(model, engine):
-            stack.enter_context(torch_threads(threads))
-            stack.enter_context(probed(model))
-            yield "sb3"
-            return
-        stack.enter_context(torch_threads(1))  # little is left to torch, and its idle threads would spin on our cores
-        worker = stack.enter_context(closing(WorkerThread())) if usable_cores(threads) > 1 else None
-        fast = engine_class(model)(model, worker)
-        stack.enter_context(replaced_methods(model, collect_rollouts=fast.collect_rollouts, train=fast.train))
-        yield "fast"
+        if isinstance(getattr(vars(model).get("train"), "__self__", None), _Supervisor):  # the inner block decides
+            stock = {name: getattr(type(model), name).__get__(model) for name in _REPLACED}
+            stack.enter_context(replaced_methods(model, **stock))
+        reason = None if engine == "sb3" else why_not_fast(model)
+        if engine != "sb3" and not reason:
+            supervisor = _Supervisor(model, threads, stack)
+            if not (reason := supervisor.adopt()):
+                stack.enter_context(torch_threads(1))  # little is left to torch, and its idle threads would spin
+                stack.enter_context(replaced_methods(model, **{name: getattr(supervisor, name) for name in _REPLACED}))
+                yield "fast"
+                return
+        if reason and engine == "fast":
+            raise ZooError(f"The fast engine can't train this: {reason}. Pass --engine auto or --engine sb3.")
+        if reason:
+            _note_fallback(reason)
+        stack.enter_context(torch_threads(threads))
+        stack.enter_context(probed(model))
+        yield "sb3"
+
+
+@contextmanager
+def accelerate(model: BaseAlgorithm, *, engine: str = "auto", num_threads: int | None = None) -> Iterator[str]:
+    """Run `model.learn` on the fast engine inside a `with` block, or say in one line why not.
+
+    The block's value is "fast" or "sb3". Nothing is written, and afterwards the model is an ordinary SB3 model.
+
+    :param model: Any SB3 or sb3-contrib model.
+    :param engine: "auto" falls back to SB3's own code where it must, "fast" raises instead, and "sb3" always does.
+    :param num_threads: The most cores to use. The fast engine takes two, and its results don't depend on the number.
+    """
+    if not isinstance(model, BaseAlgorithm):
+        raise ZooError(f"accelerate takes an SB3 model, such as PPO(...), not {type(model).__name__}.")
+    if not isinstance(num_threads, int | None):
+        raise ZooError(f"num_threads is a whole number or None, not {num_threads!r}.")
+    with use_engine(model, engine, num_threads) as chosen, ExitStack() as stack:
+        if model.env is not None and engine != "sb3":
+            stack.enter_context(quickened(model.env, num_threads))
+        yield chosen

@@ -18,7 +18,8 @@ from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import Features, apply
 from zoo.fast.native.plan import Plan, WorkerThread, aligned
 from zoo.fast.normalization import Normalizer, stepper
-from zoo.fast.parameters import Adam, Parameters, Target
+from zoo.fast.optimizers import Optimizer
+from zoo.fast.parameters import Parameters, Target
 from zoo.fast.replay import Transitions, add_quickly, transitions_for
 
 
@@ -30,7 +31,7 @@ def _quiet_until(callback: BaseCallback) -> Callable[[], float] | None:
 
 
 class OffPolicy(ABC):
-    optimizers: list[Adam]
+    optimizers: list[Optimizer]
     targets: list[Target]
     acting: Parameters  # those of the network that chooses actions
     transitions: Transitions

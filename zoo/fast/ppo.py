@@ -1,7 +1,6 @@
-"""PPO's update, with the options of `zoo.agents.ppo`."""
+"""The updates of PPO, with masks or the options of `zoo.agents.ppo`, and of A2C."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,15 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import explained_variance
 
 from zoo.agents.ppo import adapt_rate
-from zoo.agents.probes import record_gradients, rollout_td_error
+from zoo.agents.probes import rollout_td_error
 from zoo.fast.actor_critic import ActorCritic
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import apply
-from zoo.fast.kernels import ppo as losses
-from zoo.fast.native.plan import Plan, WorkerThread, single
-from zoo.fast.networks import backward_heads, forward
+from zoo.fast.kernels import ppo as kernels
+from zoo.fast.native.plan import Lane, Plan, WorkerThread, single
+from zoo.fast.networks import backward_heads
 from zoo.fast.on_policy import OnPolicy
-from zoo.fast.parameters import Adam
+from zoo.fast.optimizers import Optimizer
 
 
 class Samples:
@@ -27,126 +26,175 @@ class Samples:
         self._features = policy.features
         self.observations = np.zeros((size, policy.features.size), np.float32)
         self.actions = np.zeros((size, policy.distribution.action_size), np.float32)
+        self.action_masks = policy.masks(size)
         self.values, self.log_probs, self.advantages, self.returns, self.latest = np.zeros((5, size), np.float32)
+        self.order = np.zeros(size, np.int64)
 
     def read(self, buffer: RolloutBuffer) -> None:
-        flat = np.asarray if buffer.generator_ready else buffer.swap_and_flatten
+        def flat(table: np.ndarray) -> np.ndarray:
+            return table if buffer.generator_ready else table.swapaxes(0, 1)
+
         self._features.write(self.observations, apply(flat, buffer.observations))
-        for name in ("actions", "values", "log_probs", "advantages", "returns"):
-            table = getattr(self, name)
-            table[:] = flat(getattr(buffer, name)).reshape(table.shape)
+        for name in ("actions", "action_masks", "values", "log_probs", "advantages", "returns"):
+            if (table := getattr(self, name)) is not None:
+                stored = flat(getattr(buffer, name))
+                table.reshape(stored.shape)[:] = stored
         self.latest[:] = self.log_probs
 
 
-@dataclass(frozen=True)
-class Minibatch:
-    batch: Batch
-    find_gradient: Plan
-    step: Plan
+class PolicyGradient(OnPolicy):
+    """An epoch is a native loop over the minibatches, which keeps each one's mean tallies in `_history`."""
 
-
-class FastPPO(OnPolicy):
     def __init__(self, model: Any, worker: WorkerThread | None) -> None:
-        self._adam = Adam(model.policy.optimizer, model.policy.parameters())
-        super().__init__(model, ActorCritic(model.policy, self._adam.parameters), worker)
-        self._samples = Samples(0, self._policy)
-        self._minibatches: dict[int, Minibatch] = {}
-        self._settings = np.zeros(6, np.float32)
-        self._standardize = np.zeros(2, np.float32)
+        self._optimizer = Optimizer(model.policy.optimizer, model.policy.parameters())
+        self.optimizers = [self._optimizer]
+        super().__init__(model, ActorCritic(model.policy, self._optimizer.parameters), worker)
+        self._sizes = (0, 0)  # of the rollout and of a minibatch
+        self._settings, self._standardize = np.zeros(7, np.float32), np.zeros(2, np.float32)
+        self._counter = np.zeros(2, np.int64)
+
+    def _record_policy_loss(self, tile: Tile, log_prob: np.ndarray, arguments: Any) -> None:
+        raise NotImplementedError
 
     def _record_gradient(self, tile: Tile) -> None:
         policy, samples, distribution = self._policy, self._samples, self._policy.distribution
-        trunk = forward(tile, policy.trunk, tile.load(samples.observations))
-        actor, critic = forward(tile, policy.actor, trunk[-1]), forward(tile, policy.critic, trunk[-1])
-        action = tile.load(samples.actions)
-        distribution.prepare(tile, actor[-1])
-        log_prob, entropy = distribution.score(tile, actor[-1], action)
+        trunk = policy.trunk.forward(tile, tile.load(samples.observations))
+        actor, action = policy.run_actor(tile, trunk.output, samples.action_masks), tile.load(samples.actions)
+        log_prob, entropy = distribution.score(action)
+        d_log_prob, d_entropy = tile.new(2)
+        scores = (d_log_prob, d_entropy, tile.tallies, log_prob, entropy, tile.load(samples.advantages))
+        self._record_policy_loss(tile, log_prob, (*scores, self._standardize, tile.share, self._settings))
+        d_output = distribution.backward(action, d_log_prob, d_entropy)
 
-        d_scores, d_value = tile.new(2), tile.new(1)
-        d_log_prob, d_entropy = d_scores
-        taken = (tile.load(samples.log_probs), tile.load(samples.advantages), self._standardize)
-        scores = (d_log_prob, d_entropy, tile.tallies, log_prob, entropy)
-        tile.call(losses.surrogate_loss, *scores, *taken, tile.share, self._settings)
-        valued = (critic[-1][0], tile.load(samples.values), tile.load(samples.returns))
-        tile.call(losses.value_loss, d_value[0], tile.tallies, *valued, tile.share, self._settings)
-        if self._option("adaptive_kl", None):
-            tile.call(losses.tally_movement, tile.tallies, samples.latest, tile.rows, log_prob, tile.share)
+        critic, d_value = policy.critic.forward(tile, trunk.output), tile.new(1)
+        valued = (critic.output[0], tile.load(samples.values), tile.load(samples.returns))
+        tile.call(kernels.value_loss, d_value[0], tile.tallies, *valued, tile.share, self._settings)
+        backward_heads(trunk, (critic, d_value), (actor, d_output))
 
-        d_output = distribution.backward(tile, actor[-1], action, entropy, d_scores)
-        backward_heads(tile, policy.trunk, trunk, (policy.actor, actor, d_output), (policy.critic, critic, d_value))
+    def _plan_minibatch(self, size: int) -> Plan:
+        optimizer, samples, counter, choose = self._optimizer, self._samples, self._counter, Lane()
+        batch = Batch(size, lanes_for(size, optimizer.parameters.size), n_tallies=6)
+        choose.call(kernels.next_minibatch, batch.rows, samples.order, counter, self._sizes[1])
+        choose.call(kernels.standardizer, self._standardize, samples.advantages, batch.rows, self._settings)
+        return Plan(
+            [choose],
+            batch.stage(self._record_gradient),
+            batch.total_stage(),
+            single(kernels.end_minibatch, self._history, counter, batch.means, self._settings),
+            *optimizer.stages(batch.lanes, clip=True),
+            optimizer.summary_stage(),
+            worker=self._worker,
+            counter=counter,
+        )
 
-    def _minibatch(self, size: int) -> Minibatch:
-        if size not in self._minibatches:
-            batch = Batch(size, lanes_for(size, self._adam.parameters.size), n_tallies=6)
-            standardize = single(
-                losses.standardizer, self._standardize, self._samples.advantages, batch.rows, self._settings
-            )
-            stages = (standardize, batch.stage(self._record_gradient), batch.total_stage())
-            step = Plan(*self._adam.stages(batch.lanes, clip=True), worker=self._worker)
-            self._minibatches[size] = Minibatch(batch, Plan(*stages, worker=self._worker), step)
-        return self._minibatches[size]
+    def _begin_training(
+        self, batch_size: int | None, clip: float = 0, value_clip: float = np.inf, target_kl: float | None = None
+    ) -> None:
+        model, optimizer, size = self.model, self._optimizer, self.model.rollout_buffer.returns.size
+        optimizer.attach()
+        optimizer.configure()
+        optimizer.max_norm[0] = model.max_grad_norm
+        switches = self._option("smooth_clamp", False), model.normalize_advantage
+        kl_limit = np.inf if target_kl is None else 1.5 * target_kl
+        self._settings[:] = clip, value_clip, model.ent_coef, model.vf_coef, *switches, kl_limit
+        batch_size = min(batch_size or size, size)
+        if self._sizes != (size, batch_size):
+            self._sizes, self._samples = (size, batch_size), Samples(size, self._policy)
+            whole, rest = divmod(size, batch_size)
+            self._history = np.zeros((whole + bool(rest), 6))
+            self._plans = [(self._plan_minibatch(batch_size), whole)]  # each with the minibatch that it stops before
+            if rest:
+                self._plans.append((self._plan_minibatch(rest), whole + 1))
 
-    def _run_epoch(self, means: list[np.ndarray], gradients: list[tuple[float, float]]) -> bool:
-        """Append each minibatch's figures. Return False if `target_kl` ends the update."""
-        model, adam = self.model, self._adam
-        adaptive_kl = self._option("adaptive_kl", None)
-        order = np.random.permutation(len(self._samples.returns))
-        for start in range(0, len(order), model.batch_size):
-            rows = order[start : start + model.batch_size]
-            minibatch = self._minibatch(len(rows))
-            minibatch.batch.rows[:] = rows
-            minibatch.find_gradient()
-            means.append(minibatch.batch.means())
-            if model.target_kl is not None and means[-1][losses.KL] > 1.5 * model.target_kl:
+    def _shuffle(self) -> None:
+        self._samples.order[:] = np.random.permutation(len(self._samples.order))
+        self._counter[0] = 0
+
+    def _run_until(self, end: int) -> bool:
+        """Learn from the epoch's minibatches before `end`. Return False if `target_kl` ends the update."""
+        for plan, last in self._plans:
+            self._counter[1] = stop = min(end, last)
+            plan()
+            if self._counter[0] < stop:
                 return False
-            minibatch.step()
-            gradients.append(adam.gradient_size())
-            if adaptive_kl:
-                model.adapted_rate = adapt_rate(model.adapted_rate, means[-1][losses.MOVED], adaptive_kl)
-                model._update_learning_rate(adam.optimizer)
-                adam.configure()
+        return True
+
+    def _record_common(self, entropy: float, value_loss: float) -> None:
+        model, buffer, record = self.model, self.model.rollout_buffer, self.model.logger.record
+        record("train/n_updates", model._n_updates, exclude="tensorboard")
+        record("train/entropy_loss", -entropy)
+        record("train/value_loss", value_loss)
+        record("train/explained_variance", explained_variance(buffer.values.ravel(), buffer.returns.ravel()))
+        if (log_std := model.policy._parameters.get("log_std")) is not None:
+            record("train/std", float(np.exp(self._optimizer.parameters.value_of(log_std)).mean()))
+        record("train/entropy", entropy)
+        record("train/td_error", rollout_td_error(buffer))
+        self._optimizer.record_gradients(model.logger)
+
+
+class FastA2C(PolicyGradient):
+    def _record_policy_loss(self, tile: Tile, log_prob: np.ndarray, arguments: Any) -> None:
+        tile.call(kernels.policy_gradient_loss, *arguments)
+
+    def train(self) -> None:
+        model = self.model
+        model._update_learning_rate(model.policy.optimizer)
+        self._begin_training(batch_size=None)
+        self._samples.read(model.rollout_buffer)
+        self._shuffle()
+        self._run_until(1)
+        model._n_updates += 1
+        policy_loss, value_loss, entropy, *_ = self._history[0].tolist()
+        model.logger.record("train/policy_loss", policy_loss)
+        self._record_common(entropy, value_loss)
+
+
+class FastPPO(PolicyGradient):
+    def _record_policy_loss(self, tile: Tile, log_prob: np.ndarray, arguments: Any) -> None:
+        tile.call(kernels.surrogate_loss, *(*arguments, tile.load(self._samples.log_probs)))
+        if self._option("adaptive_kl", None):
+            tile.call(kernels.tally_movement, tile.tallies, self._samples.latest, tile.rows, log_prob, tile.share)
+
+    def _run_epoch(self) -> bool:
+        model = self.model
+        self._shuffle()
+        if not (adaptive_kl := self._option("adaptive_kl", None)):
+            return self._run_until(len(self._history))
+        for index, means in enumerate(self._history):
+            if not self._run_until(index + 1):
+                return False
+            model.adapted_rate = adapt_rate(model.adapted_rate, means[kernels.MOVED], adaptive_kl)
+            model._update_learning_rate(model.policy.optimizer)
+            self._optimizer.configure()
         return True
 
     def train(self) -> None:
-        model, buffer, record = self.model, self.model.rollout_buffer, self.model.logger.record
-        model.policy.set_training_mode(True)
-        self._adam.attach()
-        model._update_learning_rate(self._adam.optimizer)
-        self._adam.configure()
+        model, record = self.model, self.model.logger.record
+        model._update_learning_rate(model.policy.optimizer)
         clip = model.clip_range(model._current_progress_remaining)
         value_clip = np.inf if model.clip_range_vf is None else model.clip_range_vf(model._current_progress_remaining)
-        smooth = self._option("smooth_clamp", False)
-        self._settings[:] = clip, value_clip, model.ent_coef, model.vf_coef, smooth, model.normalize_advantage
-        self._adam.max_norm[0] = model.max_grad_norm
-        if len(self._samples.returns) != buffer.returns.size:
-            self._samples, self._minibatches = Samples(buffer.returns.size, self._policy), {}
+        self._begin_training(model.batch_size, clip, value_clip, model.target_kl)
 
-        means: list[np.ndarray] = []
-        gradients: list[tuple[float, float]] = []
+        epochs: list[np.ndarray] = []
         with self._option("normalized_values", nullcontext)():
-            self._samples.read(buffer)
+            self._samples.read(model.rollout_buffer)
             for epoch in range(model.n_epochs):
                 model._n_updates += 1
-                epoch_start = len(means)
-                if not self._run_epoch(means, gradients):
+                finished = self._run_epoch()
+                epochs.append(self._history[: self._counter[0] + 1].copy())
+                if not finished:
                     if model.verbose >= 1:
-                        print(f"Early stopping at step {epoch} due to reaching max kl: {means[-1][losses.KL]:.2f}")
+                        print(
+                            f"Early stopping at step {epoch} due to reaching max kl: {epochs[-1][-1, kernels.KL]:.2f}"
+                        )
                     break
 
-        policy_loss, value_loss, entropy, kl, clipped, _ = np.transpose(means)
-        record("train/entropy_loss", -entropy.mean())
+        policy_loss, value_loss, entropy, _, clipped, _ = np.concatenate(epochs).T
         record("train/policy_gradient_loss", policy_loss.mean())
-        record("train/value_loss", value_loss.mean())
-        record("train/approx_kl", kl[epoch_start:].mean())
+        record("train/approx_kl", epochs[-1][:, kernels.KL].mean())
         record("train/clip_fraction", clipped.mean())
         record("train/loss", float(policy_loss[-1] - model.ent_coef * entropy[-1] + model.vf_coef * value_loss[-1]))
-        record("train/explained_variance", explained_variance(buffer.values.ravel(), buffer.returns.ravel()))
-        if hasattr(model.policy, "log_std"):
-            record("train/std", model.policy.log_std.exp().mean().item())
-        record("train/n_updates", model._n_updates, exclude="tensorboard")
         record("train/clip_range", clip)
         if model.clip_range_vf is not None:
             record("train/clip_range_vf", value_clip)
-        record("train/entropy", entropy.mean())
-        record("train/td_error", rollout_td_error(buffer))
-        record_gradients(model.logger, gradients)
+        self._record_common(entropy.mean(), value_loss.mean())

@@ -1,141 +1,182 @@
 """The update of SAC, and of TQC and distributional SAC, which differ from it only in their critics."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from zoo.agents.probes import record_gradients
 from zoo.fast.batches import Tile
-from zoo.fast.critics import Critics, QuantileCritics, TruncatedCritics
-from zoo.fast.kernels.critics import LOG_PROB, entropy_loss, subtract_entropy
+from zoo.fast.critics import Critics, QuantileCritics, TruncatedCritics, encoder
+from zoo.fast.distributions import Exploration, StateDependent
+from zoo.fast.kernels import critics as kernels
 from zoo.fast.kernels.distributions import squashed_backward, squashed_sample
-from zoo.fast.native.plan import Plan, aligned
-from zoo.fast.networks import backward_heads, forward, infer, network
+from zoo.fast.layers import chain
+from zoo.fast.native.plan import Plan, Stage, aligned, single
+from zoo.fast.networks import Network, backward_heads, copy
 from zoo.fast.off_policy import OffPolicy
-from zoo.fast.parameters import Adam
+from zoo.fast.optimizers import Optimizer
+
+Backward = Callable[[np.ndarray, np.ndarray], None]  # takes the gradients of the actions and their log-probability
 
 
 class FastSAC(OffPolicy):
     def make_critics(self) -> Critics:
-        return Critics(self.model, self.tau, loss_weight=0.5)
+        return Critics(self.model, self.acting, self.tau, loss_weight=0.5)
 
     def adopt(self) -> None:
         model, actor = self.model, self.model.actor
-        self._critics = self.make_critics()
-        self._actor = Adam(actor.optimizer, actor.parameters())
+        self._actor = Optimizer(actor.optimizer, actor.parameters())
         self.acting = self._actor.parameters
-        self._trunk, self._mean, self._log_std = (
-            network(self.acting, module) for module in (actor.latent_pi, actor.mu, actor.log_std)
-        )
-        self.optimizers, self.targets = [self._actor, self._critics.adam], [self._critics.target]
-        self._alpha = aligned(1)
+        self._critics = self.make_critics()
+        self._trunk, self._mean = encoder(actor, self.acting, actor.latent_pi), Network(chain(actor.mu), self.acting)
+        self._sde = StateDependent(actor, self.acting) if actor.use_sde else None
+        if self._sde:
+            self._exploration = Exploration(actor.action_dist, model.n_envs)
+        else:
+            self._log_std = Network(chain(actor.log_std), self.acting)
+            self._acting_noise = torch.zeros(self.outputs.shape)
+        self.optimizers = [self._actor, self._critics.optimizer]
+        self.targets = [self._critics.target, self._critics.shared_target]
+        self._alpha, self._target_entropy, self._temperature_sums = aligned(1), aligned(1), np.zeros(2)
         self._temperature = None
-        if model.ent_coef_optimizer is not None:
-            self._temperature = Adam(model.ent_coef_optimizer, [model.log_ent_coef])
-            self._step_temperature = Plan(*self._temperature.stages(1))
+        if model.ent_coef_optimizer is not None and model.log_ent_coef is not None:
+            self._temperature = Optimizer(model.ent_coef_optimizer, [model.log_ent_coef])
             self.optimizers.append(self._temperature)
-        self._acting_noise = torch.zeros(self.outputs.shape)
 
-    def _sample(self, tile: Tile, observations: np.ndarray, noise: torch.Tensor, actions: np.ndarray) -> np.ndarray:
-        """Fill `actions`, and return their log-probabilities."""
-        log_prob = tile.row()
-        with tile.scope():
-            latent = infer(tile, self._trunk, observations)
-            heads = infer(tile, self._mean, latent), infer(tile, self._log_std, latent)
-            tile.call(squashed_sample, actions, log_prob, *heads, tile.load(noise.numpy()))
-        return log_prob
+    def _sample(
+        self, tile: Tile, observations: np.ndarray, noise: np.ndarray, actions: np.ndarray
+    ) -> tuple[np.ndarray, Backward]:
+        """Fill `actions`. Return their log-probabilities, and a function that records the actor's backward pass."""
+        trunk = self._trunk.forward(tile, observations)
+        mean, sde = self._mean.forward(tile, trunk.output), self._sde
+        if sde:
+            sde.prepare(tile, mean.output, trunk.output, None)
+
+            def through_sde(d_actions: np.ndarray, d_log_prob: np.ndarray) -> None:
+                d_mean, d_latent = sde.sample_backward(actions, noise, d_actions, d_log_prob)
+                mean.backward(d_mean, d_latent, add=True)
+                trunk.backward(d_latent)
+
+            return sde.reparameterized_sample(actions, noise), through_sde
+
+        log_std, noise, log_prob = self._log_std.forward(tile, trunk.output), tile.load(noise), tile.row()
+        tile.call(squashed_sample, actions, log_prob, mean.output, log_std.output, noise)
+
+        def through_gaussian(d_actions: np.ndarray, d_log_prob: np.ndarray) -> None:
+            d_mean, d_log_std = tile.new(len(actions)), tile.new(len(actions))
+            tile.call(squashed_backward, d_mean, d_log_std, d_actions, d_log_prob, actions, log_std.output, noise)
+            backward_heads(trunk, (mean, d_mean), (log_std, d_log_std))
+
+        return log_prob, through_gaussian
 
     def record_acting(self, tile: Tile) -> None:
-        actions = tile.new(self._critics.action_size)
-        self._sample(tile, tile.load(self.observations), self._acting_noise, actions)
+        observations = tile.load(self.observations)
+        if self._sde:
+            latent = self._trunk.infer(tile, observations)
+            self._sde.prepare(tile, self._mean.infer(tile, latent), latent, None)
+            actions = self._sde.sample(self._exploration.weights)
+        else:
+            actions = tile.new(self._critics.action_size)
+            self._sample(tile, observations, self._acting_noise.numpy(), actions)
         tile.store(self.outputs, actions)
 
     def explore(self) -> np.ndarray:
-        self._acting_noise.normal_()
+        if self._sde:
+            self._exploration.refresh()
+        else:
+            self._acting_noise.normal_()
         return super().explore()
 
     def _record_critics(self, tile: Tile) -> None:
-        x, observations, actions = self._critics.inputs(tile, self.transitions.next_observations)
-        log_prob = self._sample(tile, observations, self._next_noise, actions)
+        observations, log_prob = tile.load(self.transitions.next_observations), tile.row()
+        x, actions = self._critics.inputs(tile, observations, for_target=True)
+        noise = self._noise if self._sde else self._next_noise
+        with tile.scope():
+            copy(tile, log_prob, self._sample(tile, observations, noise.numpy(), actions)[0])
         next_values = self._critics.next_values(tile, x)
-        tile.call(subtract_entropy, next_values, log_prob, self._alpha)
+        tile.call(kernels.subtract_entropy, next_values, log_prob, self._alpha)
         self._critics.learn(tile, self.transitions, next_values)
 
     def _record_actor(self, tile: Tile) -> None:
-        x, observations, actions = self._critics.inputs(tile, self.transitions.observations)
-        trunk = forward(tile, self._trunk, observations)
-        mean, log_std = forward(tile, self._mean, trunk[-1]), forward(tile, self._log_std, trunk[-1])
-        noise, (log_prob, d_log_prob) = tile.load(self._noise.numpy()), tile.new(2)
-        tile.call(squashed_sample, actions, log_prob, mean[-1], log_std[-1], noise)
-        tile.call(entropy_loss, d_log_prob, tile.tallies, log_prob, self._alpha, tile.share)
-        d_actions = self._critics.actor_gradient(tile, x)
-        d_mean, d_log_std = tile.new(len(actions)), tile.new(len(actions))
-        tile.call(squashed_backward, d_mean, d_log_std, d_actions, d_log_prob, actions, log_std[-1], noise)
-        backward_heads(tile, self._trunk, trunk, (self._mean, mean, d_mean), (self._log_std, log_std, d_log_std))
+        observations, d_log_prob = tile.load(self.transitions.observations), tile.row()
+        x, actions = self._critics.inputs(tile, observations)
+        log_prob, backward = self._sample(tile, observations, self._noise.numpy(), actions)
+        tile.call(kernels.entropy_loss, d_log_prob, tile.tallies, log_prob, self._alpha, tile.share)
+        backward(self._critics.actor_gradient(tile, x), d_log_prob)
+
+    def _temperature_stages(self) -> tuple[list[Stage], list[Stage]]:
+        """Those before an update, and those after it."""
+        if self._temperature is None:
+            return [], []
+        log_alpha, gradient = self._temperature.parameters.values[:1], self._temperature.parameters.gradients[0][:1]
+        arguments = (self._temperature_sums, self._alpha, log_alpha, self.batch.means, self._target_entropy)
+        step = [single(kernels.temperature_loss, gradient, *arguments), *self._temperature.stages(1)]
+        return [single(kernels.read_temperature, self._alpha, log_alpha)], step
 
     def plan_updates(self) -> None:
         batch, critics = self.batch, self._critics
-        self._noise, self._next_noise = (torch.zeros(self.transitions.actions.shape) for _ in range(2))
+        # gSDE draws two sets of weights for an update, and uses the first for both actions.
+        shape = self.model.actor.action_dist.exploration_mat.shape if self._sde else self.transitions.actions.shape
+        self._noise, self._next_noise = torch.zeros(shape), torch.zeros(shape)
         for_critics, for_actor = batch.stage(self._record_critics), batch.stage(self._record_actor)
-        finish = (for_actor, *self._actor.stages(batch.lanes), batch.total_stage())
-        self._update = Plan(for_critics, *critics.adam.stages(batch.lanes), *finish, worker=self.worker)
-        following = critics.target.follow(critics.adam.stages(batch.lanes))
-        self._update_with_target = Plan(for_critics, *following, *finish, worker=self.worker)
+        before, after = self._temperature_stages()
 
-    def _learn_temperature(self, temperature: Adam, log_prob: float) -> float:
-        """Step the entropy coefficient, and return its loss."""
-        log_alpha, excess = temperature.parameters.values, log_prob + float(self.model.target_entropy)
-        loss = -float(log_alpha[0]) * excess
-        temperature.parameters.gradients[0][0] = -excess
-        self._step_temperature()
-        return loss
+        def plan(move_targets: bool) -> Plan:
+            critic_step, actor_step = critics.optimizer.stages(batch.lanes), self._actor.stages(batch.lanes)
+            if move_targets:
+                critic_step, actor_step = critics.target.follow(critic_step), critics.shared_target.follow(actor_step)
+            figures = batch.total_stage(), critics.optimizer.summary_stage()
+            return Plan(
+                *before, for_critics, *critic_step, for_actor, *actor_step, *figures, *after, worker=self.worker
+            )
+
+        self._update, self._update_with_target = plan(move_targets=False), plan(move_targets=True)
 
     def enforce_bounds(self) -> None:
         pass
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        model, temperature = self.model, self._temperature
+        model, logger = self.model, self.model.logger
         self.begin_training(batch_size)
-        totals, alphas, alpha_losses, gradients = np.zeros(4), 0.0, 0.0, []
         self.enforce_bounds()
+        if self._temperature:
+            self._target_entropy[0] = model.target_entropy
+        else:
+            self._alpha[0] = alpha = model.ent_coef_tensor.item()
         for step in range(gradient_steps):
             self.transitions.sample()
             self._noise.normal_()
             self._next_noise.normal_()
-            self._alpha[0] = np.exp(temperature.parameters.values[0]) if temperature else model.ent_coef_tensor.item()
-            (self._update if step % model.target_update_interval else self._update_with_target)()
-            means = self.batch.means()
-            totals += means
-            alphas += float(self._alpha[0])
-            gradients.append(self._critics.adam.gradient_size())
-            if temperature:
-                alpha_losses += self._learn_temperature(temperature, means[LOG_PROB])
-                self.enforce_bounds()
+            self.update(self._update if step % model.target_update_interval else self._update_with_target)
+            self.enforce_bounds()
 
         model._n_updates += gradient_steps
-        record = model.logger.record
-        critic_loss, actor_loss, td_error, log_prob = (totals / gradient_steps).tolist()
-        record("train/n_updates", model._n_updates, exclude="tensorboard")
-        record("train/ent_coef", alphas / gradient_steps)
-        record("train/actor_loss", actor_loss)
-        record("train/critic_loss", critic_loss)
-        if temperature:
-            record("train/ent_coef_loss", alpha_losses / gradient_steps)
-        record("train/td_error", td_error)
-        record("train/entropy", -log_prob)
-        record_gradients(model.logger, gradients)
+        critic_loss, actor_loss, td_error, log_prob = self.batch.take_sums()
+        if self._temperature:
+            alphas, alpha_loss = self._temperature_sums.tolist()
+            self._temperature_sums.fill(0)
+            alpha = alphas / gradient_steps
+            logger.record("train/ent_coef_loss", alpha_loss / gradient_steps)
+        logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
+        logger.record("train/ent_coef", alpha)
+        logger.record("train/actor_loss", actor_loss / gradient_steps)
+        logger.record("train/critic_loss", critic_loss / gradient_steps)
+        logger.record("train/td_error", td_error / gradient_steps)
+        logger.record("train/entropy", -log_prob / gradient_steps)
+        self._critics.optimizer.record_gradients(logger)
 
 
 class FastTQC(FastSAC):
     def make_critics(self) -> Critics:
-        return TruncatedCritics(self.model, self.tau)
+        return TruncatedCritics(self.model, self.acting, self.tau)
 
 
 class FastDSAC(FastSAC):
     def make_critics(self) -> Critics:
-        return QuantileCritics(self.model, self.tau)
+        return QuantileCritics(self.model, self.acting, self.tau)
 
     def enforce_bounds(self) -> None:
-        if self._temperature is None or self._temperature.parameters.values[0] > math.log(self.model.max_ent_coef):
+        learnt = self._temperature
+        if self._sde or learnt is None or learnt.parameters.values[0] > math.log(self.model.max_ent_coef):
             self.model.enforce_bounds()

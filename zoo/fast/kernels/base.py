@@ -36,6 +36,7 @@ HELPERS: list[Callable[..., Any]] = []
 f32 = np.float32
 ZERO, HALF, ONE, TWO = f32(0), f32(0.5), f32(1), f32(2)
 LOG_SQRT_2PI = f32(0.5 * np.log(2 * np.pi))
+SQUASH_EPSILON = f32(1e-6)  # what SB3 adds to the slope of tanh before it takes the logarithm
 
 
 def kernel(function: Function) -> Function:
@@ -105,6 +106,12 @@ def tanh(x: Real) -> Real:
     fraction = (TWO * e if large else scale * p + (scale - ONE)) / (ONE + e)
     magnitude = (ONE if large else ZERO) - fraction
     return -magnitude if x < ZERO else magnitude
+
+
+@worker
+def sigmoid(x: Real) -> Real:
+    e = exp(-abs(x))
+    return (e if x < ZERO else ONE) / (ONE + e)
 
 
 @worker

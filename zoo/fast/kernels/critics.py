@@ -1,13 +1,36 @@
 """The targets and losses of the off-policy algorithms. Each loss writes gradients, and adds to `tallies`."""
 
-from zoo.fast.kernels.base import HALF, ONE, TWO, ZERO, Indices, Matrix, Vector, clamp, f32, kernel
+from typing import Annotated
+
+from zoo.fast.kernels.base import (
+    HALF,
+    ONE,
+    TWO,
+    ZERO,
+    Block,
+    Indices,
+    Matrix,
+    Row,
+    Scalar,
+    Vector64,
+    clamp,
+    exp,
+    f32,
+    kernel,
+)
 
 CRITIC_LOSS, ACTOR_LOSS, TD_ERROR, LOG_PROB = range(4)
 """The rows of `tallies`."""
+ALPHA, ALPHA_LOSS = range(2)
+"""The entries of the temperature's `sums`."""
+
+Tallies = Annotated[Matrix, "4 width"]
+Choice = Annotated[Matrix, "critics width"]
+Other = Annotated[Matrix, "_ width"]  # a block of another height
 
 
 @kernel
-def maximum(out: Vector, values: Matrix) -> None:
+def maximum(out: Row, values: Block) -> None:
     """Of each column. A NaN wins."""
     for b in range(len(out)):
         out[b] = values[0, b]
@@ -18,7 +41,7 @@ def maximum(out: Vector, values: Matrix) -> None:
 
 
 @kernel
-def pick_lowest(choice: Matrix, lowest: Vector, values: Matrix) -> None:
+def pick_lowest(choice: Block, lowest: Row, values: Block) -> None:
     """Mark the first of each column's lowest values with a one, and the others with zeros."""
     for b in range(len(lowest)):
         lowest[b] = values[0, b]
@@ -33,7 +56,7 @@ def pick_lowest(choice: Matrix, lowest: Vector, values: Matrix) -> None:
 
 
 @kernel
-def mix(out: Matrix, values: Matrix, choice: Matrix) -> None:
+def mix(out: Block, values: Other, choice: Choice) -> None:
     """Sum the critics' blocks of rows, weighted by `choice`. A NaN in any of them gets through."""
     for i in range(out.shape[0]):
         for b in range(out.shape[1]):
@@ -44,7 +67,7 @@ def mix(out: Matrix, values: Matrix, choice: Matrix) -> None:
 
 
 @kernel
-def sort_columns(values: Matrix, network: Indices) -> None:
+def sort_columns(values: Block, network: Indices) -> None:
     """Sort every column at once. `network` lists the pairs of rows that a sorting network compares."""
     for pair in range(len(network) // 2):
         low, high = values[network[2 * pair]], values[network[2 * pair + 1]]
@@ -55,14 +78,14 @@ def sort_columns(values: Matrix, network: Indices) -> None:
 
 
 @kernel
-def subtract_entropy(values: Matrix, log_prob: Vector, alpha: Vector) -> None:
+def subtract_entropy(values: Block, log_prob: Row, alpha: Scalar) -> None:
     for i in range(values.shape[0]):
         for b in range(values.shape[1]):
             values[i, b] -= alpha[0] * log_prob[b]
 
 
 @kernel
-def bellman(values: Matrix, reward: Vector, discount: Vector) -> None:
+def bellman(values: Block, reward: Row, discount: Row) -> None:
     """Turn next values into targets, in place. The discount is zero where the episode ended."""
     for i in range(values.shape[0]):
         for b in range(values.shape[1]):
@@ -70,7 +93,7 @@ def bellman(values: Matrix, reward: Vector, discount: Vector) -> None:
 
 
 @kernel
-def squared_loss(d_q: Matrix, tallies: Matrix, q: Matrix, target: Vector, share: Vector, weight: float) -> None:
+def squared_loss(d_q: Block, tallies: Tallies, q: Block, target: Row, share: Row, weight: float) -> None:
     """`weight` times the sum of the critics' mean squared errors."""
     for i in range(q.shape[0]):
         for b in range(q.shape[1]):
@@ -81,7 +104,7 @@ def squared_loss(d_q: Matrix, tallies: Matrix, q: Matrix, target: Vector, share:
 
 
 @kernel
-def huber_loss(d_q: Matrix, tallies: Matrix, q: Matrix, action: Vector, target: Vector, share: Vector) -> None:
+def huber_loss(d_q: Block, tallies: Tallies, q: Block, action: Row, target: Row, share: Row) -> None:
     """DQN's smooth L1 loss on the value of the action taken."""
     for i in range(q.shape[0]):
         for b in range(q.shape[1]):
@@ -95,7 +118,7 @@ def huber_loss(d_q: Matrix, tallies: Matrix, q: Matrix, action: Vector, target: 
 
 @kernel
 def quantile_loss(
-    d_q: Matrix, tallies: Matrix, spare: Vector, q: Matrix, targets: Matrix, share: Vector, n_quantiles: int
+    d_q: Block, tallies: Tallies, spare: Row, q: Block, targets: Other, share: Row, n_quantiles: int
 ) -> None:
     """The quantile Huber loss, averaged over every pair of a critic's quantile and a target quantile."""
     scale = ONE / f32(q.shape[0] * targets.shape[0])
@@ -116,7 +139,7 @@ def quantile_loss(
 
 
 @kernel
-def average(out: Vector, values: Matrix) -> None:
+def average(out: Row, values: Block) -> None:
     for b in range(len(out)):
         out[b] = ZERO
     for i in range(values.shape[0]):
@@ -125,13 +148,13 @@ def average(out: Vector, values: Matrix) -> None:
 
 
 @kernel
-def tally_error(tallies: Matrix, q: Vector, target: Vector, share: Vector) -> None:
+def tally_error(tallies: Tallies, q: Row, target: Row, share: Row) -> None:
     for b in range(len(share)):
         tallies[TD_ERROR, b] += share[b] * abs(q[b] - target[b])
 
 
 @kernel
-def actor_loss(d_q: Matrix, tallies: Matrix, q: Matrix, choice: Matrix, share: Vector) -> None:
+def actor_loss(d_q: Block, tallies: Tallies, q: Block, choice: Choice, share: Row) -> None:
     """The actor's loss: minus the mean of each critic's rows, weighted by `choice`."""
     rows = q.shape[0] // choice.shape[0]
     for i in range(q.shape[0]):
@@ -141,8 +164,29 @@ def actor_loss(d_q: Matrix, tallies: Matrix, q: Matrix, choice: Matrix, share: V
 
 
 @kernel
-def entropy_loss(d_log_prob: Vector, tallies: Matrix, log_prob: Vector, alpha: Vector, share: Vector) -> None:
+def entropy_loss(d_log_prob: Row, tallies: Tallies, log_prob: Row, alpha: Scalar, share: Row) -> None:
     for b in range(len(share)):
         d_log_prob[b] = share[b] * alpha[0]
         tallies[ACTOR_LOSS, b] += share[b] * alpha[0] * log_prob[b]
         tallies[LOG_PROB, b] += share[b] * log_prob[b]
+
+
+@kernel
+def temperature_loss(
+    d_log_alpha: Scalar,
+    sums: Annotated[Vector64, "2"],
+    alpha: Scalar,
+    log_alpha: Scalar,
+    means: Annotated[Vector64, "4"],
+    target_entropy: Scalar,
+) -> None:
+    """SAC's loss for the entropy coefficient, from a minibatch's summed tallies."""
+    excess = means[LOG_PROB] + target_entropy[0]
+    d_log_alpha[0] = -excess
+    sums[ALPHA] += alpha[0]
+    sums[ALPHA_LOSS] -= log_alpha[0] * excess
+
+
+@kernel
+def read_temperature(alpha: Scalar, log_alpha: Scalar) -> None:
+    alpha[0] = exp(log_alpha[0])

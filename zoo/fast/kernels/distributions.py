@@ -4,25 +4,29 @@ from zoo.fast.kernels.base import (
     HALF,
     LOG_SQRT_2PI,
     ONE,
+    SQUASH_EPSILON,
     TWO,
     ZERO,
-    Matrix,
-    Vector,
+    Block,
+    Column,
+    Flat,
+    Row,
+    Scalar,
     clamp,
     exp,
     f32,
     kernel,
     log,
+    sigmoid,
     summing_kernel,
     tanh,
 )
 
 LOG_STD_MIN, LOG_STD_MAX = f32(-20), f32(2)
-_SQUASH_EPSILON = f32(1e-6)
 
 
 @kernel
-def log_softmax(logits: Matrix, spare: Vector) -> None:
+def log_softmax(logits: Block, spare: Row) -> None:
     """Turn logits into log-probabilities, in place."""
     n, width = logits.shape
     for b in range(width):
@@ -46,7 +50,15 @@ def log_softmax(logits: Matrix, spare: Vector) -> None:
 
 
 @kernel
-def categorical_sample(action: Vector, best: Vector, log_probs: Matrix, noise: Matrix) -> None:
+def fill_masked(x: Flat, masks: Flat, value: float) -> None:
+    """Where an action is not allowed."""
+    for i in range(len(x)):
+        old = x[i]
+        x[i] = old if masks[i] else f32(value)
+
+
+@kernel
+def categorical_sample(action: Row, best: Row, log_probs: Block, noise: Block) -> None:
     """The action with the largest probability over exponential noise, as `torch.multinomial` draws it."""
     for b in range(len(action)):
         action[b] = best[b] = ZERO
@@ -58,7 +70,7 @@ def categorical_sample(action: Vector, best: Vector, log_probs: Matrix, noise: M
 
 
 @kernel
-def categorical_score(log_prob: Vector, entropy: Vector, log_probs: Matrix, action: Vector) -> None:
+def categorical_score(log_prob: Row, entropy: Row, log_probs: Block, action: Row) -> None:
     for b in range(len(action)):
         log_prob[b] = entropy[b] = ZERO
     for i in range(log_probs.shape[0]):
@@ -70,7 +82,7 @@ def categorical_score(log_prob: Vector, entropy: Vector, log_probs: Matrix, acti
 
 @kernel
 def categorical_backward(
-    d_logits: Matrix, log_probs: Matrix, action: Vector, entropy: Vector, d_log_prob: Vector, d_entropy: Vector
+    d_logits: Block, log_probs: Block, action: Row, entropy: Row, d_log_prob: Row, d_entropy: Row
 ) -> None:
     for i in range(log_probs.shape[0]):
         for b in range(len(action)):
@@ -80,7 +92,33 @@ def categorical_backward(
 
 
 @kernel
-def gaussian_sample(action: Matrix, mean: Matrix, log_std: Vector, noise: Matrix) -> None:
+def bernoulli_sample(action: Flat, logits: Flat, noise: Flat) -> None:
+    for i in range(len(action)):
+        action[i] = f32(noise[i] < sigmoid(logits[i]))
+
+
+@kernel
+def bernoulli_score(log_prob: Row, entropy: Row, logits: Block, action: Block) -> None:
+    for b in range(len(log_prob)):
+        log_prob[b] = entropy[b] = ZERO
+    for i in range(logits.shape[0]):
+        for b in range(len(log_prob)):
+            x = logits[i, b]
+            rest = log(ONE + exp(-abs(x)))
+            log_prob[b] += (action[i, b] - f32(x > ZERO)) * x - rest
+            entropy[b] += sigmoid(-abs(x)) * abs(x) + rest
+
+
+@kernel
+def bernoulli_backward(d_logits: Block, logits: Block, action: Block, d_log_prob: Row, d_entropy: Row) -> None:
+    for i in range(logits.shape[0]):
+        for b in range(len(d_log_prob)):
+            p = sigmoid(logits[i, b])
+            d_logits[i, b] = d_log_prob[b] * (action[i, b] - p) - d_entropy[b] * logits[i, b] * p * (ONE - p)
+
+
+@kernel
+def gaussian_sample(action: Block, mean: Block, log_std: Column, noise: Block) -> None:
     for i in range(mean.shape[0]):
         std = exp(log_std[i])
         for b in range(mean.shape[1]):
@@ -88,7 +126,7 @@ def gaussian_sample(action: Matrix, mean: Matrix, log_std: Vector, noise: Matrix
 
 
 @kernel
-def gaussian_score(log_prob: Vector, entropy: Vector, mean: Matrix, log_std: Vector, action: Matrix) -> None:
+def gaussian_score(log_prob: Row, entropy: Row, mean: Block, log_std: Column, action: Block) -> None:
     for b in range(len(log_prob)):
         log_prob[b] = entropy[b] = ZERO
     for i in range(mean.shape[0]):
@@ -101,13 +139,13 @@ def gaussian_score(log_prob: Vector, entropy: Vector, mean: Matrix, log_std: Vec
 
 @summing_kernel
 def gaussian_backward(
-    d_mean: Matrix,
-    d_log_std: Vector,
-    mean: Matrix,
-    log_std: Vector,
-    action: Matrix,
-    d_log_prob: Vector,
-    d_entropy: Vector,
+    d_mean: Block,
+    d_log_std: Column,
+    mean: Block,
+    log_std: Column,
+    action: Block,
+    d_log_prob: Row,
+    d_entropy: Row,
     accumulate: int,
 ) -> None:
     for i in range(mean.shape[0]):
@@ -121,7 +159,7 @@ def gaussian_backward(
 
 
 @kernel
-def squashed_sample(action: Matrix, log_prob: Vector, mean: Matrix, log_std: Matrix, noise: Matrix) -> None:
+def squashed_sample(action: Block, log_prob: Row, mean: Block, log_std: Block, noise: Block) -> None:
     """SAC's tanh of a Gaussian."""
     for b in range(len(log_prob)):
         log_prob[b] = ZERO
@@ -130,26 +168,24 @@ def squashed_sample(action: Matrix, log_prob: Vector, mean: Matrix, log_std: Mat
             bounded = clamp(log_std[i, b], LOG_STD_MIN, LOG_STD_MAX)
             a = tanh(mean[i, b] + noise[i, b] * exp(bounded))
             action[i, b] = a
-            log_prob[b] -= (
-                HALF * noise[i, b] * noise[i, b] + bounded + LOG_SQRT_2PI + log(ONE - a * a + _SQUASH_EPSILON)
-            )
+            log_prob[b] -= HALF * noise[i, b] * noise[i, b] + bounded + LOG_SQRT_2PI + log(ONE - a * a + SQUASH_EPSILON)
 
 
 @kernel
 def squashed_backward(
-    d_mean: Matrix,
-    d_log_std: Matrix,
-    d_action: Matrix,
-    d_log_prob: Vector,
-    action: Matrix,
-    log_std: Matrix,
-    noise: Matrix,
+    d_mean: Block,
+    d_log_std: Block,
+    d_action: Block,
+    d_log_prob: Row,
+    action: Block,
+    log_std: Block,
+    noise: Block,
 ) -> None:
     for i in range(action.shape[0]):
         for b in range(action.shape[1]):
             a = action[i, b]
             slope = ONE - a * a
-            d_sample = slope * (d_action[i, b] + d_log_prob[b] * TWO * a / (slope + _SQUASH_EPSILON))
+            d_sample = slope * (d_action[i, b] + d_log_prob[b] * TWO * a / (slope + SQUASH_EPSILON))
             bounded = clamp(log_std[i, b], LOG_STD_MIN, LOG_STD_MAX)
             d_bounded = d_sample * noise[i, b] * exp(bounded) - d_log_prob[b]
             d_mean[i, b] = d_sample
@@ -157,7 +193,7 @@ def squashed_backward(
 
 
 @kernel
-def smooth_action(out: Vector, action: Vector, noise: Vector, limit: Vector) -> None:
+def smooth_action(out: Flat, action: Flat, noise: Flat, limit: Scalar) -> None:
     """TD3's target policy smoothing."""
     for i in range(len(out)):
         out[i] = clamp(action[i] + clamp(noise[i], -limit[0], limit[0]), -ONE, ONE)

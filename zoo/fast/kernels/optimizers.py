@@ -1,20 +1,28 @@
-"""Adam with gradient clipping, and Polyak averaging, over flat arrays."""
+"""Adam and RMSprop with gradient clipping, and Polyak averaging, over flat arrays."""
+
+from typing import Annotated
 
 import numpy as np
 
-from zoo.fast.kernels.base import ONE, ZERO, Matrix64, Vector, Vector64, f32, kernel, summing_kernel
+from zoo.fast.kernels.base import ONE, ZERO, Flat, Matrix64, Scalar, Vector, Vector64, f32, kernel, summing_kernel
 
 RATE, BETA1, BETA2, EPSILON, DECAY, DECOUPLED = range(6)
-"""The entries of Adam's `settings`."""
+"""The entries of `settings`. RMSprop's alpha is BETA2."""
+STEPS, NORM, LARGEST = range(3)
+"""The entries of the gradients' `summary`."""
+
+Settings = Annotated[Vector64, "6"]
+Corrections = Annotated[Vector, "2"]
+Sizes = Annotated[Matrix64, "2 8"]  # a cache line for each half of the gradient
 
 # The moments of a unit that gets no gradient decay into denormal numbers, which are a hundred times slower.
 _TINY_MEAN, _TINY_SQUARE = f32(1e-25), f32(1e-34)
 
 
 @summing_kernel
-def measure(size: Vector64, gradient: Vector, other: Vector) -> None:
+def measure(size: Annotated[Vector64, "8"], gradient: Flat, other: Vector) -> None:
     """Add the other lane's gradient, unless that is empty. Put the sum of squares and the largest entry in `size`."""
-    for i in range(len(other)):
+    for i in range(min(len(other), len(gradient))):
         gradient[i] += other[i]
     squares = ZERO
     largest = np.int32(0)
@@ -26,7 +34,7 @@ def measure(size: Vector64, gradient: Vector, other: Vector) -> None:
 
 
 @kernel
-def clip_norm(gradient: Vector, sizes: Matrix64, limit: Vector) -> None:
+def clip_norm(gradient: Flat, sizes: Sizes, limit: Scalar) -> None:
     """torch's `clip_grad_norm_`, given what `measure` found in the two halves of the whole gradient."""
     scale = f32(limit[0] / (np.sqrt(sizes[0, 0] + sizes[1, 0]) + 1e-6))
     if not scale >= ONE:
@@ -35,7 +43,15 @@ def clip_norm(gradient: Vector, sizes: Matrix64, limit: Vector) -> None:
 
 
 @kernel
-def count_step(corrections: Vector, steps: Vector, settings: Vector64) -> None:
+def summarize(summary: Annotated[Vector64, "3"], sizes: Sizes) -> None:
+    """Count a step, add its gradient's norm, and keep the largest entry."""
+    summary[STEPS] += 1
+    summary[NORM] += np.sqrt(sizes[0, 0] + sizes[1, 0])
+    summary[LARGEST] = max(summary[LARGEST], sizes[0, 1], sizes[1, 1])
+
+
+@kernel
+def count_step(corrections: Corrections, steps: Vector, settings: Settings) -> None:
     """Find the bias corrections of Adam's next step. Torch keeps a count for each tensor."""
     for i in range(len(steps)):
         steps[i] += ONE
@@ -50,7 +66,7 @@ def count_step(corrections: Vector, steps: Vector, settings: Vector64) -> None:
 
 @kernel
 def adam(
-    weights: Vector, gradient: Vector, means: Vector, squares: Vector, settings: Vector64, corrections: Vector
+    weights: Flat, gradient: Flat, means: Flat, squares: Flat, settings: Settings, corrections: Corrections
 ) -> None:
     step_size, correction = f32(settings[RATE] * corrections[0]), np.sqrt(corrections[1])
     rate1, rate2, epsilon = f32(1 - settings[BETA1]), f32(1 - settings[BETA2]), f32(settings[EPSILON])
@@ -68,6 +84,20 @@ def adam(
 
 
 @kernel
-def polyak(target: Vector, source: Vector, tau: Vector) -> None:
+def rmsprop(weights: Flat, gradient: Flat, squares: Flat, settings: Settings, like_tensorflow: int) -> None:
+    """TensorFlow adds epsilon under the root, and torch after it."""
+    rate, alpha, rest = f32(settings[RATE]), f32(settings[BETA2]), f32(1 - settings[BETA2])
+    penalty, epsilon = f32(settings[DECAY]), f32(settings[EPSILON])
+    under, after = (epsilon, ZERO) if like_tensorflow else (ZERO, epsilon)
+    for i in range(len(weights)):
+        g = gradient[i] + penalty * weights[i]
+        square = squares[i] * alpha + rest * g * g
+        square = ZERO if square < _TINY_SQUARE else square
+        squares[i] = square
+        weights[i] -= rate * g / (np.sqrt(square + under) + after)
+
+
+@kernel
+def polyak(target: Flat, source: Flat, tau: Scalar) -> None:
     for i in range(len(target)):
         target[i] = target[i] * (ONE - tau[0]) + tau[0] * source[i]

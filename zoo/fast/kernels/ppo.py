@@ -1,17 +1,46 @@
-"""PPO's loss. Each kernel writes gradients, and adds what is logged to `tallies`."""
+"""The minibatches and losses of PPO and A2C. Each loss writes gradients, and adds what is logged to `tallies`."""
+
+from typing import Annotated
 
 import numpy as np
 
-from zoo.fast.kernels.base import ONE, TWO, ZERO, Indices, Matrix, Vector, clamp, exp, f32, kernel, tanh
+from zoo.fast.kernels.base import (
+    ONE,
+    TWO,
+    ZERO,
+    Counter,
+    Indices,
+    Matrix,
+    Matrix64,
+    Row,
+    Vector,
+    Vector64,
+    clamp,
+    exp,
+    f32,
+    kernel,
+    summing_kernel,
+    tanh,
+)
 
-CLIP, CLIP_VALUE, ENTROPY_COEF, VALUE_COEF, SMOOTH, STANDARDIZE = range(6)
+CLIP, CLIP_VALUE, ENTROPY_COEF, VALUE_COEF, SMOOTH, STANDARDIZE, KL_LIMIT = range(7)
 """The entries of `settings`."""
 POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIPPED, MOVED = range(6)
 """The rows of `tallies`."""
 
+Settings = Annotated[Vector, "7"]
+Tallies = Annotated[Matrix, "6 width"]
+Pair = Annotated[Vector, "2"]
+
 
 @kernel
-def standardizer(out: Vector, values: Vector, rows: Indices, settings: Vector) -> None:
+def next_minibatch(rows: Indices, order: Indices, counter: Counter, batch_size: int) -> None:
+    for b in range(len(rows)):
+        rows[b] = order[min(counter[0] * batch_size + b, len(order) - 1)]
+
+
+@summing_kernel
+def standardizer(out: Pair, values: Vector, rows: Indices, settings: Settings) -> None:
     """The mean of a minibatch's values, and one over their standard deviation."""
     if not settings[STANDARDIZE] or len(rows) == 1:
         out[0], out[1] = ZERO, ONE
@@ -27,17 +56,48 @@ def standardizer(out: Vector, values: Vector, rows: Indices, settings: Vector) -
 
 
 @kernel
+def end_minibatch(
+    history: Annotated[Matrix64, "_ 6"], counter: Counter, means: Annotated[Vector64, "6"], settings: Settings
+) -> None:
+    """Keep the minibatch's figures, and end the loop before its step if the policy has moved too far."""
+    for i in range(len(means)):
+        history[min(counter[0], len(history) - 1), i] = means[i]
+    if means[KL] > settings[KL_LIMIT]:
+        counter[1] = counter[0]
+
+
+@kernel
+def policy_gradient_loss(
+    d_log_prob: Row,
+    d_entropy: Row,
+    tallies: Tallies,
+    log_prob: Row,
+    entropy: Row,
+    advantages: Row,
+    standardize: Pair,
+    share: Row,
+    settings: Settings,
+) -> None:
+    """A2C's."""
+    for b in range(len(share)):
+        d_log_prob[b] = -share[b] * (advantages[b] - standardize[0]) * standardize[1]
+        d_entropy[b] = -share[b] * settings[ENTROPY_COEF]
+        tallies[POLICY_LOSS, b] += d_log_prob[b] * log_prob[b]
+        tallies[ENTROPY, b] += share[b] * entropy[b]
+
+
+@kernel
 def surrogate_loss(
-    d_log_prob: Vector,
-    d_entropy: Vector,
-    tallies: Matrix,
-    log_prob: Vector,
-    entropy: Vector,
-    old_log_prob: Vector,
-    advantages: Vector,
-    standardize: Vector,
-    share: Vector,
-    settings: Vector,
+    d_log_prob: Row,
+    d_entropy: Row,
+    tallies: Tallies,
+    log_prob: Row,
+    entropy: Row,
+    advantages: Row,
+    standardize: Pair,
+    share: Row,
+    settings: Settings,
+    old_log_prob: Row,
 ) -> None:
     clip = settings[CLIP]
     smooth = settings[SMOOTH] * clip > ZERO
@@ -59,7 +119,7 @@ def surrogate_loss(
 
 @kernel
 def value_loss(
-    d_value: Vector, tallies: Matrix, value: Vector, old_value: Vector, returns: Vector, share: Vector, settings: Vector
+    d_value: Row, tallies: Tallies, value: Row, old_value: Row, returns: Row, share: Row, settings: Settings
 ) -> None:
     clip = settings[CLIP_VALUE]
     for b in range(len(share)):
@@ -71,7 +131,7 @@ def value_loss(
 
 
 @kernel
-def tally_movement(tallies: Matrix, latest: Vector, rows: Indices, log_prob: Vector, share: Vector) -> None:
+def tally_movement(tallies: Tallies, latest: Vector, rows: Indices, log_prob: Row, share: Row) -> None:
     """The KL divergence from the policy that last scored these rows, whose log-probabilities are in `latest`."""
     for b in range(len(rows)):
         log_ratio = log_prob[b] - latest[rows[b]]

@@ -69,7 +69,7 @@ def compile_for(processor: Processor) -> bytes:
     done = subprocess.run(command, cwd=_FAST, env=variables, capture_output=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise FailureError(f"The fast engine did not compile ({cause}). Reinstall numba, or pass --engine sb3.")
+        raise FailureError(f"the compiler stopped with {cause}")
     return done.stdout
 
 

@@ -23,9 +23,9 @@ _PATIENCE = 1000  # times that the worker looks for work before it sleeps: a few
 
 
 def aligned(*shape: int) -> np.ndarray:
-    """Float32 zeros that begin a cache line."""
+    """Float32 zeros that begin a cache line, and may be read up to a whole vector past their end."""
     size = int(np.prod(shape))
-    memory = np.zeros(size + _ALIGNMENT // 4, np.float32)
+    memory = np.zeros(size + _ALIGNMENT // 2, np.float32)
     start = -memory.ctypes.data % _ALIGNMENT // 4
     return memory[start : start + size].reshape(shape)
 
@@ -145,6 +145,7 @@ class Plan:
         self._unwatched = np.zeros(1, np.int64)  # a mailbox that no worker reads
         self._run = functools.partial(_native("run_plan", 4), self._stages.ctypes.data, counter.ctypes.data)
         self._alone = (self._unwatched.ctypes.data, _yield_address())
+        self._any_worker = worker
         self._worker = worker if any(len(stage) == 2 for stage in stages) else None
         self._best = float("inf")  # seconds for a pass
 
@@ -163,3 +164,25 @@ class Plan:
             lost = end - start - 2.5 * passes * self._best  # working alone takes at most twice as long as the best run
             if lost > 1e-3:
                 worker.bench(end, lost)
+
+    @functools.cached_property
+    def _as_one_lane(self) -> np.ndarray:
+        return np.concatenate([*(code[:-1] for stage in self._code for code in stage), [0]])
+
+    def alongside(self, work: Callable[[], object]) -> None:
+        """Run the whole plan once on the worker, while this thread does `work`."""
+        worker = self._any_worker
+        if worker is None or not worker.wake(time.perf_counter()):
+            self()
+            work()
+            return
+        lane = self._as_one_lane.ctypes.data
+        _native("offer", 2)(lane, worker.address)
+        try:
+            work()
+        finally:
+            start, busy = time.perf_counter(), time.thread_time()
+            _native("collect", 3)(lane, worker.address, _yield_address())
+        end = time.perf_counter()
+        if (lost := end - start - (time.thread_time() - busy)) > 1e-3:  # for so long this thread had no core
+            worker.bench(end, lost)

@@ -39,18 +39,22 @@ end:
   ret void
 }
 
-; Offers the second lane, runs the first, and takes the offer back if the helper has not begun.
-; So it waits only for work in progress, and gives up the core if that takes long.
-define internal void @run_stage(ptr %first, ptr %second, ptr %mailbox, ptr %yield) {
-start:
-  %offer = ptrtoint ptr %second to i64
+define void @zoo_offer(ptr %lane, ptr %mailbox) {
+  %offer = ptrtoint ptr %lane to i64
   store atomic i64 %offer, ptr %mailbox release, align 8
-  call void @run_lane(ptr %first)
+  ret void
+}
+
+; Takes the offer back and runs the lane if the helper has not begun.
+; So it waits only for work in progress, and gives up the core if that takes long.
+define void @zoo_collect(ptr %lane, ptr %mailbox, ptr %yield) {
+start:
+  %offer = ptrtoint ptr %lane to i64
   %attempt = cmpxchg ptr %mailbox, i64 %offer, i64 0 acq_rel acquire
   %taken_back = extractvalue {i64, i1} %attempt, 1
   br i1 %taken_back, label %alone, label %wait
 alone:
-  call void @run_lane(ptr %second)
+  call void @run_lane(ptr %lane)
   ret void
 wait:
   %spins = phi i64 [0, %start], [%more_spins, %busy], [%more_spins, %rest]
@@ -99,7 +103,9 @@ single:
   call void @run_lane(ptr %first)
   br label %next
 double:
-  call void @run_stage(ptr %first, ptr %second, ptr %mailbox, ptr %yield)
+  call void @zoo_offer(ptr %second, ptr %mailbox)
+  call void @run_lane(ptr %first)
+  call void @zoo_collect(ptr %second, ptr %mailbox, ptr %yield)
   br label %next
 end:
   ret void

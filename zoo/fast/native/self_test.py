@@ -23,7 +23,7 @@ def self_test() -> None:
     network, first, second = Lane(), Lane(), Lane()
     network.call(gather, x, table, rows)
     network.call_native("multiply", y, width, weight, depth, 1, x, width, bias, False, units, width, depth)
-    network.call(activate, y.reshape(-1), TANH)
+    network.call(activate, y.reshape(-1), TANH, 0)
     network.call(log_softmax, y, aligned(width))
     first.call_native("transpose", transposed, 16, y, width, units, width)
     second.call_native("sum_rows", sums, y, True, units, width)

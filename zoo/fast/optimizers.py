@@ -1,0 +1,89 @@
+"""Steps of torch's optimizers, in place on their own state."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+
+from zoo.agents.probes import record_gradients
+from zoo.fast.kernels import optimizers as kernels
+from zoo.fast.native.plan import Lane, Stage, aligned, single
+from zoo.fast.parameters import Parameters
+
+_ADAM = {"exp_avg": 0, "exp_avg_sq": 0}
+MOMENTS: dict[type, dict[str, int]] = {
+    torch.optim.Adam: _ADAM,
+    torch.optim.AdamW: _ADAM,
+    torch.optim.RMSprop: {"square_avg": 0},
+    RMSpropTFLike: {"square_avg": 1},
+}
+"""The optimizers that the engine has, with the value that each of their moments starts at."""
+UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "differentiable", "momentum", "centered")
+
+
+class Optimizer:
+    """Steps those of a torch optimizer's tensors that are given. Its state moves into flat arrays that torch shares."""
+
+    def __init__(self, optimizer: Any, tensors: Iterable[torch.Tensor]) -> None:
+        self.optimizer, self.parameters = optimizer, Parameters(tensors)
+        self.attach = self.parameters.attach
+        self.max_norm = aligned(1)
+        self._is_adam = MOMENTS[type(optimizer)] is _ADAM
+        self._moments = {key: aligned(self.parameters.size) for key in MOMENTS[type(optimizer)]}
+        self._steps = np.zeros(len(self.parameters.tensors), np.float32)
+        self._settings, self._corrections = np.zeros(6), aligned(2)
+        self._sizes, self._summary = aligned(2, 16).view(np.float64), np.zeros(3)
+        for index, tensor in enumerate(self.parameters.tensors):
+            views = {key: self.parameters.view(flat, tensor) for key, flat in self._moments.items()}
+            state = optimizer.state[tensor]
+            for key, view in {"step": self._steps[index : index + 1].reshape(()), **views}.items():
+                view[...] = np.asarray(state.get(key, MOMENTS[type(optimizer)].get(key, 0)))
+                state[key] = torch.from_numpy(view)
+            tensor.grad = torch.from_numpy(self.parameters.gradients_of(tensor)[0])
+
+    def in_step(self) -> bool:
+        """Whether all tensors have had as many steps. A callback may step some by itself."""
+        counts = self._steps.tobytes()
+        return counts == counts[: self._steps.itemsize] * len(self._steps)
+
+    def stages(self, lanes: int, clip: bool = False) -> list[Stage]:
+        """A step with the gradients of `lanes` lanes."""
+        parameters = self.parameters
+        first = [Lane() for _ in range(lanes)]
+        second = [Lane() for _ in range(lanes)] if clip else first  # clipping needs the norm of both halves
+        for side, half in enumerate(parameters.halves()):
+            gradient, other = (flat[half] for flat in parameters.gradients)
+            first[side % lanes].call(kernels.measure, self._sizes[side], gradient, other if lanes == 2 else other[:0])
+            lane, weights = second[side % lanes], parameters.values[half]
+            *means, squares = (flat[half] for flat in self._moments.values())
+            if clip:
+                lane.call(kernels.clip_norm, gradient, self._sizes, self.max_norm)
+            if self._is_adam:
+                lane.call(kernels.adam, weights, gradient, means[0], squares, self._settings, self._corrections)
+            else:
+                lane.call(kernels.rmsprop, weights, gradient, squares, self._settings, self._like_tensorflow)
+        count = single(kernels.count_step, self._corrections, self._steps, self._settings)
+        return [count, first, second] if clip else [count, first]
+
+    @property
+    def _like_tensorflow(self) -> bool:
+        return isinstance(self.optimizer, RMSpropTFLike)
+
+    def summary_stage(self) -> Stage:
+        """After a step, takes note of its gradient for `record_gradients`."""
+        return single(kernels.summarize, self._summary, self._sizes)
+
+    def configure(self) -> None:
+        """Pass the optimizer's present settings to the kernels."""
+        group = self.optimizer.param_groups[0]
+        betas = group["betas"] if self._is_adam else (0, group["alpha"])
+        decay = group["weight_decay"], group.get("decoupled_weight_decay", False)
+        self._settings[:] = (group["lr"], *betas, group["eps"], *decay)
+
+    def record_gradients(self, logger: Logger) -> None:
+        """Log the gradients since the last call, as they were before clipping."""
+        record_gradients(logger, *self._summary.tolist())
+        self._summary.fill(0)
