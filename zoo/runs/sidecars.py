@@ -1,6 +1,7 @@
 """The files that go with a checkpoint, as far as names and places tell."""
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ MAX_CANDIDATES = 16
 _STATISTICS_NAMES = (STATISTICS, "vec_normalize.pkl")
 _STATISTICS = re.compile(r"(vec.?)?(env.?)?norm(ali[sz](ation|e[dr]?))?|stat(istic)?s|(?<![a-z])rms", re.IGNORECASE)
 _BUFFER = re.compile(r"replay|buffer", re.IGNORECASE)
+_NOT_PICKLES = (".csv", ".json", ".md", ".mp4", ".npz", ".png", ".pth", ".py", ".txt", ".yaml", ".yml", ".zip")
 _FILLER = {"agent", "env", "model", "models", "pickle", "pkl", "steps", "vec"}
 _PART_OF_A_RUN = re.compile(  # the folders that one script spreads its files over
     r"vec|norm|stat|env|final|best|eval|checkpoint|ckpt|model|log|save|buffer|replay", re.IGNORECASE
@@ -112,10 +114,10 @@ def _places(folder: E) -> list[E]:
 
 def _is_pickle(entry: Entry) -> bool:
     """`VecNormalize.save` adds no suffix, and takes any."""
-    name, dot, suffix = entry.name.lower().rpartition(".")
-    is_other = dot and suffix in ("py", "md", "txt", "csv", "json", "yml", "yaml", "png", "npz", "zip", "mp4", "pth")
-    hinted = not is_other and (_STATISTICS.search(entry.name) or _BUFFER.search(entry.name))
-    return bool(name and suffix in ("pkl", "pickle")) or bool(hinted) or (not dot and head(entry).startswith(b"\x80"))
+    name, suffix = os.path.splitext(entry.name.lower())  # noqa: PTH122 (a repo's entry is no Path)
+    if suffix in (".pkl", ".pickle") or (not suffix and ("env" in name or head(entry).startswith(b"\x80"))):
+        return True
+    return suffix not in _NOT_PICKLES and bool(_STATISTICS.search(entry.name) or _BUFFER.search(entry.name))
 
 
 def _is_buffer(entry: Entry) -> bool:

@@ -15,7 +15,6 @@ from zoo.checkpoint.upgrades.contents import Contents
 from zoo.recipes.names import current_name
 from zoo.recipes.values import SCHEDULE_KEYS, Name, Schedule, uses_her
 
-SCHEDULES = SCHEDULE_KEYS
 SPACES = ("observation_space", "action_space")
 _STRATEGIES = ("future", "final", "episode")
 
