@@ -26,6 +26,18 @@ ray.init({ADDRESS!r})
 while ray.cluster_resources().get("CPU") != 2:
     time.sleep(0.2)
 """
+# Two jobs in turn on the head's make-believe GPU. Each reports its process, and whether it would import from here.
+GPU_JOBS = f"""
+import json, os, pathlib, sys
+from zoo.sweeps import jobs, ray_pool
+here = os.getcwd()
+ray_pool._work_remotely = lambda *_: (os.getpid(), here in sys.path)
+pool, reports = ray_pool.RayPool(pathlib.Path(here), 1, 1, {ADDRESS!r}), []
+for name in "ab":
+    pool.start(jobs.Job(name, "ppo", "CartPole-v1", 1, {{}}, 1, {{}}, (), (), {{"device": "cuda"}}))
+    reports.append(pool.wait()[1])
+pathlib.Path("gpu.json").write_text(json.dumps(reports))
+"""
 
 
 def start_worker(disk):
@@ -43,9 +55,10 @@ def main(disk, signals, *sweep):
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "TMPDIR": disk, "RAY_TMPDIR": disk}
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}  # this cluster's own
     head = ["start", "--head", f"--node-ip-address={HEAD}", "--port=6379", "--include-dashboard=false"]
-    subprocess.run([*RAY, *head, *NODE], check=True, cwd=disk)
+    subprocess.run([*RAY, *head, *NODE, "--num-gpus=1"], check=True, cwd=disk)
     worker = start_worker(disk)
     subprocess.run([sys.executable, "-c", COUNT_CPUS], check=True, timeout=300)
+    subprocess.run([sys.executable, "-P", "-c", GPU_JOBS], check=True, timeout=300, cwd=signals)
 
     def start_sweep(name):
         Path(signals, "stall-worker.seen").unlink(missing_ok=True)

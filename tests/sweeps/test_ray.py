@@ -45,6 +45,8 @@ def test_a_cluster_that_loses_a_node_gives_the_local_results(zoo_cli, tmp_path):
         subprocess.run([*SEALED, *cluster], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True, timeout=1200)
         shutil.move(f"{disk}/sweep", tmp_path / "ray")
 
+    processes, importing = zip(*json.loads((tmp_path / "gpu.json").read_text()), strict=True)
+    assert (len(set(processes)), any(importing)) == (2, False)
     interrupted, bereaved = ((tmp_path / f"{name}.err").read_text() for name in ("interrupted", "bereaved"))
     assert json.loads((tmp_path / "statuses.json").read_text()) == [130, 0], interrupted + bereaved
     assert "run the same command again" in interrupted
