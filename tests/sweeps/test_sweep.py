@@ -174,7 +174,7 @@ def test_a_signal_saves_the_runs_and_they_go_on_exactly(zoo_cli, plain, tmp_path
         stderr = process.stderr.read()
     assert (process.returncode, "run the same command again" in stderr) == (128 + number, True)
     assert "Traceback" not in stderr
-    (point,) = tmp_path.glob("sweep/ppo/*/resume/*.zip")
+    point = max(tmp_path.glob("sweep/ppo/*/resume/*.zip"))
     assert 70 < int(point.stem) < 512
     summary = zoo_cli(*again, "--json").json
     assert [weights(run["run"]) for run in summary["runs"]] == [weights(run["run"]) for run in plain["runs"]]

@@ -1,7 +1,6 @@
 """Finding run folders, ours and RL Zoo's, and reading how each went."""
 
 import functools
-import json
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,13 +18,12 @@ from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.parse import parse_value
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.yaml_files import parse_yaml, read_yaml
-from zoo.runs.folder import STATUS
+from zoo.runs.folder import read_status
 from zoo.runs.layout import ARGS, CONFIG, EVALUATIONS, METRICS_ZIP, MONITOR, PROGRESS, SEARCH_DEPTH, settings_folder
 from zoo.runs.listing import child, files, folders
 from zoo.runs.logs import File, Log, Series, read_evaluations, read_monitor, read_progress
 
-MAX_RECORD = 64 * 1024**2  # bytes
-_SMALL_YAML = 2**14
+_SMALL_YAML = 2**14  # bytes
 
 
 @dataclass(frozen=True)
@@ -97,16 +95,8 @@ def describe_run(folder: Path) -> RunDescription:
     args, recipe = (_read_mapping(child(holder, name)) for name in (ARGS, CONFIG))
     parent = folder.absolute().parent.name.lower()
     algorithm, env_id = args.get("algo") or (parent if parent in ALGORITHMS else None), args.get("env")
-    status = read_json(folder / STATUS)
+    status = read_status(folder)
     return RunDescription(folder, algorithm and str(algorithm), env_id and str(env_id), args, recipe, status)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A small record that `zoo` wrote; empty when it is absent or damaged."""
-    try:
-        return _mapping(json.loads(path.read_bytes())) if _is_own(path) and path.stat().st_size < MAX_RECORD else {}
-    except (OSError, ValueError, RecursionError):
-        return {}
 
 
 def read_run(folder: Path, metric: str = "reward") -> RunHistory:

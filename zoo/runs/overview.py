@@ -1,6 +1,7 @@
 """`zoo.runs`: what is running, stopped or finished in a folder, how well it did, and what can be deleted."""
 
 import functools
+import json
 import os
 import re
 import time
@@ -18,13 +19,14 @@ from zoo.checkpoint.formats.archive import check_sizes
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note, recording
 from zoo.runs import layout
-from zoo.runs.folder import STATUS, is_locked, locked
-from zoo.runs.history import RunDescription, describe_run, differing, is_log, read_json, search
+from zoo.runs.folder import is_locked, locked, read_status
+from zoo.runs.history import RunDescription, describe_run, differing, is_log, search
 from zoo.runs.listing import child, files
 from zoo.runs.logs import read_evaluations, read_progress
 
 STATES = ("running", "stopped", "finished", "failed", "pruned")
 STUDY, SUMMARY = "study.json", "summary.json"  # two folders above a study's trial
+MAX_RECORD = 64 * 1024**2  # bytes of either
 Row = dict[str, Any]
 # The order that people look for: the best score, the furthest run and the largest folder come first.
 SORTS: dict[str, Callable[[Row], Any]] = {
@@ -91,7 +93,7 @@ def remove(spare: dict[Path, list[Path]]) -> int:
     for folder, paths in spare.items():
         try:
             with locked(folder):
-                if read_json(folder / STATUS).get("state", "finished") != "finished":
+                if read_status(folder).get("state", "finished") != "finished":
                     raise ZooError("It has been trained since.")
                 for path in filter(Path.exists, paths):
                     freed += path.stat().st_size
@@ -102,7 +104,7 @@ def remove(spare: dict[Path, list[Path]]) -> int:
 
 
 def _is_run(folder: Path) -> bool:
-    if read_json(folder / STATUS).get("state") in STATES:
+    if read_status(folder).get("state") in STATES:
         return True
     logged = any(is_log(file.name) and file.name != layout.PROGRESS for file in files(folder))
     settings = None if logged else layout.settings_folder(folder)
@@ -161,12 +163,19 @@ def _without_status(about: RunDescription, evaluated: int) -> tuple[str, int, in
 
 def _trial_states(study: Path) -> dict[str, str]:
     """The trials that a study has given up. The first release says so only in its summary."""
-    trials = read_json(study / SUMMARY).get("trials")
-    pruned = read_json(study / STUDY).get("pruned")
+    trials = _read_record(study / SUMMARY).get("trials")
+    pruned = _read_record(study / STUDY).get("pruned")
     if pruned is None and isinstance(trials, list):
         ended = (trial for trial in trials if isinstance(trial, dict) and trial.get("state") in ("pruned", "failed"))
         return {str(trial.get("trial")): trial["state"] for trial in ended}
     return dict.fromkeys(map(str, pruned), "pruned") if isinstance(pruned, list) else {}
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size < MAX_RECORD:
+            return record if isinstance(record := json.loads(path.read_bytes()), dict) else {}
+    return {}
 
 
 def _evaluations(folder: Path) -> tuple[Row | None, Row | None]:
