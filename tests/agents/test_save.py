@@ -92,6 +92,14 @@ def test_saving_disturbs_neither_a_stateful_schedule_nor_a_generator(tmp_path, c
     assert capsys.readouterr().out == ""
 
 
+def test_a_loaded_agent_keeps_its_statistics_and_a_bare_model_says_that_it_has_none(ppo_run, tmp_path, capsys):
+    original, copy = zoo.inspect(ppo_run), zoo.inspect(zoo.save(zoo.load(ppo_run), tmp_path / "agent.zip"))
+    assert (copy["env"], copy["normalization"]) == ("CartPole-v1", original["normalization"])
+    bare = zoo.save(PPO.load(ppo_run / "CartPole-v1.zip"), tmp_path / "bare.zip")
+    assert "the model has no env" in capsys.readouterr().err
+    assert read_checkpoint(bare).lacks_statistics
+
+
 def test_the_schedule_in_use_is_the_one_stored(tmp_path, capsys):
     model = PPO("MlpPolicy", "CartPole-v1", **SMALL)
     model.lr_schedule = lambda _: 0.25

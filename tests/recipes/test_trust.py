@@ -75,7 +75,7 @@ def test_a_moved_run_and_its_descendants_need_no_trust_and_ignore_a_planted_modu
     child = zoo_cli("resume", moved, "-n", 16, "-f", tmp_path, *QUICK).json["run"]
     enter("download")
     assert zoo_cli("eval", child, "--episodes", 1, "--json").json["env"] == "OwnPole-v0"
-    assert zoo.inspect(child)["untrusted_names"] == []
+    assert "untrusted-name" not in [finding["code"] for finding in zoo.inspect(child)["findings"]]
     assert str(resolve(child).read().manifest.recipe["learning_rate"]) == "own_code.rate"
     assert not (download / "planted").exists()
 

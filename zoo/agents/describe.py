@@ -28,8 +28,9 @@ def describe_model(model: BaseAlgorithm) -> Manifest:
     algorithm = algorithm_of(model)
     seed = None if model.seed is None else int(model.seed)
     manifest = Manifest(algorithm.name, recipe=_recipe(model, algorithm), seed=seed)
-    if model.env is None:
-        return manifest
+    if model.env is None:  # on-policy, only VecNormalize sets _last_original_obs
+        normalized = not algorithm.off_policy and model._last_original_obs is not None
+        return replace(manifest, recipe=manifest.recipe | {"normalize": True}) if normalized else manifest
     env = describe_env(model.env)
     recipe = {**env.recipe, **manifest.recipe}
     return replace(

@@ -70,7 +70,8 @@ def _refuse_huge(checkpoint: Checkpoint, overrides: Recipe) -> None:
     for key, limit in limits.items():
         for holder in ("", "replay_buffer_kwargs"):
             stored, given = (values.get(holder) if holder else values for values in (checkpoint.data, overrides))
-            value: Any = stored.get(key) if isinstance(stored, dict) and key not in (given or {}) else None
+            overridden = isinstance(given, dict) and key in given
+            value: Any = stored.get(key) if isinstance(stored, dict) and not overridden else None
             if is_number(value) and value > limit:
                 name = f"{holder}.{key}" if holder else key
                 raise ZooError(

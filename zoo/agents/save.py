@@ -13,6 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.save_util import data_to_json
 
+from zoo.agents.agent import Agent
 from zoo.agents.describe import describe_model, trust_of
 from zoo.agents.schedules import storable_schedules
 from zoo.checkpoint import manifest as manifests
@@ -27,12 +28,12 @@ from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.sources.own_runs import remember_trust
 
 
-def save(model: BaseAlgorithm, path: str | os.PathLike[str], *, force: bool = False) -> Path:
+def save(model: BaseAlgorithm | Agent, path: str | os.PathLike[str], *, force: bool = False) -> Path:
     """Save a model as one zip that holds its normalisation statistics, its env and its recipe too.
 
     Stock SB3 loads the zip. Schedules are stored as data, so it also resumes under another Python.
 
-    :param model: Any SB3 or sb3-contrib model, or an instance of a subclass.
+    :param model: Any SB3 or sb3-contrib model, an instance of a subclass, or what `zoo.load` returns.
     :param path: The file to write. `.zip` is added where it is missing.
     :param force: Replace the file if it exists.
     :return: The path of the zip.
@@ -43,15 +44,31 @@ def save(model: BaseAlgorithm, path: str | os.PathLike[str], *, force: bool = Fa
     if target.suffix.lower() != ".zip" and not target.is_dir():
         target = target.with_name(f"{target.name}.zip")
     with recording():
-        manifest = describe_model(model)
         refuse_overwrite(target, force)
-        for gap in manifest.env_gaps:
-            note(gap)
         try:
-            save_model(model, target, manifest, trust=trust_of(model, manifest))
+            save_live(model, target)
         except OSError as error:
             raise ZooError(f"Can't write {target}: {error.strerror}. Choose another place.") from None
     return target
+
+
+def save_live(source: BaseAlgorithm | Agent, path: Path) -> Trust:
+    """Describe and save a model or an agent, and return the names that its zip may import."""
+    agent = source if isinstance(source, Agent) else Agent(source)
+    model, manifest = agent.model, describe_model(agent.model)
+    trust, statistics = trust_of(model, manifest), None
+    if model.env is None and (checkpoint := agent._checkpoint) and checkpoint.manifest:
+        manifest = replace(checkpoint.manifest, recipe=checkpoint.manifest.recipe | manifest.recipe)
+        trust, statistics = checkpoint.trust.plus(trust.names), agent._statistics
+    elif model.env is None:
+        note(
+            "the model has no env, so neither an env nor normalisation statistics are recorded. If it was trained "
+            "with VecNormalize, call set_env first, or pass what zoo.load returned rather than its .model"
+        )
+    for gap in manifest.env_gaps:
+        note(gap)
+    save_model(model, path, manifest, statistics, trust)
+    return trust
 
 
 def save_model(
