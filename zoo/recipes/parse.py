@@ -195,9 +195,8 @@ def _typed(key: str, value: Any) -> Any:
         return name_of(value)
     if isinstance(value, str) and key.endswith(("_class", "_fn")):
         return _name(value)
-    is_whole = value.is_integer() if isinstance(value, float) else isinstance(value, str) and value.isdecimal()
-    if is_whole and _WHOLE_NUMBERS.fullmatch(key):
-        return int(value)
+    if isinstance(value, float | str) and _WHOLE_NUMBERS.fullmatch(key):
+        return int(value) if (value.is_integer() if isinstance(value, float) else value.isdecimal()) else value
     return _inert(value)
 
 
