@@ -13,28 +13,16 @@ import torch
 from gymnasium import spaces
 from sb3_contrib import TRPO
 from stable_baselines3 import PPO, HerReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
-from tests.fast.toys import CLASSES, Toy, assert_close, learn, length_of, random_model
+from tests.fast.toys import CLASSES, At, Toy, assert_close, learn, length_of, random_model
 from zoo.errors import ZooError
 from zoo.fast.engine import use_engine, why_not_fast
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 
 KINDS = ["ppo", "ppo+", "sac/her", "tqc", "td3", "dqn"]
-
-
-class At(BaseCallback):
-    """Does something to the model at one step, and stops training if that returns False."""
-
-    def __init__(self, call, action):
-        super().__init__()
-        self.call, self.action = call, action
-
-    def _on_step(self):
-        return self.n_calls != self.call or self.action(self.model) is not False
 
 
 def large_model(algo):

@@ -10,6 +10,7 @@ import pytest
 from zoo.errors import FailureError
 from zoo.fast.critics import sorting_network
 from zoo.fast.kernels import critics, distributions, layers
+from zoo.fast.kernels.base import Vector
 from zoo.fast.native import library
 from zoo.fast.native.library import Processor, machine_code
 from zoo.fast.native.plan import Lane, Plan, single
@@ -77,6 +78,29 @@ def test_the_sorting_network_sorts(n):
 def test_an_array_that_a_kernel_would_misread_is_refused(wrong):
     with pytest.raises(TypeError, match="contiguous 1-d array of float32"):
         Lane().call(layers.activate, wrong, layers.RELU, 0)
+
+
+def test_arrays_whose_sizes_disagree_are_refused():
+    with pytest.raises(TypeError, match="spare with 8 entries where it has 7"):
+        Lane().call(distributions.log_softmax, np.zeros((3, 8), "f"), np.zeros(7, "f"))
+
+
+def test_a_kernel_compiled_with_other_arguments_is_not_found():
+    def activate(x: Vector, activation: float, setting: float): ...
+
+    with pytest.raises(LookupError, match="no kernel activate"):
+        Lane().call(activate, np.zeros(8, "f"), 1.0, 0.0)
+
+
+def test_the_compiler_imports_nothing_from_the_current_folder(tmp_path, monkeypatch):
+    for folder in ("installed", "download"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "llvmlite.py").write_text(f"raise SystemExit('{folder}')")
+        monkeypatch.syspath_prepend(tmp_path / folder)
+    monkeypatch.chdir(tmp_path / "download")
+    monkeypatch.syspath_prepend(".")
+    with pytest.raises(FailureError, match="installed"):
+        library.compile_for(Processor.host())
 
 
 @pytest.fixture

@@ -273,6 +273,17 @@ class Witness(BaseCallback, KVWriter):
         )
 
 
+class At(BaseCallback):
+    """Does something to the model at one step, and stops training if that returns False."""
+
+    def __init__(self, call, action):
+        super().__init__()
+        self.call, self.action = call, action
+
+    def _on_step(self):
+        return self.n_calls != self.call or self.action(self.model) is not False
+
+
 def state_of(model):
     """All that training changes, as nested dicts of arrays."""
     state = {"updates": model._n_updates, "steps": model.num_timesteps, "last": _plain(model._last_obs)}

@@ -13,6 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from zoo.agents.global_state import torch_threads
 from zoo.agents.probes import Probe, probed, replaced_methods
+from zoo.agents.stock import is_sb3
 from zoo.cores import usable_cores
 from zoo.envs.vector import quickened
 from zoo.errors import ZooError
@@ -70,7 +71,9 @@ class _Supervisor:
         self._torch_threads = threads or torch.get_num_threads()
         self._worker = stack.enter_context(closing(WorkerThread())) if usable_cores(threads) > 1 else None
         self._fast: Any = None
-        self._checked_at = (0, 0)
+        self._started: int | None = None  # the `start_time` of the latest `learn`
+        # A user's subclass can change the model in methods of its own, with no callback.
+        self._subclassed = not (is_sb3(type(model)) or type(model).__module__.startswith("zoo."))
 
     def adopt(self) -> str | None:
         """Take the model as it is now. Return the reason if that fails."""
@@ -86,7 +89,6 @@ class _Supervisor:
 
     def _check(self, after_rollout: bool) -> None:
         model = self._model
-        self._checked_at = (model.start_time, model.num_timesteps)
         if not self._watch.changed() and all(optimizer.in_step() for optimizer in self._fast.optimizers):
             return
         if after_rollout and self._watch.modules != list(model.policy.modules()):  # it acted with the old ones
@@ -99,13 +101,14 @@ class _Supervisor:
             self._fast, self._stock["train"] = None, Probe(model, self._stock["train"]).train
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
-        # No callback runs between an update and the next rollout of the same `learn`.
-        if self._fast and self._checked_at != (self._model.start_time, self._model.num_timesteps):
+        if self._fast and self._started != self._model.start_time:  # later rollouts follow an update's check
+            self._started = self._model.start_time
             self._check(after_rollout=False)
         return (self._fast.collect_rollouts if self._fast else self._stock["collect_rollouts"])(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> None:
-        if self._fast:
+        if self._fast and (self._subclassed or not getattr(self._fast, "undisturbed", False)):
+            self._fast.undisturbed = False
             self._check(after_rollout=True)
         (self._fast.train if self._fast else self._stock["train"])(*args, **kwargs)
 

@@ -36,7 +36,7 @@ def activate(x: Vector, activation: int, setting: float) -> None:
     a = f32(setting)
     if activation == RELU:
         for i in range(len(x)):
-            x[i] = ZERO if x[i] < ZERO else x[i]
+            x[i] *= f32(x[i] > ZERO)  # a choice would become a masked store, which AMD's processors are slow at
     elif activation == TANH:
         for i in range(len(x)):
             x[i] = tanh(x[i])
@@ -60,8 +60,7 @@ def activate_backward(gradient: Flat, output: Flat, activation: int, setting: fl
     a = f32(setting)
     if activation == RELU:
         for i in range(len(output)):
-            g = gradient[i]
-            gradient[i] = ZERO if output[i] <= ZERO else g
+            gradient[i] *= f32(output[i] > ZERO)
     elif activation == TANH:
         for i in range(len(output)):
             gradient[i] *= ONE - output[i] * output[i]

@@ -32,7 +32,7 @@ class Registers:
     @property
     def blocks(self) -> dict[int, tuple[int, ...]]:
         """For each width of a block of the result, in vectors, the heights that fit in the registers."""
-        return {4: (6, 4, 1), 2: (8, 1), 1: (8, 1)} if self.count == 32 else {2: (6, 4, 1), 1: (8, 1)}
+        return {4: (6, 4, 1), 2: (8, 1), 1: (8, 1)} if self.count == 32 else {3: (4, 1), 2: (6, 4, 1), 1: (8, 4, 1)}
 
 
 class _Writer(ir.IRBuilder):
@@ -99,11 +99,11 @@ class _Writer(ir.IRBuilder):
             self.intrinsic(f"llvm.masked.store.v{self.width}f32.p0", ir.VoidType(), value, address, INT32(4), mask)
 
 
-def _multiply_block(w: _Writer, row: Any, column: Any, height: int, vectors: int) -> None:
-    """One block of the product, summed in registers. A block one vector wide may overhang the result's edge."""
+def _multiply_block(w: _Writer, row: Any, column: Any, height: int, vectors: int, overhangs: bool) -> None:
+    """One block of the product, summed in registers. It may overhang the result's edge, if it is one vector wide."""
     c, c_row, a, a_row, a_column, b, b_row, bias, accumulate, _, n, depth = w.function.args
     mask = None
-    if vectors == 1:
+    if overhangs:
         lanes = ir.VectorType(INT32, w.width)(list(range(w.width)))
         mask = w.icmp_signed("<", lanes, w.splat(w.trunc(w.sub(n, column), INT32)))
     rows = [w.add(row, INT(i)) for i in range(height)]
@@ -116,8 +116,9 @@ def _multiply_block(w: _Writer, row: Any, column: Any, height: int, vectors: int
     with w.if_then(w.icmp_signed("!=", w.ptrtoint(bias, INT), INT(0))):
         for i, j in cells:
             w.store(w.splat(w.load(w.at(bias, rows[i]), typ=FLOAT)), sums[i, j])
-    for cell in cells:  # the next block's place
-        w.prefetch(w.at(places[cell], height, c_row))
+    for i, j in cells:  # the next block's place, a cache line at a time
+        if j * w.width % 16 == 0:
+            w.prefetch(w.at(places[i, j], height, c_row))
     with w.count(depth) as k:
         right = [w.read(w.at(w.at(w.at(b, k, b_row), column), j * w.width)) for j in range(vectors)]
         for i in range(height):
@@ -134,12 +135,12 @@ def _multiply(module: ir.Module, registers: Registers) -> None:
     w = _Writer(module, "multiply", "C c_row A a_row a_column B b_row BIAS accumulate m n depth", registers.width)
     m, n = w.function.args[-3:-1]
     columns = w.variable(INT(0))
-    for vectors, heights in registers.blocks.items():
-        with w.loop(columns, n, vectors * w.width, partial=vectors == 1) as column:
+    for vectors, overhangs in [*((vectors, False) for vectors in registers.blocks), (1, True)]:
+        with w.loop(columns, n, vectors * w.width, partial=overhangs) as column:
             rows = w.variable(INT(0))
-            for height in heights:
+            for height in registers.blocks[vectors]:
                 with w.loop(rows, m, height) as row:
-                    _multiply_block(w, row, column, height, vectors)
+                    _multiply_block(w, row, column, height, vectors, overhangs)
     w.ret_void()
 
 
