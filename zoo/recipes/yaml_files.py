@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from yaml.composer import Composer
 from yaml.constructor import SafeConstructor
-from yaml.cyaml import CParser
+from yaml.cyaml import CParser  # type: ignore[attr-defined]
 from yaml.resolver import Resolver
 
 from zoo.errors import ZooError
@@ -61,7 +61,7 @@ def _python_value(loader: _Loader, suffix: str, node: yaml.Node) -> Any:
 
 
 _Loader.add_multi_constructor(_PYTHON, _python_value)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _plain)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _plain)  # type: ignore[type-var]
 _Loader.add_implicit_resolver(  # YAML 1.1 takes 1e6 and 1.0e6 for strings
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
 )
