@@ -1,13 +1,12 @@
 """What the off-policy algorithms share: the loop that steps the envs, and the frame of an update."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
@@ -18,16 +17,10 @@ from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import Features, apply
 from zoo.fast.native.plan import Plan, WorkerThread, aligned
 from zoo.fast.normalization import Normalizer, stepper
+from zoo.fast.on_policy import quiet_until
 from zoo.fast.optimizers import Optimizer
 from zoo.fast.parameters import Parameters, Target
 from zoo.fast.replay import Transitions, add_quickly, transitions_for
-
-
-def _quiet_until(callback: BaseCallback) -> Callable[[], float] | None:
-    """For a callback that runs none of the user's code, the function that tells when it next needs a step."""
-    if type(callback) is ConvertCallback and callback.callback is None:  # what SB3 makes of no callback
-        return lambda: math.inf
-    return getattr(callback, "quiet_until", None)
 
 
 class OffPolicy(ABC):
@@ -43,11 +36,13 @@ class OffPolicy(ABC):
         self.tau = aligned(1)
         self.observations = np.zeros((model.n_envs, self.features.size), np.float32)
         self.outputs = np.zeros((model.n_envs, spaces.flatdim(model.action_space)), np.float32)
+        self._options = model if isinstance(model, OffPolicyOptions) else None
         self._env: VecEnv | None = None
         self._statistics: Normalizer | None = None
         self._callback: BaseCallback | None = None
         self._checked = False  # whether an update has looked the model over since that callback came
         self.undisturbed = False  # from a rollout's start to its update: no user's code can have changed the model
+        self._rate: float | None = None  # the optimizers' learning rate, if the schedule alone sets it
         self._updates_left = 0  # before the last of them, `_actions` wait for the envs
         self._actions = self.outputs
         self._stepped: Any = None
@@ -127,11 +122,15 @@ class OffPolicy(ABC):
             self.batch = Batch(batch_size, lanes, n_tallies=4)
             self.plan_updates()
         self.transitions.prepare()
-        rates = [optimizer.optimizer.param_groups[0]["lr"] for optimizer in self.optimizers]
+        rate = model.lr_schedule(model._current_progress_remaining)
+        if same and rate == self._rate:
+            model.logger.record("train/learning_rate", rate)
+            return
         model._update_learning_rate([optimizer.optimizer for optimizer in self.optimizers])
-        for optimizer, rate in zip(self.optimizers, rates, strict=True):
-            if not same or optimizer.optimizer.param_groups[0]["lr"] != rate:
-                optimizer.configure()
+        for optimizer in self.optimizers:
+            optimizer.configure()
+        stock = getattr(model._update_learning_rate, "__func__", None) is BaseAlgorithm._update_learning_rate
+        self._rate = rate if stock else None
 
     def _sample_action(self, learning_starts: int, noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray]:
         """Actions for the envs, and as the buffer stores them."""
@@ -145,7 +144,7 @@ class OffPolicy(ABC):
         if noise is not None:
             scaled = np.minimum(np.maximum(scaled + noise(), -1), 1)
         actions = model.policy.unscale_action(scaled)
-        return model.with_random_actions(actions, scaled) if isinstance(model, OffPolicyOptions) else (actions, scaled)
+        return self._options.with_random_actions(actions, scaled) if self._options else (actions, scaled)
 
     def _store(
         self, buffer: Any, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: Any, infos: Any
@@ -177,24 +176,24 @@ class OffPolicy(ABC):
             assert train_freq.frequency > 0, "Should at least collect one step or episode."
             assert n_envs == 1 or train_freq.unit.value == "step", "Episodic training needs a single env."
             self._env, self._step_env = env, stepper(env, self._current_statistics())
-            self._callback, self._quiet_until, self._checked = callback, _quiet_until(callback), False
+            self._callback, self._quiet_until, self._checked = callback, quiet_until(callback), False
         self.undisturbed = False
         if model.use_sde:
             model.actor.reset_noise(n_envs)
         callback.on_rollout_start()
-        self.undisturbed = self._checked and self._quiet_until is not None
+        self.undisturbed = self._checked and self._quiet_until() > 0  # only our own callback is ever quiet
         while should_collect_more_steps(train_freq, steps, episodes):
             if model.use_sde and model.sde_sample_freq > 0 and steps % model.sde_sample_freq == 0:
                 model.actor.reset_noise(n_envs)
             actions, buffer_actions = self._sample_action(learning_starts, action_noise)
-            if isinstance(model, OffPolicyOptions) and (updates := model.overlapped_updates()):
+            if self._options and (updates := self._options.overlapped_updates()):
                 new_obs, rewards, dones, infos = self._step_and_train(actions, updates)
             else:
                 new_obs, rewards, dones, infos = self._step_env(actions)
             model.num_timesteps += n_envs
             steps += 1
 
-            if self._quiet_until is None or model.num_timesteps >= self._quiet_until():
+            if model.num_timesteps >= self._quiet_until():
                 callback.update_locals(  # what SB3's loop shows to callbacks
                     {
                         "self": model,
