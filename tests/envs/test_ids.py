@@ -47,5 +47,5 @@ def test_a_missing_box2d_has_a_remedy_without_its_wheel(monkeypatch):
     monkeypatch.setitem(sys.modules, "Box2D", None)
     for module in [name for name in sys.modules if name.startswith("gymnasium.envs.box2d")]:
         monkeypatch.delitem(sys.modules, module)
-    with pytest.raises(ZooError, match="pip install box2d-py"):
+    with pytest.raises(ZooError, match="pip install --no-build-isolation box2d-py"):
         build_env(EnvSetup("LunarLander-v3"))

@@ -191,7 +191,7 @@ def setup_for(
         gaps = () if env_kwargs and not recipe.get("env_wrapper") else manifest.env_gaps
     kwargs = merge_recipes({**named.kwargs, **kwargs}, dict(env_kwargs or {}))
     setup = with_own_wrappers(replace(named, kwargs=kwargs, recipe=recipe, trust=checkpoint.trust, gaps=gaps))
-    is_bare = named.described is None and recipe.keys() <= {"normalize"} and "n_timesteps" not in manifest.recipe
+    is_bare = named.target is None and recipe.keys() <= {"normalize"} and "n_timesteps" not in manifest.recipe
     if is_bare and (frames := _frames_in_statistics(checkpoint, setup)) > 1:
         note(f"the agent and its statistics take {frames} of {setup.id}'s observations, so they are stacked first")
         recipe |= {"frame_stack": frames, "stack_before_normalize": True}
@@ -239,7 +239,7 @@ def _recorded_class(trust: Trust, module: str, name: str, packages: tuple[str, .
     path = f"{module}.{name}"
     names = [trusted.replace(":", ".") for trusted in trust.names]
     homes = [trusted.removesuffix(f".{name}") for trusted in names if trusted.endswith(f".{name}")]
-    source = module if module in (*homes, *names) or module.startswith("gymnasium.envs.") else None
+    source = module if module in (*homes, *names) else None
     if module == "__main__":  # a module of the user's may stand in for the script
         source = next((home for home in homes if home != module), source)
     if module == "__main__" and (source is None or (source == module and not hasattr(sys.modules[module], name))):
