@@ -91,6 +91,12 @@ def test_trust_in_a_module_covers_its_env_classes_only(recording):
         setup(recording(f"{USER_CODE}:crash"), USER_CODE)
 
 
+def test_trust_in_a_setting_imports_no_module_of_its_name(recording, tmp_path, monkeypatch):
+    (tmp_path / "n_envs.py").write_text("raise SystemExit('imported')")
+    monkeypatch.chdir(tmp_path)
+    assert setup(recording(gym_packages=["n_envs"], recipe={"n_envs": 999}), "n_envs", overrides={}).packages == ()
+
+
 def test_a_scripts_env_needs_a_stand_in(recording):
     path = recording("__main__:Line", env_kwargs={"size": 3})
     with pytest.raises(zoo.ZooError, match=r"--trust your_module\.Line"):

@@ -27,7 +27,7 @@ from zoo.envs.ids import (
 )
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.recipes.env_settings import check_recorded, class_name, env_import
+from zoo.recipes.env_settings import check_recorded, class_name, env_import, env_trust_names
 from zoo.recipes.known_envs import PROVIDERS, SPACES, matching_envs, provider_of
 from zoo.recipes.names import trust_flags
 from zoo.recipes.parse import ENV_KEYS
@@ -173,30 +173,13 @@ def setup_for(
     stored = {key: value for key, value in stored.items() if key not in unused}
     check_recorded(str(checkpoint.path), named.id, {} if vouched else kwargs, stored, checkpoint.trust)
 
-    recorded_id = (manifest.env_id or "").rpartition(":")[2]
-    if (
-        named.id == "Ant-v4" != recorded_id
-        and recorded_id.startswith("Ant-")
-        and named.target is None
-        and str(checkpoint.observation_space) == "Box(111,)"
-    ):
-        kwargs["use_contact_forces"] = True
-        note(f"Ant-v4 gets use_contact_forces to match {recorded_id}; the forces may differ, and the score with them")
-    if named.id.startswith("Blackjack") and not recipe.get("env_wrapper") and named.target is None:
-        recipe["env_wrapper"] = [(FLATTEN, {})]  # zoo 0.1 flattened its tuples without recording that
-
     gaps = named.gaps
     if manifest.env_gaps and (named.target is None or isinstance(named.target, type)):
         note(f"check that {named.id} is the env that the agent was trained on. {' '.join(manifest.env_gaps)}")
         gaps = () if env_kwargs and not recipe.get("env_wrapper") else manifest.env_gaps
     kwargs = merge_recipes({**named.kwargs, **kwargs}, dict(env_kwargs or {}))
     setup = with_own_wrappers(replace(named, kwargs=kwargs, recipe=recipe, trust=checkpoint.trust, gaps=gaps))
-    is_bare = named.target is None and recipe.keys() <= {"normalize"} and "n_timesteps" not in manifest.recipe
-    if is_bare and (frames := _frames_in_statistics(checkpoint, setup)) > 1:
-        note(f"the agent and its statistics take {frames} of {setup.id}'s observations, so they are stacked first")
-        recipe |= {"frame_stack": frames, "stack_before_normalize": True}
-        setup = replace(setup, recipe=recipe)
-    return setup
+    return setup if setup.target is not None else _with_unrecorded(setup, checkpoint, manifest)
 
 
 def _source_env(checkpoint: Checkpoint, manifest: Manifest, env: Any, gym_packages: Sequence[str]) -> EnvSetup:
@@ -208,6 +191,8 @@ def _source_env(checkpoint: Checkpoint, manifest: Manifest, env: Any, gym_packag
         raise ZooError(f"{name} imports whatever its arguments name. Pass the env itself with --env.")
     allowed = {*gym_packages, *checkpoint.trust.names, *([module] if manifest.env_id in checkpoint.trust.names else [])}
     needed = env_import(manifest.env_id)
+    kwargs = {**(manifest.recipe.get("env_kwargs") or {}), **manifest.env_kwargs}
+    allowed -= set(env_trust_names(None, kwargs, (), manifest.recipe))  # `--trust n_envs` is for no module of that name
     if env is None and needed and needed != module:
         packages = dict.fromkeys([*gym_packages, *(package for package in manifest.gym_packages if package in allowed)])
         return _recorded_class(checkpoint.trust.plus(gym_packages), module, name, tuple(packages))
@@ -260,6 +245,22 @@ def _recorded_class(trust: Trust, module: str, name: str, packages: tuple[str, .
     if not is_env_class and source not in homes:
         raise ZooError(f"The source's env is made by calling {path}. If you trust that, pass {trust_flags([path])}.")
     return EnvSetup(f"{source}:{name}", packages=packages, target=found)
+
+
+def _with_unrecorded(setup: EnvSetup, checkpoint: Checkpoint, manifest: Manifest) -> EnvSetup:
+    """Add what an old or a bare zip doesn't record, but its spaces show."""
+    recipe, recorded = setup.recipe, (manifest.env_id or "").rpartition(":")[2]
+    had_forces = recorded.startswith("Ant-") and str(checkpoint.observation_space) == "Box(111,)"
+    if setup.id == "Ant-v4" != recorded and had_forces:
+        note(f"Ant-v4 gets use_contact_forces to match {recorded}; the forces may differ, and the score with them")
+        return replace(setup, kwargs={"use_contact_forces": True, **setup.kwargs})
+    if setup.id.startswith("Blackjack") and not recipe.get("env_wrapper"):
+        return replace(setup, recipe=recipe | {"env_wrapper": [(FLATTEN, {})]})  # as zoo 0.1 did, with no record
+    is_bare = recipe.keys() <= {"normalize"} and "n_timesteps" not in manifest.recipe
+    if is_bare and (frames := _frames_in_statistics(checkpoint, setup)) > 1:
+        note(f"the agent and its statistics take {frames} of {setup.id}'s observations, so they are stacked first")
+        return replace(setup, recipe=recipe | {"frame_stack": frames, "stack_before_normalize": True})
+    return setup
 
 
 def _frames_in_statistics(checkpoint: Checkpoint, setup: EnvSetup) -> int:
