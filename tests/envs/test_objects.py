@@ -14,13 +14,14 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from tests.support.user_code import Doors, ScaledReward
-from zoo import ZooError
+from zoo import ZooError, evaluate
 from zoo.envs.build import build_env
 from zoo.envs.describe import describe_env
 from zoo.envs.setup import named_setup
 from zoo.envs.statistics import statistics_of
 from zoo.envs.vector import close_env, layer
 from zoo.recipes.serialize import serialize_recipe
+from zoo.train import train
 
 FEATURE = "sb3_contrib.common.wrappers.TimeFeatureWrapper"
 
@@ -208,3 +209,16 @@ def test_an_env_that_is_made_takes_no_arguments():
     with pytest.raises(ZooError, match="already made"):
         build_env(replace(named_setup(Corridor()), kwargs={"length": 3}))
     assert play(build_env(replace(named_setup(Corridor), kwargs={"max_episode_steps": 2})), 2)[1] == [(2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs"),
+    [
+        (ScaledReward(Corridor(9), 2), None),
+        (lambda n: ScaledReward(Corridor(n), 2), {"n": 9}),
+        (Corridor, {"length": 9}),
+    ],
+)
+def test_a_run_on_an_object_is_scored_later_from_its_record_alone(tmp_path, env, kwargs):
+    run = train("a2c", env, n_timesteps=5, env_kwargs=kwargs, log_folder=tmp_path, eval_freq=-1, engine="sb3")
+    assert evaluate(run, episodes=1)["mean_reward"] == 9

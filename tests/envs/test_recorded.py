@@ -102,7 +102,7 @@ def test_a_scripts_env_needs_a_stand_in(recording):
     with pytest.raises(zoo.ZooError, match=r"--trust your_module\.Line"):
         setup(path)
     found = setup(path, f"{USER_CODE}.Line")
-    assert (found.id, found.name, found.kwargs) == (f"{USER_CODE}:Line", "Line", {"size": 3})
+    assert (found.id, found.target.__module__, found.kwargs) == ("__main__:Line", USER_CODE, {"size": 3})
 
 
 def test_an_env_with_gaps_is_never_scored_silently(zoo_cli, recording):

@@ -1,6 +1,8 @@
 """Finding, before any training, what SB3 would crash on or silently learn wrong."""
 
 import copy
+import functools
+import inspect
 import sys
 import traceback
 from collections.abc import Mapping
@@ -17,7 +19,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from zoo.envs.describe import describe_env
 from zoo.envs.ids import module_of
 from zoo.envs.make import ANY_ENV, add_wrapper, bare_env, held_by, recipe_wrapped
-from zoo.envs.setup import FLATTEN, EnvSetup, Wrappers, with_own_wrappers
+from zoo.envs.setup import FLATTEN, EnvSetup, Wrappers, named_setup, with_own_wrappers
 from zoo.envs.wrappers import leaves, starts_elsewhere
 from zoo.errors import ZooError
 from zoo.notes import note
@@ -34,7 +36,7 @@ _TRIAL_STEPS = 2_000  # at most, when only an episode's end can show the mistake
 
 def settled(setup: EnvSetup) -> EnvSetup:
     """Try the env of a new run, and return the setup to train on and to record, with the wrappers that SB3 needs."""
-    setup = _skipping_once(with_own_wrappers(setup))
+    setup = _skipping_once(with_own_wrappers(_by_its_product(setup)))
     plain = not (setup.kwargs or setup.recipe.get("env_wrapper") or setup.recipe.get("monitor_kwargs"))
     if setup.target is None and setup.id in SPACES and plain:
         return setup
@@ -136,6 +138,16 @@ def _shifter(env: gym.Env) -> tuple[Name, str] | None:
     if starts_elsewhere(env.observation_space) or starts_elsewhere(env.action_space):
         return _START_AT_ZERO, "SB3 counts discrete observations and actions from 0"
     return None
+
+
+def _by_its_product(setup: EnvSetup) -> EnvSetup:
+    """A script's factory that needs env arguments can be described only now that it has them."""
+    if setup.described or not (setup.id.startswith("__main__:") and inspect.isfunction(setup.target)):
+        return setup
+    own = {key: value for key, value in setup.kwargs.items() if key != "max_episode_steps"}
+    made = named_setup(functools.partial(setup.target, **own), setup.packages)
+    kwargs = made.kwargs | {key: value for key, value in setup.kwargs.items() if key not in own}
+    return replace(made, kwargs=kwargs, recipe=setup.recipe, trust=setup.trust)
 
 
 def _skipping_once(setup: EnvSetup) -> EnvSetup:

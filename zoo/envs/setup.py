@@ -30,7 +30,7 @@ from zoo.notes import note
 from zoo.recipes.env_settings import check_recorded, class_name, env_import, env_trust_names
 from zoo.recipes.known_envs import PROVIDERS, SPACES, matching_envs, provider_of
 from zoo.recipes.names import trust_flags
-from zoo.recipes.parse import ENV_KEYS
+from zoo.recipes.parse import ENV_KEYS, names_in
 from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.recipes.values import Name, Recipe, merge_recipes, name_of
 
@@ -136,7 +136,7 @@ def with_own_wrappers(setup: EnvSetup) -> EnvSetup:
     recipe = {**setup.recipe, **own}
     for key in own.keys() & {"env_wrapper", "vec_env_wrapper"}:
         recipe[key] = [*own[key], *missing_wrappers(setup.recipe.get(key), own[key])]
-    return replace(setup, recipe=recipe)
+    return replace(setup, recipe=recipe, trust=setup.trust.plus(names_in(own)))
 
 
 def setup_for(
@@ -225,13 +225,13 @@ def _recorded_class(trust: Trust, module: str, name: str, packages: tuple[str, .
     names = [trusted.replace(":", ".") for trusted in trust.names]
     homes = [trusted.removesuffix(f".{name}") for trusted in names if trusted.endswith(f".{name}")]
     source = module if module in (*homes, *names) else None
-    if module == "__main__":  # a module of the user's may stand in for the script
-        source = next((home for home in homes if home != module), source)
-    if module == "__main__" and (source is None or (source == module and not hasattr(sys.modules[module], name))):
-        raise ZooError(
-            f"The source's env, {name}, was defined in the script that trained it. Pass it as env= in Python, or put "
-            f"it in a module and pass {trust_flags([path])}."
-        )
+    if module == "__main__" and not (source and hasattr(sys.modules[module], name)):
+        source = next((home for home in homes if home != module), None)  # a module may stand in for the script
+        if source is None:
+            raise ZooError(
+                f"The source's env, {name}, was defined in the script that trained it. Pass it as env= in Python, or "
+                f"put it in a module and pass {trust_flags([path])}."
+            )
     if source is None:
         raise ZooError(
             f"The source's env is {module}:{name}, and nothing stored in it is run. If you have and trust that code, "
@@ -244,7 +244,7 @@ def _recorded_class(trust: Trust, module: str, name: str, packages: tuple[str, .
     is_env_class = isinstance(found, type) and issubclass(found, gym.Env)
     if not is_env_class and source not in homes:
         raise ZooError(f"The source's env is made by calling {path}. If you trust that, pass {trust_flags([path])}.")
-    return EnvSetup(f"{source}:{name}", packages=packages, target=found)
+    return EnvSetup(f"{module}:{name}", packages=packages, target=found)
 
 
 def _with_unrecorded(setup: EnvSetup, checkpoint: Checkpoint, manifest: Manifest) -> EnvSetup:
