@@ -3,10 +3,11 @@
 torch takes seconds to import, so it is left until the request has passed every check that can do without it.
 """
 
+import gc
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ from zoo.training.options import Options, Request
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
+
+    from zoo.training.run import Run
 
 
 def learn(
@@ -54,7 +57,7 @@ def learn(
     total = total_timesteps if steps is None else steps
     if not isinstance(total, Real) or isinstance(total, bool) or not 1 <= float(total) < math.inf:
         raise ZooError(f"steps must be a number of 1 or more, as in zoo.learn(model, 100_000), not {total!r:.80}.")
-    for name in options.keys() & {"device", "vec_env"}:
+    for name in options.keys() & {"device", "vec_env", "freeze"}:
         raise ZooError(f"zoo.learn takes the model and its envs as they are. Choose {name} when you build them.")
     shown = {"progress": progress_bar, "log_interval": log_interval, "tb_log_name": tb_log_name}
     how = Options.from_keywords({"folder": folder, **shown, **options})
@@ -105,7 +108,8 @@ def train(
         `eval_freq` (in steps; -1 for never), `eval_episodes`, `stop_at_reward`, `stop_at_success`;
         `save_freq`, `video_freq`, `save_replay_buffer`, `resume_buffer` (False leaves it out of resume points);
         `tensorboard_log`, `tb_log_name`, `log_interval`, `progress` (show the bar);
-        `push_to` (a Hub repo for the resume points and the agent) and `private`.
+        `push_to` (a Hub repo for the resume points and the agent) and `private`;
+        `track` ("wandb", "mlflow" or "trackio"), `track_project`, `track_entity`, `track_group`, `track_tags`.
     """
     what: dict[str, Any] = {"conf_file": conf_file, "preset": preset, "like": like, "hyperparams": hyperparams}
     what |= {"env_kwargs": env_kwargs, "gym_packages": gym_packages, "callback": callback, "eval_env": eval_env}
@@ -155,19 +159,83 @@ def resume(
     return Path(execute(request, Options.from_keywords(options))["run"])
 
 
+def finetune(
+    source: str | os.PathLike[str],
+    n_timesteps: int,
+    *,
+    env: Any = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    hyperparams: Mapping[str, Any] | None = None,
+    freeze: Sequence[str] | None = None,
+    seed: int | None = None,
+    gym_packages: Sequence[str] = (),
+    trust: Collection[str] = (),
+    load_best: bool = False,
+    statistics: str | os.PathLike[str] | None = None,
+    callback: Any = None,
+    eval_env: Any = None,
+    **options: Any,
+) -> Path:
+    """Start a new run from an agent's weights and statistics, and return its folder.
+
+    Its counters, schedules, exploration and optimizer start afresh. New inputs enter with weights of zero, and new
+    actions get fresh outputs.
+
+    :param source: A zip, a run folder, a Hub repo or a shipped agent.
+    :param n_timesteps: The steps to train.
+    :param env: Another env than the source's, in any form that `zoo.train.train` takes. Its spaces may differ.
+    :param env_kwargs: Arguments for the env, laid over the recorded ones.
+    :param hyperparams: Values to lay over the source's recipe.
+    :param freeze: The layers that stay as they are, such as "policy_net.0" or "features_extractor". `*` matches all.
+    :param seed: By default a random one, which is recorded.
+    :param gym_packages: Modules to import, which register envs.
+    :param trust: Dotted names that the source may import from your machine.
+    :param load_best: Start from the run's best model instead of its last.
+    :param statistics: The file of VecNormalize statistics to use, where there are several.
+    :param callback: As for SB3's `learn`.
+    :param eval_env: The env to score on. By default another like the run's.
+    :param options: Those of `zoo.train.train`.
+    """
+    what: dict[str, Any] = {"load_best": load_best, "statistics": statistics, "hyperparams": hyperparams}
+    what |= {"env_kwargs": env_kwargs, "gym_packages": gym_packages, "callback": callback, "eval_env": eval_env}
+    request = Request(None, env, "" if source is None else source, n_timesteps, seed, trust=trust, finetune=True, **what)
+    return Path(execute(request, Options.from_keywords({"freeze": freeze, **options}))["run"])
+
+
 def execute(request: Request, options: Options, on_point: Callable[[Path], None] | None = None) -> dict[str, Any]:
     """Prepare a run, train it, and return what `--json` prints."""
-    from zoo.training.prepare.fresh import prepare_fresh
-    from zoo.training.prepare.from_checkpoint import find_start
-
     with recording(), ExitStack() as stack:
-        if request.source is None:
-            run = prepare_fresh(stack, request, options)
-        else:
-            start = find_start(stack, request.source, request)
-            from zoo.training.prepare.continuation import prepare_continuation
-
-            run = prepare_continuation(stack, start, request, options)
-        from zoo.training.learn import learn_run
+        with _without_collecting():
+            run = _prepare(stack, request, options)
+            from zoo.training.learn import learn_run
 
         return learn_run(run, on_point)
+
+
+def _prepare(stack: ExitStack, request: Request, options: Options) -> "Run":
+    from zoo.training.prepare.fresh import prepare_fresh
+    from zoo.training.prepare.from_checkpoint import find_parent, find_start
+
+    if request.source is None:
+        return prepare_fresh(stack, request, options)
+    if request.finetune:
+        source, parent = find_parent(request.source, request)
+        from zoo.training.prepare.finetune import prepare_finetune
+
+        return prepare_finetune(stack, source, parent, request, options)
+    start = find_start(stack, request.source, request)
+    from zoo.training.prepare.continuation import prepare_continuation
+
+    return prepare_continuation(stack, start, request, options)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Importing torch makes a million objects and no garbage, and the collector would go over them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

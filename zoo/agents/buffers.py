@@ -111,11 +111,11 @@ LEAST, MOST = 5_000, 50_000  # transitions; between them, a tenth of the agent's
 _NOISE_STEPS = 16  # gSDE draws new noise this often
 
 
-def refill(model: OffPolicyAlgorithm) -> None:
+def refill(model: OffPolicyAlgorithm, trained_steps: int) -> None:
     """Play the loaded policy into the empty buffer. No counter, weight or statistic changes."""
     venv, buffer = model.env, model.replay_buffer
     assert venv is not None and buffer is not None
-    wanted = min(max(model.num_timesteps // 10, LEAST), MOST, model.num_timesteps, model.buffer_size)
+    wanted = min(max(trained_steps // 10, LEAST), MOST, trained_steps, model.buffer_size)
     if wanted == 0:
         return
     note(f"there is no saved buffer, so the loaded policy plays {wanted:,} steps to refill one before any update")

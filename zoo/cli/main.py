@@ -17,6 +17,7 @@ from zoo.notes import recording, say
 COMMANDS = (
     "train",
     "resume",
+    "finetune",
     "eval",
     "inspect",
     "diff",

@@ -1,5 +1,6 @@
 """What `zoo train` and `zoo resume` share: their flags, and their report."""
 
+from zoo.runs.trackers import TRACKERS
 import argparse
 import functools
 from dataclasses import fields
@@ -55,10 +56,22 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
     keep("--push-to", metavar="REPO_ID", help="upload resume points as training goes, and the agent at the end")
     keep("--private", action="store_true", help="make that repo private")
 
+    add_tracking(parser)
+
     end = parser.add_argument_group("ending early").add_argument
     end("--stop-at-reward", type=float, metavar="REWARD", help="end once an evaluation's mean reward gets there")
     end("--stop-at-success", type=float, metavar="SHARE", help="likewise for its success rate, such as 0.95")
     _add_rl_zoo_flags(parser)
+
+
+def add_tracking(parser: argparse.ArgumentParser) -> None:
+    """The `--wandb-` spellings are RL Zoo's."""
+    add = parser.add_argument_group("experiment trackers").add_argument
+    add("--track", nargs="?", const="wandb", type=str.lower, choices=TRACKERS, help="send the run there; alone, to wandb")
+    add("--track-project", "--wandb-project-name", metavar="NAME", help="the project, or MLflow's experiment (default: sb3)")
+    add("--track-entity", "--wandb-entity", metavar="NAME", help="the W&B team")
+    add("--track-group", "--wandb-group", metavar="NAME", help="a group for runs that belong together")
+    add("--track-tags", "--wandb-tags", "-tags", nargs="+", metavar="TAG")
 
 
 def _add_rl_zoo_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """Following what a run changes in the attributes of a user's objects, and putting that back."""
 
+import functools
 import hashlib
 import pickle
 import sys
@@ -33,9 +34,10 @@ _MAX_OBJECTS = 10_000  # that are looked into
 _SMALL = 2**16  # bytes
 
 
+@functools.cache
 def is_users_file(path: str | None) -> bool:
     """Whether a module's file is neither Python's nor an installed package's. A notebook has none."""
-    resolved = Path(path or ".").resolve()
+    resolved = Path(path or "notebook").resolve()
     return not ({"site-packages", "dist-packages"} & {*resolved.parts} or {*_LIBRARY_FOLDERS} & {*resolved.parents})
 
 

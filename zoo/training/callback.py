@@ -104,6 +104,7 @@ class RunCallback(BaseCallback):
         if self.videos.passed(steps):
             with self.logs.aside():
                 self.evaluator.film()
+            self.logs.track("video", str(self.folder.video(steps).resolve()))
         return not self.has_reached_goal
 
     def _on_rollout_start(self) -> None:
@@ -146,6 +147,8 @@ class RunCallback(BaseCallback):
         }
         write_status(self.folder.path, {"state": state, "name": self.name, **counts, "message": message})
         self.status_time = time.monotonic() + STATUS_SECONDS
+        if state != "running":
+            self.logs.track("end", state)
 
     def save(self, path: Path) -> None:
         self.guard.check_weights()
@@ -179,6 +182,7 @@ class RunCallback(BaseCallback):
         self.save(self.folder.final)
         is_paused = self.model.num_timesteps < self.run.horizon and not (self.in_rollout or self.has_reached_goal)
         self.write_point(KEPT if is_paused else 1, "mid-rollout" if self.in_rollout else self.moment)
+        self.logs.track("agent", str(self.folder.final.resolve()))
         self.write_status("stopped" if is_paused else "finished")
 
 

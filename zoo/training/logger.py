@@ -1,5 +1,6 @@
 """What a run writes down as it goes: its episodes, its diagnostics and where its time went."""
 
+from zoo.training.tracking import open_tracker
 import inspect
 import sys
 import time
@@ -47,6 +48,7 @@ class RunLogger:
             self.progress = ProgressCsv(folder, offsets.get("progress") or 0)
         if run.in_place and not (self.monitor and self.progress):
             note(f"the script's own Monitor or logger writes in {folder}, and SB3 starts those files anew each time")
+        self.tracker = open_tracker(run, folder)
         self.events = self._open_events(folder, offsets.get("events"))
 
         # A model that logs by itself keeps SB3's pace.
@@ -80,7 +82,7 @@ class RunLogger:
             place = self.events.folder if self.events and self.run.from_script else folder
             model.set_logger(Logger(str(place), [HumanOutputFormat(sys.stdout)] if model.verbose else []))
             stack.callback(setattr, model, "_custom_logger", False)
-        outputs: list[KVWriter | None] = [_Output(self.progress) if self.progress else None, self.events]
+        outputs: list[KVWriter | None] = [_Output(self.progress) if self.progress else None, self.events, self.tracker]
         for output in filter(None, outputs):
             model.logger.output_formats.append(output)
             stack.callback(output.close)
@@ -143,6 +145,11 @@ class RunLogger:
             logger.record("time/iterations", (totals[0] - self.run.start_steps) // rollout, exclude="tensorboard")
         self._dump_logs()
         self.flush()
+
+    def track(self, kind: str, value: str) -> None:
+        """Send the tracker, if there is one, a video's or the agent's path, or the state in which the run ends."""
+        if self.tracker:
+            self.tracker.send(kind, value, self.model.num_timesteps)
 
     def flush(self) -> None:
         if self.monitor:

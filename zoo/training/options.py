@@ -1,5 +1,7 @@
 """What the user asks of a run: the `Request` says what it learns, and the `Options` how it is carried out."""
 
+from importlib.util import find_spec
+from zoo.runs.trackers import TRACKERS
 import math
 import os
 import secrets
@@ -31,6 +33,7 @@ class Request:
     gym_packages: Sequence[str] = ()
     trust: Collection[str] = ()
     load_best: bool = False
+    finetune: bool = False  # take only the weights, the statistics and the recipe from `source`
     statistics: str | os.PathLike[str] | None = None
     callback: Any = None  # as SB3's `learn` takes it
     eval_env: Any = None
@@ -43,6 +46,8 @@ class Request:
         _check_types(self, ("conf_file", "like", "statistics"), str | os.PathLike, "a path")
         _check_types(self, ("preset",), str, "a name")
         _check_types(self, ("gym_packages",), Sequence, "a list of module names")
+        if self.finetune and self.n_timesteps in (None, -1):
+            raise ZooError("Say how many steps to fine-tune for, such as -n 100000.")
         if self.seed not in (None, -1) and not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**32):
             raise ZooError(f"--seed must be a whole number from 0 to {2**32 - 1}, not {self.seed!r}.")
 
@@ -83,7 +88,13 @@ class Options:
     resume_buffer: bool | None = None
     stop_at_reward: float | None = None
     stop_at_success: float | None = None
+    freeze: Sequence[str] | None = None
     name: str | None = None
+    track: str | None = None
+    track_project: str | None = None
+    track_entity: str | None = None
+    track_group: str | None = None
+    track_tags: Sequence[str] | None = None
     log_interval: int | None = None
     tb_log_name: str | None = None
     push_to: str | None = None
@@ -91,7 +102,7 @@ class Options:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        for name, choices in (("engine", ("auto", "fast", "sb3")), ("vec_env", VEC_ENVS)):
+        for name, choices in (("engine", ("auto", "fast", "sb3")), ("vec_env", VEC_ENVS), ("track", TRACKERS)):
             if getattr(self, name) not in (None, *choices):
                 raise ZooError(f"{_flag(name)} is {getattr(self, name)!r}. Choose from {', '.join(choices)}.")
         for name in _COUNTS:
@@ -101,7 +112,13 @@ class Options:
         _check_types(self, _COUNTS, int, "a whole number")
         _check_types(self, ("stop_at_reward", "stop_at_success"), Real, "a number")
         _check_types(self, ("log_folder", "folder", "tensorboard_log"), str | os.PathLike, "a path")
-        _check_types(self, ("name", "tb_log_name", "push_to"), str, "text")
+        _check_types(self, ("name", "tb_log_name", "push_to", "track_project", "track_entity", "track_group"), str, "text")
+        for name in ("freeze", "track_tags"):
+            _check_types(self, (name,), Sequence, "a list of names")
+            if (names := getattr(self, name)) is not None:
+                object.__setattr__(self, name, [names] if isinstance(names, str) else list(map(str, names)))
+        if self.track and not find_spec(self.track):
+            raise ZooError(f"--track {self.track} needs its client. In zoo's checkout, run: pip install '.[{self.track}]'")
         object.__setattr__(self, "device", str(self.device))  # it may be a torch.device
         if self.stop_at_success is not None and not 0 < self.stop_at_success <= 1:
             raise ZooError(f"--stop-at-success is a share of the episodes, such as 0.95, not {self.stop_at_success}.")
@@ -154,6 +171,7 @@ _LASTING = (
     "stop_at_reward",
     "stop_at_success",
     "log_interval",
+    "freeze",
 )
 _COUNTS = ("num_threads", "eval_freq", "eval_episodes", "save_freq", "video_freq", "log_interval")
 _MOST_THREADS = 256

@@ -1,5 +1,6 @@
 """A run that is ready to train: what `prepare` builds, and `learn` carries out."""
 
+from pathlib import Path
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,6 +46,7 @@ class Run:
     log_offsets: dict[str, Any] = field(default_factory=dict)  # how far that folder's logs had got
     rng_state: dict[str, Any] | None = None  # the generators and the action noise, from a resume point
     restore: Callable[[], None] | None = None  # puts back the rest of that point, once the callbacks have started
+    extends: tuple[str, Path] | None = None  # the id and the folder of a finished run that this one only makes longer
     code: dict[str, Any] = field(default_factory=code_version)
     script: Script | None = None
 

@@ -1,5 +1,6 @@
 """Building the parts of a run: its envs, its callbacks, and its model on the right device."""
 
+from zoo.agents.transfer import freeze_layers
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.build import build_model, check_device, check_recipe
-from zoo.agents.global_state import own_randomness, seed_generators
+from zoo.agents.global_state import own_randomness, seed_generators, without_dynamo
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.build import build_env
@@ -39,6 +40,7 @@ def build_run(
 ) -> Run:
     """A run from scratch. `setup` has its recipe, and `stack` closes its env."""
     check_device(options.device)
+    stack.enter_context(without_dynamo())
     check_recipe(algorithm, setup.recipe)
     seed = choose_seed(request.seed)
     seed_generators(seed)
@@ -49,6 +51,8 @@ def build_run(
     model = on_best_device(
         options, lambda device: build_model(algorithm, recipe, venv, seed=seed, device=device, trust=setup.trust)
     )
+    if options.freeze:
+        note(f"frozen: {', '.join(freeze_layers(model, list(options.freeze)))}")
     if not has_recipe:
         settings = ", ".join(f"{key}: {value}" for key, value in serialize_recipe(recipe, brief=True).items())
         note(f"{algorithm.name} has no recipe for {setup.id}; using SB3's defaults with {settings}")

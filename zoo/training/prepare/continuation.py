@@ -1,5 +1,7 @@
 """Preparing a run that goes on from a checkpoint: exactly from a resume point, otherwise as nearly as it can."""
 
+from zoo.agents.global_state import without_dynamo
+from zoo.agents.transfer import freeze_layers
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +39,7 @@ from zoo.training.run import Run, Script
 def prepare_continuation(stack: ExitStack, start: Start, request: Request, options: Options) -> Run:
     """Load the agent and rebuild all that can be rebuilt. `stack` closes the env."""
     check_device(options.device)
+    stack.enter_context(without_dynamo())
     checkpoint, point, name = start.checkpoint, start.point, start.source.name
     overrides = request.overrides()
     env_kwargs = {**(overrides.pop("env_kwargs", None) or {}), **(request.env_kwargs or {})}
@@ -60,6 +63,8 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     same_rng = start.in_step and request.seed in (None, -1, parent.seed)
     seed = choose_seed(parent.seed if same_rng else request.seed)
     model = _load(stack, checkpoint, algorithm, plan, setup, options, seed)
+    if options.freeze:
+        freeze_layers(model, list(options.freeze))
     setup = replace(setup, trust=setup.trust.plus(env_trust_names(setup.id, setup.kwargs, setup.packages, plan.recipe)))
     callbacks, stop = all_callbacks(setup, request), request.pause_at or plan.stop
     eval_setup = evaluation_setup(setup, request, model.get_env(), required=options.has_goal)  # type: ignore[arg-type]
@@ -80,9 +85,10 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     if folder and options.folder and not asks_elsewhere:
         raise ZooError(f"{name} can't go on in its own folder. Give another, or delete it to train it again.")
     start.lock.close()
-    parents = (parent_record(start), *parent.parents)
+    parents = (parent_record(start.source, checkpoint), *parent.parents)
     manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, plan.recipe, seed, parents)
-    return replace(run, manifest=replace(manifest, env_gaps=setup.gaps))
+    extends = (point["run"]["id"], folder) if point and folder and same_rng and same_envs and not overrides else None
+    return replace(run, manifest=replace(manifest, env_gaps=setup.gaps), extends=extends)
 
 
 def _refuse_stock_class(name: str, subclass: str | None, algorithm: Algorithm, request: Request) -> None:
@@ -150,5 +156,5 @@ def _restore(run: Run, start: Start, same_envs: bool) -> Run:
         fill_buffer(buffer, read_replay_buffer(path))
         note(f"loaded {buffer.size() * buffer.n_envs:,} transitions from {path.name}")
     if isinstance(model, OffPolicyAlgorithm) and buffer is not None and buffer.size() == 0:
-        refill(model)
+        refill(model, model.num_timesteps)
     return run

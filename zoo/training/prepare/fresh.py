@@ -1,5 +1,6 @@
 """Choosing the algorithm, the env and the recipe of a run from scratch. Most mistakes show before torch is imported."""
 
+from zoo.checkpoint.read import Checkpoint
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from zoo.recipes.parse import RUN_KEYS, names_in, parse_recipe
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import Recipe, merge_recipes
 from zoo.training.options import Options, Request
-from zoo.training.prepare.from_checkpoint import named_algorithm, setup_like
+from zoo.training.prepare.from_checkpoint import find_parent, named_algorithm, setup_like
 
 if TYPE_CHECKING:
     from zoo.training.run import Run
@@ -26,13 +27,17 @@ _OTHER_KEYS = ("stats_window_size", "use_rms_prop", "rms_prop_eps", "action_nois
 _NEEDS = {"noise_std": "noise_type", "sde_sample_freq": "use_sde", "use_sde_at_warmup": "use_sde"}
 
 
-def prepare_fresh(stack: ExitStack, request: Request, options: Options) -> "Run":
+def prepare_fresh(stack: ExitStack, request: Request, options: Options, like: Checkpoint | None = None) -> "Run":
     """Settle the recipe, and build the env and the model. `stack` closes the env."""
     overrides = request.overrides()
     if request.n_timesteps not in (None, -1):
         overrides |= parse_recipe({"n_timesteps": request.n_timesteps}, "-n")
     trust = Trust.of(request.trust).plus(names_in(overrides))  # what the user wrote is the user's to run
-    algorithm, setup, base = _base_recipe(request, overrides, trust)
+    if request.like is not None:
+        if request.conf_file or request.preset:
+            raise ZooError("--like brings its own recipe. Leave out --conf-file and --preset, and use --hyperparams.")
+        like = find_parent(request.like, request)[1]
+    algorithm, setup, base = setup_like(like, request, overrides) if like else _named_recipe(request, trust)
 
     steps = {"n_timesteps": 100_000 if algorithm.off_policy else 500_000}
     recipe = merge_recipes(steps | modernize(base or {}), overrides)
@@ -50,12 +55,8 @@ def prepare_fresh(stack: ExitStack, request: Request, options: Options) -> "Run"
     return build_run(stack, request, options, algorithm, replace(setup, kwargs=kwargs, recipe=recipe), base is not None)
 
 
-def _base_recipe(request: Request, overrides: Recipe, trust: Trust) -> tuple[Algorithm, EnvSetup, Recipe | None]:
+def _named_recipe(request: Request, trust: Trust) -> tuple[Algorithm, EnvSetup, Recipe | None]:
     conf_file, preset = request.conf_file, request.preset
-    if request.like is not None:
-        if conf_file or preset:
-            raise ZooError("--like brings its own recipe. Leave out --conf-file and --preset, and use --hyperparams.")
-        return setup_like(request.like, request, overrides, trust)
     if not request.algo or request.env is None or request.env == "":
         raise ZooError("Say what to train, such as --algo ppo --env LunarLander, or pass --like SOURCE.")
     algorithm, setup = named_algorithm(request.algo), named_setup(request.env, request.gym_packages)

@@ -54,9 +54,11 @@ def find_start(stack: ExitStack, source: str | os.PathLike[str], request: Reques
     return Start(found, checkpoint, point, in_step, lock)
 
 
-def parent_record(start: Start) -> dict[str, Any]:
-    source, main = start.source, start.source.read()
-    named = main if main.num_timesteps == start.checkpoint.num_timesteps else start.checkpoint
+def parent_record(source: Source, checkpoint: Checkpoint) -> dict[str, Any]:
+    """It names the source's main zip where `checkpoint` is only that zip's resume point."""
+    named = checkpoint
+    if checkpoint.path != source.path and (main := source.read()).num_timesteps == checkpoint.num_timesteps:
+        named = main
     path = Path(source.name)
     return {
         # The record travels with the agent, so it keeps no more of an absolute path than names the run.
@@ -101,18 +103,27 @@ def recipe_of(checkpoint: Checkpoint) -> Recipe:
     return {key: value for key, value in recipe.items() if key in keys and key != "env_kwargs"}
 
 
-def setup_like(
-    source: str | os.PathLike[str], request: Request, overrides: Recipe, trust: Trust
-) -> tuple[Algorithm, EnvSetup, Recipe]:
-    """The algorithm, env and recipe for `zoo train --like SOURCE`."""
-    checkpoint, env = resolve(source).read(trust.plus(request.gym_packages)), request.env
+def find_parent(source: str | os.PathLike[str], request: Request) -> tuple[Source, Checkpoint]:
+    """The checkpoint that a new run takes its recipe from, once all that it would import is trusted."""
+    found, overrides = resolve(source, load_best=request.load_best, statistics=request.statistics), request.overrides()
+    checkpoint = found.read(Trust.of(request.trust).plus([*names_in(overrides), *request.gym_packages]))
+    needs: dict[str, Any] = {"env": request.env is None, "wrappers": True, "training": True, "overrides": overrides}
+    if request.finetune:
+        require_trust(checkpoint, **needs)
+    else:  # a recipe needs no weights
+        algorithm_of(checkpoint, found.name, request.algo)
+        checkpoint.trust.require(missing_trust(checkpoint, **needs))
+    return found, checkpoint
+
+
+def setup_like(checkpoint: Checkpoint, request: Request, overrides: Recipe) -> tuple[Algorithm, EnvSetup, Recipe]:
+    """The algorithm, env and recipe for a new run like the checkpoint's."""
+    source, env = request.like or request.source, request.env
     recorded = checkpoint.manifest and checkpoint.manifest.env_id
     if env is None and not recorded and len(matches := envs_that_fit(checkpoint, installed=False)) == 1:
         env = matches[0]
         note(f"{source} doesn't record its env; using {env}, the one well-known env with its spaces")
     algorithm = algorithm_of(checkpoint, str(source), request.algo)
-    needed = missing_trust(checkpoint, env=env is None, wrappers=True, training=True, overrides=overrides)
-    checkpoint.trust.require(needed)
     setup = setup_for(checkpoint, env=env, gym_packages=request.gym_packages, overrides=overrides)
 
     recipe = recipe_of(checkpoint)

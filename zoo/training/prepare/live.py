@@ -145,4 +145,4 @@ def _restore(run: Run, path: Path, point: dict[str, Any]) -> None:
         model._last_obs = None
         model._setup_learn(0, None, reset_num_timesteps=False)
     if isinstance(model, OffPolicyAlgorithm) and buffer is not None and buffer.size() == 0 and not run.script.is_done:
-        refill(model)
+        refill(model, model.num_timesteps)

@@ -1,0 +1,217 @@
+"""Carrying a trained agent's weights and statistics into a new model, whose spaces or layers may differ."""
+
+import fnmatch
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor, nn
+
+from zoo.checkpoint.formats.statistics import Statistics
+from zoo.errors import ZooError, did_you_mean
+
+_FIRST_LAYER = re.compile(
+    r"(mlp_extractor\.(policy|value)_net|latent_pi|qf\d+|mu|q_net|quantile_net|action_net)\.[01]\.weight$|weight_ih_l0$"
+)
+_HEADS = ("action_net", "mu", "log_std", "q_net", "quantile_net")
+
+
+@dataclass(frozen=True)
+class Matching:
+    """Which entries along an axis mean the same before and after: `old[i]` becomes `new[i]`."""
+
+    old: np.ndarray
+    new: np.ndarray
+    sizes: tuple[int, int]
+
+    @property
+    def is_identity(self) -> bool:
+        return self.sizes == (len(self.old), len(self.old)) and np.array_equal(self.old, self.new)
+
+    def then(self, other: "Matching") -> "Matching":
+        old, new = np.append(self.old, other.old + self.sizes[0]), np.append(self.new, other.new + self.sizes[1])
+        return Matching(old, new, (self.sizes[0] + other.sizes[0], self.sizes[1] + other.sizes[1]))
+
+
+@dataclass
+class Transfer:
+    """The names of the new model's tensors, by what became of them."""
+
+    kept: list[str] = field(default_factory=list)
+    adapted: dict[str, str] = field(default_factory=dict)  # kept in part, and how
+    fresh: list[str] = field(default_factory=list)
+
+
+def transfer_weights(old: BaseAlgorithm, new: BaseAlgorithm, frames: tuple[int, int] = (1, 1)) -> Transfer:
+    """New inputs enter with weights of zero, and new actions keep their fresh outputs. `frames` are each one's stack."""
+    inputs = _match_features(old, new, frames)
+    outputs = _match_spaces(old.action_space, new.action_space)
+    stored, state, heads = old.policy.state_dict(), new.policy.state_dict(), _output_tensors(new.policy)
+    report = Transfer()
+    for name, fresh in state.items():
+        source = stored.get(name)
+        axes = None if source is None else _axes(name, source, fresh, inputs, outputs if name in heads else None, outputs)
+        if axes is None or source is None or any(not len(matching.old) for matching, _ in axes.values()):
+            report.fresh.append(name)
+        elif not axes:
+            state[name] = source
+            report.kept.append(name)
+        else:
+            state[name] = _merged(source.to(fresh.device), fresh, axes)
+            report.adapted[name] = "; ".join(_account(*axis) for axis in axes.values())
+    new.policy.load_state_dict(state)
+    if hasattr(new, "weights"):  # ARS searches around this vector
+        new.weights = nn.utils.parameters_to_vector(new.policy.parameters()).detach()
+    return report
+
+
+def _axes(
+    name: str, old: Tensor, new: Tensor, inputs: Matching, outputs: Matching | None, actions: Matching
+) -> dict[int, tuple[Matching, str]] | None:
+    """For each axis that has changed its meaning, the matching and what the axis is. None if the tensor can't fit."""
+    if old.ndim != new.ndim:
+        return None
+    axes: dict[int, tuple[Matching, str]] = {}
+    if outputs is not None and new.ndim:
+        axis = new.ndim - 1 if name.endswith("log_std") else 0  # gSDE's has a row for each feature
+        repeated = Matching(np.arange(0), np.arange(0), (0, 0))
+        for _ in range(new.shape[axis] // outputs.sizes[1]):  # QR-DQN has a set of outputs for each quantile
+            repeated = repeated.then(outputs)
+        axes[axis] = repeated, "output"
+    is_input = bool(_FIRST_LAYER.search(name)) and new.ndim == 2
+    axis = min(new.ndim - 1, 1)
+    if new.ndim and axis not in axes and (is_input or old.shape[axis] != new.shape[axis]):
+        sizes = (old.shape[axis], new.shape[axis])
+        candidates = [inputs.then(actions) if ".qf" in name else inputs]
+        if "features_extractor." in name and new.ndim > 1:  # such as an image's channels
+            candidates.append(_match_shapes(sizes[:1], sizes[1:]))
+        axes |= next(({axis: (each, "input")} for each in candidates if each.sizes == sizes), {})
+    for axis, sizes in enumerate(zip(old.shape, new.shape, strict=True)):
+        if sizes != (axes[axis][0].sizes if axis in axes else (sizes[0], sizes[0])):
+            return None
+    return {axis: pair for axis, pair in axes.items() if not pair[0].is_identity}
+
+
+def _merged(old: Tensor, fresh: Tensor, axes: dict[int, tuple[Matching, str]]) -> Tensor:
+    old_index, new_index = ([np.arange(size) for size in tensor.shape] for tensor in (old, fresh))
+    merged = fresh.clone()
+    for axis, (matching, _) in axes.items():
+        old_index[axis], new_index[axis] = matching.old, matching.new
+    if fresh.ndim > 1 and any(role == "input" for _, role in axes.values()):
+        merged[new_index[0]] = 0
+    merged[np.ix_(*new_index)] = old[np.ix_(*old_index)]
+    return merged
+
+
+def _account(matching: Matching, role: str) -> str:
+    added, dropped = matching.sizes[1] - len(matching.new), matching.sizes[0] - len(matching.old)
+    parts = [f"{len(matching.old)} {role}s kept"]
+    parts += [f"{added} new {'at zero' if role == 'input' else 'and fresh'}"] * bool(added)
+    return ", ".join(parts + [f"{dropped} dropped"] * bool(dropped))
+
+
+def _output_tensors(policy: nn.Module) -> set[str]:
+    """Those of each layer that has an output for each action."""
+    names = {name for name in policy.state_dict() if name.endswith("log_std")}
+    for path, module in policy.named_modules(remove_duplicate=False):
+        if path.rpartition(".")[2] in _HEADS and isinstance(module, nn.Linear | nn.Sequential):
+            last = [name for name, layer in module.named_modules(prefix=path) if isinstance(layer, nn.Linear)][-1:]
+            names |= {f"{layer}.{tensor}" for layer in last for tensor in ("weight", "bias")}
+    return names
+
+
+def _match_features(old: BaseAlgorithm, new: BaseAlgorithm, frames: tuple[int, int]) -> Matching:
+    """The observations as flat features, where a Dict's parts are matched by their keys."""
+    parts = [_feature_spaces(model) for model in (old, new)]
+    starts = [dict(zip(each, np.cumsum([0, *map(spaces.flatdim, each.values())]), strict=False)) for each in parts]
+    kept: list[list[np.ndarray]] = [[np.arange(0)], [np.arange(0)]]
+    for before, after in _match_keys(*parts).items():
+        matching = _match_spaces(parts[0][before], parts[1][after], frames)
+        kept[0].append(matching.old + starts[0][before])
+        kept[1].append(matching.new + starts[1][after])
+    old_size, new_size = (sum(map(spaces.flatdim, each.values())) for each in parts)
+    return Matching(np.concatenate(kept[0]), np.concatenate(kept[1]), (old_size, new_size))
+
+
+def _feature_spaces(model: BaseAlgorithm) -> dict[str | None, spaces.Space]:
+    """A Dict's images count as the features that their CNN makes of them."""
+    space = model.observation_space
+    parts: dict[str | None, spaces.Space] = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
+    for combined in (module for module in model.policy.modules() if isinstance(module, CombinedExtractor)):
+        for key, extractor in combined.extractors.items():
+            if isinstance(extractor, BaseFeaturesExtractor):
+                parts[key] = spaces.MultiBinary(extractor.features_dim)
+    return parts
+
+
+def _match_keys(old: dict[Any, Any], new: dict[Any, Any]) -> dict[str | None, str | None]:
+    """Where only one side is a Dict, the whole observation is its one part of that shape, or the one named for it."""
+    if (None in old) == (None in new):
+        return {key: key for key in old if key in new}
+    whole, parts = (old[None], new) if None in old else (new[None], old)
+    alike = [key for key, part in parts.items() if part.shape == whole.shape]
+    named = alike if len(alike) == 1 else [key for key in parts if key in ("observation", "obs", "state")]
+    return {} if not named else {None: named[0]} if None in old else {named[0]: None}
+
+
+def _match_spaces(old: spaces.Space, new: spaces.Space, frames: tuple[int, int] = (1, 1)) -> Matching:
+    sizes = spaces.flatdim(old), spaces.flatdim(new)
+    if isinstance(old, spaces.Box) and isinstance(new, spaces.Box):
+        return _match_shapes(old.shape, new.shape, frames)
+    matching = Matching(np.arange(0), np.arange(0), (0, 0))
+    if isinstance(old, spaces.MultiDiscrete) and isinstance(new, spaces.MultiDiscrete):
+        for before, after in zip(old.nvec, new.nvec, strict=False):
+            matching = matching.then(_match_shapes((before,), (after,)))
+    elif type(old) is type(new):
+        matching = _match_shapes(sizes[:1], sizes[1:])
+    return Matching(matching.old, matching.new, sizes)
+
+
+def _match_shapes(old: tuple[int, ...], new: tuple[int, ...], frames: tuple[int, int] = (1, 1)) -> Matching:
+    """What is added comes at the end of each axis, or of each stacked frame. The newest frames match each other."""
+    grids = [np.arange(np.prod(shape)).reshape(shape if len(old) == len(new) else -1) for shape in (old, new)]
+    sizes = grids[0].size, grids[1].size
+    if any(grid.shape[-1] % count for grid, count in zip(grids, frames, strict=True)):
+        frames = (1, 1)
+    grids = [np.flip(grid.reshape(*grid.shape[:-1], count, -1), -2) for grid, count in zip(grids, frames, strict=True)]
+    shared = tuple(slice(min(pair)) for pair in zip(grids[0].shape, grids[1].shape, strict=True))
+    return Matching(grids[0][shared].ravel(), grids[1][shared].ravel(), sizes)
+
+
+def transfer_statistics(old: Statistics, new: VecNormalize, frames: tuple[int, int] = (1, 1)) -> None:
+    """Inputs that the old agent lacked keep the statistics that `new` has for them."""
+    running: Any = new.obs_rms if new.norm_obs else {}
+    running = running if isinstance(running, dict) else {None: running}
+    means = [{key: moments.mean for key, moments in side.items()} for side in (old.by_key, running)]
+    for before, after in (_match_keys(*means) if all(means) else {}).items():
+        stored, moments = old.by_key[before], running[after]
+        matching = _match_shapes(stored.mean.shape, moments.mean.shape, frames)
+        moments.mean.flat[matching.new] = stored.mean.flat[matching.old]
+        moments.var.flat[matching.new] = stored.var.flat[matching.old]
+        moments.count = stored.count
+    new.ret_rms.mean, new.ret_rms.var, new.ret_rms.count = old.ret_rms.mean, old.ret_rms.var, old.ret_rms.count
+
+
+def freeze_layers(model: BaseAlgorithm, patterns: list[str]) -> list[str]:
+    """Stop the layers with these names, or with names that match, from learning. Return their tensors' names."""
+    if type(model).__name__ in ("ARS", "TRPO"):
+        raise ZooError(f"{type(model).__name__} moves all its weights as one vector. Leave --freeze out.")
+    tensors = dict(model.policy.named_parameters(remove_duplicate=False))
+    layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in tensors if "_target" not in name))
+    frozen = []
+    for pattern in patterns:
+        if not (found := [name for name in tensors if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")]):
+            raise ZooError(f"The policy has no layer {pattern}.{did_you_mean(pattern, layers)} It has {', '.join(layers)}.")
+        frozen += found
+    for name in frozen:
+        tensors[name].requires_grad_(False)
+    learner = getattr(model, "critic", None) or getattr(model, "q_net", None) or getattr(model, "quantile_net", model.policy)
+    if not any(tensor.requires_grad for tensor in learner.parameters()):
+        raise ZooError(f"That freezes all that the loss is learnt by. Freeze fewer of {', '.join(layers)}.")
+    return list(dict.fromkeys(frozen))
