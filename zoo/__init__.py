@@ -14,14 +14,37 @@ from zoo.errors import ZooError
 if TYPE_CHECKING:
     from zoo.agents.agent import load
     from zoo.agents.migrate import migrate
-    from zoo.api import resume
+    from zoo.agents.save import save
+    from zoo.api import finetune, learn, resume
+    from zoo.envs.gym_vector import GymVecEnv
     from zoo.evaluation.evaluate import evaluate
+    from zoo.evaluation.plot import plot
+    from zoo.export.export import export
+    from zoo.fast.engine import accelerate
     from zoo.publishing.push import push
+    from zoo.runs.overview import runs
     from zoo.sources.pull import pull
     from zoo.sources.resolve import inspect
 
 __version__ = "0.1.0"
-__all__ = ["ZooError", "evaluate", "inspect", "load", "migrate", "pull", "push", "resume"]
+__all__ = [
+    "GymVecEnv",
+    "ZooError",
+    "accelerate",
+    "evaluate",
+    "export",
+    "finetune",
+    "inspect",
+    "learn",
+    "load",
+    "migrate",
+    "plot",
+    "pull",
+    "push",
+    "resume",
+    "runs",
+    "save",
+]
 
 _HOMES = {
     "GymVecEnv": "zoo.envs.gym_vector",

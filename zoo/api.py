@@ -198,7 +198,9 @@ def finetune(
     """
     what: dict[str, Any] = {"load_best": load_best, "statistics": statistics, "hyperparams": hyperparams}
     what |= {"env_kwargs": env_kwargs, "gym_packages": gym_packages, "callback": callback, "eval_env": eval_env}
-    request = Request(None, env, "" if source is None else source, n_timesteps, seed, trust=trust, finetune=True, **what)
+    request = Request(
+        None, env, "" if source is None else source, n_timesteps, seed, trust=trust, finetune=True, **what
+    )
     return Path(execute(request, Options.from_keywords({"freeze": freeze, **options}))["run"])
 
 

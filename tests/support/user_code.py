@@ -18,6 +18,12 @@ class Mishaps(BaseCallback):
         return True
 
 
+class Chatter(BaseCallback):
+    def _on_step(self):
+        print("step", self.num_timesteps, flush=True)
+        return True
+
+
 def ctrl_c(_model):
     signal.raise_signal(signal.SIGINT)
 
@@ -74,6 +80,18 @@ class GoalLine(Line):
 
     def _observation(self):
         return {"observation": self.position.copy(), "achieved_goal": self.position.copy(), "desired_goal": self.goal}
+
+
+class Restful(Line):
+    """It is not registered, and ends its episodes itself."""
+
+    def reset(self, **kwargs):
+        self.steps = 0
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        return observation, reward, False, self.steps == 5, {}
 
 
 class Doors(gym.Env):

@@ -89,6 +89,14 @@ def test_envs_on_two_cores_resume_to_the_weights_of_one(zoo_cli, tmp_path, monke
     assert differing(final_zip(only_run(tmp_path / "two")), final_zip(only_run(tmp_path / "one"))) == []
 
 
+def test_compiled_envs_resume_exactly(zoo_cli, tmp_path):
+    flags = ["--seed", 3, "--eval-freq", -1, "-f", tmp_path, "--json"]
+    train = ["train", "--algo", "ppo", "--env", "Pendulum", "--vec-env", "native", *flags]
+    whole, half = (zoo_cli(*train, "-n", n, "--hyperparams", *PPO, "normalize:true").json for n in (640, 256))
+    rest = zoo_cli("resume", half["run"], "-n", 384, *flags)
+    assert ("not exact" in rest.stderr, differing(rest.json["checkpoint"], whole["checkpoint"])) == (False, [])
+
+
 @pytest.fixture(scope="module")
 def halves(zoo_cli, tmp_path_factory):
     """A HER run, and the same run crashed with resume points at steps 140 and 210."""
@@ -134,6 +142,27 @@ def test_tensorboard_has_each_step_once(zoo_cli, half):
     events = EventAccumulator(str(half.parents[2] / "board/GoalLine-v0/SAC_1")).Reload()
     logged = [int(row["time/total_timesteps"]) for row in progress(half)]
     assert [event.step for event in events.Scalars("rollout/ep_rew_mean")] == logged == sorted(set(logged))
+
+
+def test_a_copy_of_a_run_leaves_the_originals_tensorboard_alone(zoo_cli, half):
+    board = half.parents[2] / "board"
+    before = {path: path.read_bytes() for path in board.rglob("events.*")}
+    copy = shutil.copytree(half, half.parents[1] / "downloaded" / half.name)  # its point names the same folder
+    max((copy / "resume").iterdir()).unlink()
+    assert "parted from its TensorBoard folder" in resume(zoo_cli, copy).stderr
+    assert {path: path.read_bytes() for path in board.rglob("events.*")} == before
+
+
+@pytest.mark.parametrize("name", ["progress.csv", "0.monitor.csv", ".lock", "GoalLine-v0"])
+def test_nothing_is_written_through_a_link(zoo_cli, half, tmp_path, name):
+    (half / name).touch()
+    outside = (half / name).rename(tmp_path / "outside")
+    (half / name).symlink_to(outside)
+    files = [outside, *outside.glob("*")]
+    before = [path.stat().st_mtime_ns for path in files]
+    outcome = resume(zoo_cli, half)
+    assert (outcome.status, "by a link" in outcome.stderr) == (2, True)
+    assert [path.stat().st_mtime_ns for path in files] == before
 
 
 def test_stopping_short_of_the_plan_stays_in_the_folder(zoo_cli, half, whole):

@@ -127,6 +127,21 @@ def test_a_live_run_is_locked_and_sigterm_to_its_group_saves_it(zoo_cli, tmp_pat
     assert (resumed.status, "not exact" in resumed.stderr) == (0, False)
 
 
+def test_a_dead_pipe_stops_nothing_and_a_hangup_saves(tmp_path):
+    chatty = "callback:{'tests.support.user_code.Chatter': {}}"
+    process = start("train", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, "--hyperparams", chatty, "n_envs:1")
+    try:
+        wait_for(lambda: list(tmp_path.glob("*/*/resume/0*.zip")), process)
+        process.stderr.close()
+        monitor = only_run(tmp_path) / "0.monitor.csv"
+        size = monitor.stat().st_size
+        wait_for(lambda: monitor.stat().st_size > size, process)
+    finally:
+        process.send_signal(signal.SIGHUP)
+    assert process.wait(120) == 129
+    assert max(int(point.stem) for point in tmp_path.glob("*/*/resume/0*.zip")) > 0
+
+
 def test_push_to_uploads_points_and_the_agent(train, hub, tmp_path):
     outcome = train("--push-to", "me/line")
     assert outcome.status == 0, outcome.stderr

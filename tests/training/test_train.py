@@ -17,6 +17,7 @@ from zoo.checkpoint.manifest import Manifest, dump_manifest, parse_manifest
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.train import train
 
+NEEDS_A_PARENT = {"stable_baselines3.common.callbacks.StopTrainingOnRewardThreshold": {"reward_threshold": 9}}
 TINY_PPO = ["n_envs:1", "n_steps:64", "batch_size:64", "n_epochs:1"]
 
 
@@ -164,6 +165,8 @@ def test_action_masks_are_used_in_training_and_scoring(quick):
         ("ppo", "CartPole", ["--hyperparams", "policy_kwargs:dict(net_arc=[8])"], "Did you mean net_arch"),
         ("ppo", "CartPole", ["--hyperparams", "policy_kwargs:dict(a=open('x','w'))"], "would run code"),
         ("ppo", "CartPole", ["--hyperparams", "callback:os.getcwd"], "not a subclass"),
+        ("ppo", "CartPole", ["--hyperparams", f"callback:{NEEDS_A_PARENT}"], "--stop-at-reward"),
+        ("ppo", "CartPole", ["--stop-at-success", "95"], "such as 0.95"),
         ("ppo", "CartPole", ["--env-kwargs", "wind:3"], "Check --env-kwargs"),
         ("ppo", "CartPole", ["--gym-packages", "no_such_module"], "Can't import no_such_module"),
         ("ppo", "CartPole", ["--conf-file", "absent.yml"], "Can't read absent.yml"),
@@ -171,7 +174,7 @@ def test_action_masks_are_used_in_training_and_scoring(quick):
         ("ppo", "CartPole", ["--device", "tpu"], "--device cpu"),
         ("ppo", "CartPole", ["--eval-frequency", "5"], "Did you mean --eval-freq"),
         ("sac", "FetchReach", ["--hyperparams", "replay_buffer_kwargs:dict(n_sampled_goal=-2)"], "0 or more"),
-        ("a2c", "CartPole", ["--engine", "fast"], "--engine sb3"),
+        ("trpo", "CartPole", ["--engine", "fast"], "--engine sb3"),
         ("sac", "Pendulum", ["--hyperparams", "replay_buffer_class:HerReplayBuffer"], "HER needs goal"),
     ],
 )

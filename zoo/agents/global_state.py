@@ -1,7 +1,7 @@
 """What a whole process shares: its random generators, as data, and torch's thread count."""
 
-import sys
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
@@ -49,14 +48,16 @@ class Transfer:
 
 
 def transfer_weights(old: BaseAlgorithm, new: BaseAlgorithm, frames: tuple[int, int] = (1, 1)) -> Transfer:
-    """New inputs enter with weights of zero, and new actions keep their fresh outputs. `frames` are each one's stack."""
+    """New inputs enter with weights of zero, and new actions keep their fresh outputs. `frames` are the two stacks."""
     inputs = _match_features(old, new, frames)
     outputs = _match_spaces(old.action_space, new.action_space)
     stored, state, heads = old.policy.state_dict(), new.policy.state_dict(), _output_tensors(new.policy)
     report = Transfer()
     for name, fresh in state.items():
         source = stored.get(name)
-        axes = None if source is None else _axes(name, source, fresh, inputs, outputs if name in heads else None, outputs)
+        axes = (
+            None if source is None else _axes(name, source, fresh, inputs, outputs if name in heads else None, outputs)
+        )
         if axes is None or source is None or any(not len(matching.old) for matching, _ in axes.values()):
             report.fresh.append(name)
         elif not axes:
@@ -207,11 +208,15 @@ def freeze_layers(model: BaseAlgorithm, patterns: list[str]) -> list[str]:
     frozen = []
     for pattern in patterns:
         if not (found := [name for name in tensors if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")]):
-            raise ZooError(f"The policy has no layer {pattern}.{did_you_mean(pattern, layers)} It has {', '.join(layers)}.")
+            raise ZooError(
+                f"The policy has no layer {pattern}.{did_you_mean(pattern, layers)} It has {', '.join(layers)}."
+            )
         frozen += found
     for name in frozen:
         tensors[name].requires_grad_(False)
-    learner = getattr(model, "critic", None) or getattr(model, "q_net", None) or getattr(model, "quantile_net", model.policy)
+    learner = (
+        getattr(model, "critic", None) or getattr(model, "q_net", None) or getattr(model, "quantile_net", model.policy)
+    )
     if not any(tensor.requires_grad for tensor in learner.parameters()):
         raise ZooError(f"That freezes all that the loss is learnt by. Freeze fewer of {', '.join(layers)}.")
     return list(dict.fromkeys(frozen))

@@ -1,6 +1,5 @@
 """What `zoo train` and `zoo resume` share: their flags, and their report."""
 
-from zoo.runs.trackers import TRACKERS
 import argparse
 import functools
 from dataclasses import fields
@@ -11,6 +10,7 @@ from zoo.cli.output import print_json, print_text
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.checks import VEC_ENVS
+from zoo.runs.trackers import TRACKERS
 from zoo.training.options import Options, Request
 
 _SEARCH_FLAGS = (
@@ -67,8 +67,20 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
 def add_tracking(parser: argparse.ArgumentParser) -> None:
     """The `--wandb-` spellings are RL Zoo's."""
     add = parser.add_argument_group("experiment trackers").add_argument
-    add("--track", nargs="?", const="wandb", type=str.lower, choices=TRACKERS, help="send the run there; alone, to wandb")
-    add("--track-project", "--wandb-project-name", metavar="NAME", help="the project, or MLflow's experiment (default: sb3)")
+    add(
+        "--track",
+        nargs="?",
+        const="wandb",
+        type=str.lower,
+        choices=TRACKERS,
+        help="send the run there; alone, to wandb",
+    )
+    add(
+        "--track-project",
+        "--wandb-project-name",
+        metavar="NAME",
+        help="the project, or MLflow's experiment (default: sb3)",
+    )
     add("--track-entity", "--wandb-entity", metavar="NAME", help="the W&B team")
     add("--track-group", "--wandb-group", metavar="NAME", help="a group for runs that belong together")
     add("--track-tags", "--wandb-tags", "-tags", nargs="+", metavar="TAG")

@@ -1,6 +1,5 @@
 """What a run writes down as it goes: its episodes, its diagnostics and where its time went."""
 
-from zoo.training.tracking import open_tracker
 import inspect
 import sys
 import time
@@ -25,6 +24,7 @@ from zoo.runs.layout import PROGRESS
 from zoo.runs.writers import MonitorFiles, ProgressCsv, has_other_monitors
 from zoo.training.run import Run
 from zoo.training.tensorboard import TensorBoardEvents
+from zoo.training.tracking import open_tracker
 
 
 class RunLogger:

@@ -1,12 +1,11 @@
 """What the user asks of a run: the `Request` says what it learns, and the `Options` how it is carried out."""
 
-from importlib.util import find_spec
-from zoo.runs.trackers import TRACKERS
 import math
 import os
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,6 +13,7 @@ from zoo.errors import ZooError, did_you_mean
 from zoo.recipes.checks import VEC_ENVS, modernize
 from zoo.recipes.parse import parse_recipe, parse_value
 from zoo.recipes.values import Recipe
+from zoo.runs.trackers import TRACKERS
 
 
 @dataclass(frozen=True)
@@ -112,13 +112,17 @@ class Options:
         _check_types(self, _COUNTS, int, "a whole number")
         _check_types(self, ("stop_at_reward", "stop_at_success"), Real, "a number")
         _check_types(self, ("log_folder", "folder", "tensorboard_log"), str | os.PathLike, "a path")
-        _check_types(self, ("name", "tb_log_name", "push_to", "track_project", "track_entity", "track_group"), str, "text")
+        _check_types(
+            self, ("name", "tb_log_name", "push_to", "track_project", "track_entity", "track_group"), str, "text"
+        )
         for name in ("freeze", "track_tags"):
             _check_types(self, (name,), Sequence, "a list of names")
             if (names := getattr(self, name)) is not None:
                 object.__setattr__(self, name, [names] if isinstance(names, str) else list(map(str, names)))
         if self.track and not find_spec(self.track):
-            raise ZooError(f"--track {self.track} needs its client. In zoo's checkout, run: pip install '.[{self.track}]'")
+            raise ZooError(
+                f"--track {self.track} needs its client. In zoo's checkout, run: pip install '.[{self.track}]'"
+            )
         object.__setattr__(self, "device", str(self.device))  # it may be a torch.device
         if self.stop_at_success is not None and not 0 < self.stop_at_success <= 1:
             raise ZooError(f"--stop-at-success is a share of the episodes, such as 0.95, not {self.stop_at_success}.")

@@ -1,9 +1,9 @@
 """A run that is ready to train: what `prepare` builds, and `learn` carries out."""
 
-from pathlib import Path
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm

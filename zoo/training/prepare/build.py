@@ -1,6 +1,5 @@
 """Building the parts of a run: its envs, its callbacks, and its model on the right device."""
 
-from zoo.agents.transfer import freeze_layers
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.build import build_model, check_device, check_recipe
 from zoo.agents.global_state import own_randomness, seed_generators, without_dynamo
+from zoo.agents.transfer import freeze_layers
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.build import build_env

@@ -1,7 +1,5 @@
 """Preparing a run that goes on from a checkpoint: exactly from a resume point, otherwise as nearly as it can."""
 
-from zoo.agents.global_state import without_dynamo
-from zoo.agents.transfer import freeze_layers
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +11,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.buffers import fill_buffer, refill
 from zoo.agents.build import check_device
+from zoo.agents.global_state import without_dynamo
 from zoo.agents.load import load_model
+from zoo.agents.transfer import freeze_layers
 from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint

@@ -56,7 +56,9 @@ def _transfer_statistics(parent: Checkpoint, run: Run, changed: bool) -> None:
     if changed:
         seed = run.manifest.seed or 0
         with own_randomness(seed):
-            for _ in itertools.islice(play(run.model, run.venv, seed, False), _MEASURING_STEPS // run.venv.num_envs + 1):
+            for _ in itertools.islice(
+                play(run.model, run.venv, seed, False), _MEASURING_STEPS // run.venv.num_envs + 1
+            ):
                 pass
         run.venv.seed(seed)
     recipes = (parent.manifest.recipe, run.manifest.recipe)

@@ -1,12 +1,12 @@
 """Choosing the algorithm, the env and the recipe of a run from scratch. Most mistakes show before torch is imported."""
 
-from zoo.checkpoint.read import Checkpoint
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from zoo.checkpoint.hyperparameters import argument_keys
+from zoo.checkpoint.read import Checkpoint
 from zoo.envs.setup import EnvSetup, named_setup
 from zoo.errors import ZooError
 from zoo.notes import note
