@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from zoo.agents.save import save
     from zoo.api import finetune, learn, resume
     from zoo.envs.gym_vector import GymVecEnv
+    from zoo.evaluation.compare import compare
     from zoo.evaluation.evaluate import evaluate
     from zoo.evaluation.plot import plot
     from zoo.export.export import export
@@ -31,6 +32,7 @@ __all__ = [
     "GymVecEnv",
     "ZooError",
     "accelerate",
+    "compare",
     "evaluate",
     "export",
     "finetune",

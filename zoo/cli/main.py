@@ -19,6 +19,7 @@ COMMANDS = (
     "resume",
     "finetune",
     "eval",
+    "compare",
     "inspect",
     "diff",
     "migrate",

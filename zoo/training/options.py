@@ -11,7 +11,7 @@ from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
 from zoo.recipes.checks import VEC_ENVS, modernize
-from zoo.recipes.parse import parse_recipe, parse_value
+from zoo.recipes.parse import parse_recipe
 from zoo.recipes.values import Recipe
 from zoo.runs.trackers import TRACKERS
 
@@ -53,15 +53,18 @@ class Request:
 
     def overrides(self) -> Recipe:
         """`hyperparams`, typed. Callbacks that are already made are no part of a recipe."""
-        overrides = modernize(parse_recipe(self.hyperparams or {}, "--hyperparams"))
-        if self.made_callbacks():
-            named = [entry for entry in overrides.pop("callback") if isinstance(entry[0].target, type | None)]
-            overrides |= {"callback": named} if named else {}
-        return overrides
+        given = dict(self.hyperparams or {})
+        if made := self.made_callbacks():
+            named = [entry for entry in _listed(given.pop("callback")) if not any(entry is each for each in made)]
+            given |= {"callback": named} if named else {}
+        return modernize(parse_recipe(given, "--hyperparams"))
 
     def made_callbacks(self) -> list[Any]:
-        entries = parse_value("callback", (self.hyperparams or {}).get("callback"))
-        return [name.target for name, _ in entries if not isinstance(name.target, type | None)]
+        return [each for each in _listed((self.hyperparams or {}).get("callback")) if hasattr(type(each), "on_step")]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def choose_seed(seed: int | None) -> int:
