@@ -128,11 +128,12 @@ class RunCallback(BaseCallback):
         self.guard.check_update()
         if self.rows.passed(self.model.num_timesteps) or self.logs.evaluation:
             self.logs.write_row()
-        if self.point_due or self.signals or time.monotonic() >= self.point_time:
+        is_leaving = bool(self.signals)  # one that comes after this look waits for the next, and gets its point
+        if self.point_due or is_leaving or time.monotonic() >= self.point_time:
             self.write_point()
             if self.model.num_timesteps > self.first_step:
                 self.folder.final.unlink(missing_ok=True)  # left by an earlier end, and now behind the run
-        if self.signals:
+        if is_leaving:
             leave_by(self.signals[0])
 
     def evaluate(self) -> None:
