@@ -88,7 +88,7 @@ class Extractor(BaseFeaturesExtractor):
     def forward(self, observations):
         positions = [self.position(observations[key]) for key in ("goal", "place")]
         kind = observations["kind"].view(observations["kind"].size(0), -1)
-        joint = self.joint(torch.cat([*positions, self.grid(observations["grid"]), kind], dim=1))
+        joint = self.joint(torch.cat([*positions, self.grid(observations["grid"]), kind], dim=1).tanh())
         rest = [observations["switches"].flatten(1), torch.tanh(observations["goal"][:, 1:3])]
         return torch.cat([nn.functional.leaky_relu(joint, 0.2), *rest], -1)
 

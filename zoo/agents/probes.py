@@ -92,6 +92,7 @@ class Probe:
         self._on_policy = isinstance(getattr(model, "rollout_buffer", None), RolloutBuffer)
         self._gradients: dict[int, torch.Tensor] = {}
         self._figures: dict[str, list[float]] = defaultdict(list)
+        self._sizes: list[tuple[float, float]] = []
         self._noted = False
 
     @contextmanager
@@ -115,8 +116,7 @@ class Probe:
         parts = [kept.get(id(tensor), tensor.grad) for tensor in self._tensors if tensor.grad is not None]
         if parts:
             gradient = torch.cat([part.reshape(-1) for part in parts])
-            self._norms.append(gradient.norm().item())
-            self._largest = max(self._largest, gradient.abs().max().item())
+            self._sizes.append((gradient.norm().item(), gradient.abs().max().item()))
         if not self._on_policy:
             variables = _update_variables(self._readable)
             if (error := _td_error(variables)) is not None:
@@ -129,13 +129,13 @@ class Probe:
                 self._figures["entropy"].append(-log_prob.mean().item())
 
     def train(self, *args: Any, **kwargs: Any) -> None:
-        self._norms: list[float] = []
-        self._largest = 0.0
+        self._sizes.clear()
         self._figures.clear()
         with self._hooked():
             self._train(*args, **kwargs)
         logger = self._model.logger
-        record_gradients(logger, len(self._norms), sum(self._norms), self._largest)
+        norms, entries = [size[0] for size in self._sizes], [size[1] for size in self._sizes]
+        record_gradients(logger, len(norms), sum(norms), max(entries, default=0))
         for name, values in self._figures.items():
             logger.record(f"train/{name}", sum(values) / len(values))
         if self._on_policy:

@@ -71,11 +71,13 @@ def changed_in_sb3(kind: type) -> Iterator[str]:
 
 def own_methods(thing: Any, known: type = object, allowed: Collection[str] = ()) -> Iterator[str]:
     """A clause for each method relied on that `thing` has from neither SB3, torch, nor the class `known`."""
-    names = [name for name in vars(thing).keys() & RELIED_ON if _is_foreign(thing, name)]
+    names, inherited = [name for name in vars(thing).keys() & RELIED_ON if _is_foreign(thing, name)], set[str]()
     for base in type(thing).__mro__:
-        if not (is_sb3(base) or base.__module__.startswith("torch.") or base in known.__mro__):
+        if is_sb3(base) or base.__module__.startswith("torch.") or base in known.__mro__:
+            inherited |= RELIED_ON & vars(base).keys()
+        else:
             names += vars(base)
-    yield from (f"{type(thing).__name__} has its own {n}()" for n in names if n in RELIED_ON and n not in allowed)
+    yield from (f"{type(thing).__name__} has its own {n}()" for n in names if n in inherited and n not in allowed)
 
 
 def _is_foreign(thing: Any, name: str) -> bool:

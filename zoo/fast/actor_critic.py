@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from sb3_contrib.common.maskable.distributions import MaskableDistribution
+from torch import nn
 
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.distributions import DISTRIBUTIONS, Distribution, Exploration, StateDependent
 from zoo.fast.features import Features
-from zoo.fast.layers import Layers, chain, output_size
+from zoo.fast.layers import Layers, UnsupportedError, chain, output_size
 from zoo.fast.native.plan import Plan, Stage, WorkerThread
 from zoo.fast.networks import Network, Pass
 from zoo.fast.parameters import Parameters
@@ -19,6 +20,8 @@ from zoo.fast.tracing import extractor_layers, hidden_layers
 
 def policy_layers(policy: Any) -> tuple[Layers, Layers, Layers]:
     """From the observation to the actor's last features, from those to its output, and the whole critic."""
+    if type(policy.action_net) is not nn.Linear:  # the distributions overwrite its output
+        raise UnsupportedError(f"the policy's action_net is {type(policy.action_net).__name__}")
     space, shared = policy.observation_space, policy.share_features_extractor
     for_actor = extractor_layers(policy.features_extractor if shared else policy.pi_features_extractor, space)
     for_critic = for_actor if shared else extractor_layers(policy.vf_features_extractor, space)
@@ -57,7 +60,7 @@ class Acting:
     """Samples an action in each env, drawing the noise that SB3 would draw.
 
     `act` and `values` serve a loop in Python. A native loop calls `attach`, fills `observations` and `noise` itself,
-    and puts the two stages in its own plan.
+    and puts one of the stages in its own plan.
     """
 
     def __init__(self, policy: ActorCritic, n_envs: int, worker: WorkerThread | None) -> None:
@@ -97,8 +100,13 @@ class Acting:
         return self._batch.stage(functools.partial(self._record, actor=False))
 
     @functools.cached_property
+    def stage(self) -> Stage:
+        """Does both, with one pass over the trunk."""
+        return self._batch.stage(self._record)
+
+    @functools.cached_property
     def _act(self) -> Plan:
-        return Plan(self._batch.stage(self._record), worker=self._worker)
+        return Plan(self.stage, worker=self._worker)
 
     @functools.cached_property
     def _evaluate(self) -> Plan:

@@ -21,7 +21,7 @@ from zoo.notes import note
 
 ENGINES = ("auto", "fast", "sb3")
 _REPLACED = ("collect_rollouts", "train")
-# Weights times samples in a minibatch. Two cores need about 10 ms for so many, and torch hardly less on any GPU.
+# Weights times samples in a minibatch. An update of this size takes two cores about 7 ms.
 _MOST_CPU_WORK = 100_000_000
 
 
@@ -114,10 +114,11 @@ class _Supervisor:
 
 
 @contextmanager
-def use_engine(model: Any, engine: str = "auto", threads: int | None = None) -> Iterator[str]:
+def use_engine(model: Any, engine: str = "auto", threads: int | None = None, *, probe: bool = True) -> Iterator[str]:
     """Inside the block `model.learn` runs on the engine asked for, whose name, "fast" or "sb3", is yielded.
 
     The model stays the SB3 object that it was, and can be saved, loaded into or asked to predict at any time.
+    With `probe`, SB3's engine logs the same diagnostics as the fast one.
     """
     if engine not in ENGINES:
         raise ZooError(f"Unknown engine {engine!r}. Choose from {', '.join(ENGINES)}.")
@@ -139,7 +140,8 @@ def use_engine(model: Any, engine: str = "auto", threads: int | None = None) -> 
         if reason:
             _note_fallback(reason)
         stack.enter_context(torch_threads(threads))
-        stack.enter_context(probed(model))
+        if probe:
+            stack.enter_context(probed(model))
         yield "sb3"
 
 
@@ -150,14 +152,14 @@ def accelerate(model: BaseAlgorithm, *, engine: str = "auto", num_threads: int |
     The block's value is "fast" or "sb3". Nothing is written, and afterwards the model is an ordinary SB3 model.
 
     :param model: Any SB3 or sb3-contrib model.
-    :param engine: "auto" falls back to SB3's own code where it must, "fast" raises instead, and "sb3" always does.
+    :param engine: "auto" falls back to SB3's code where it must, "fast" raises instead, and "sb3" always runs SB3's.
     :param num_threads: The most cores to use. The fast engine takes two, and its results don't depend on the number.
     """
     if not isinstance(model, BaseAlgorithm):
         raise ZooError(f"accelerate takes an SB3 model, such as PPO(...), not {type(model).__name__}.")
     if not isinstance(num_threads, int | None):
         raise ZooError(f"num_threads is a whole number or None, not {num_threads!r}.")
-    with use_engine(model, engine, num_threads) as chosen, ExitStack() as stack:
+    with use_engine(model, engine, num_threads, probe=False) as chosen, ExitStack() as stack:
         if model.env is not None and engine != "sb3":
             stack.enter_context(quickened(model.env, num_threads))
         yield chosen

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -38,7 +38,7 @@ class Concatenation:
     """Branches that each begin with the observation. So it only ever comes first."""
 
     branches: tuple["Layers", ...]
-    activation: Activation = LINEAR
+    activation: ClassVar[Activation] = LINEAR
 
 
 Layers = tuple[Weighted | Columns | Concatenation, ...]
@@ -67,9 +67,11 @@ def followed_by(layers: Layers, *modules: Any) -> Layers:
         elif kind is nn.Linear or (kind is nn.LayerNorm and len(module.normalized_shape) == 1):
             layers += (Weighted(module),)
         elif activation := _activation(module):
-            if not layers or layers[-1].activation != LINEAR:
+            # It works in place, so it gets a copy of any output that a backward pass still needs.
+            if not layers or layers[-1].activation != LINEAR or isinstance(layers[-1], Concatenation):
                 layers += (Columns(),)
-            layers = (*layers[:-1], replace(layers[-1], activation=activation))
+            last: Any = layers[-1]
+            layers = (*layers[:-1], replace(last, activation=activation))
         elif kind is not nn.Identity:
             raise UnsupportedError(f"the policy uses {kind.__name__}")
     return layers

@@ -33,7 +33,7 @@ _ACTIVATIONS: dict[Any, Callable[..., nn.Module]] = {
     functional.elu: nn.ELU,
     functional.leaky_relu: nn.LeakyReLU,
 }
-_MOST_NODES = 200
+_MOST_NODES, _MOST_PATHS = 1000, 100
 _BATCH_SIZE, _SHAPE = object(), object()
 
 
@@ -43,6 +43,7 @@ class _Value:
 
     layers: Layers
     flat: bool = True  # whether each sample is a vector
+    paths: int = 1  # from the input. A tensor that is used twice is computed twice
 
 
 class _Root(nn.Module):
@@ -83,11 +84,13 @@ def _graph(module: nn.Module, call: Callable[[Any, Any], Any], training: bool) -
 
 
 def _join(parts: list[_Value], size: int) -> _Value:
-    branches = tuple(part.layers for part in parts)
+    branches, paths = tuple(part.layers for part in parts), sum(part.paths for part in parts)
+    if paths > _MOST_PATHS:
+        raise UnsupportedError(f"has over {_MOST_PATHS} paths from its input to its output")
     spans = [branch[0] for branch in branches if len(branch) == 1]
     edges = [edge for s in spans if isinstance(s, Columns) and s.activation == LINEAR for edge in (s.start, s.stop)]
     whole_input = len(edges) == 2 * len(parts) and [0, *edges[1::2]] == [*edges[::2], size]
-    return _Value(() if whole_input else (Concatenation(branches),))
+    return _Value(() if whole_input else (Concatenation(branches),), paths=paths)
 
 
 def _apply(module: Any, x: _Value, node: fx.Node) -> _Value:
@@ -190,6 +193,7 @@ def hidden_layers(hidden: Any, size: int) -> tuple[Layers, Layers]:
     layers = [output.layers for output in outputs if isinstance(output, _Value)]
     if layers[:2] != layers[2:] or len(layers) != 4:
         raise UnsupportedError(f"{type(hidden).__name__}.forward differs from its forward_actor and forward_critic")
-    if any(isinstance(layer, Concatenation) for side in layers for layer in side):
-        raise UnsupportedError(f"{type(hidden).__name__} concatenates")
+    for layer in layers[0] + layers[1]:
+        if isinstance(layer, Concatenation) or (isinstance(layer, Columns) and layer.stop is not None):
+            raise UnsupportedError(f"{type(hidden).__name__} slices or concatenates")
     return layers[0], layers[1]

@@ -32,7 +32,7 @@ class Registers:
     @property
     def blocks(self) -> dict[int, tuple[int, ...]]:
         """For each width of a block of the result, in vectors, the heights that fit in the registers."""
-        return {4: (6, 4, 1), 2: (8, 1), 1: (8, 1)} if self.count == 32 else {3: (4, 1), 2: (6, 4, 1), 1: (8, 4, 1)}
+        return {4: (6, 4, 1), 2: (8, 1), 1: (8, 1)} if self.count == 32 else {2: (6, 4, 1), 1: (8, 4, 1)}
 
 
 class _Writer(ir.IRBuilder):
