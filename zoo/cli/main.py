@@ -54,6 +54,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         module.add_arguments(command)
         command.set_defaults(command=module.run, parser=command)
     if argv and not argv[0].startswith("-") and argv[0] not in commands.choices:
+        if argv[0].startswith("record_"):
+            raise ZooError(f"RL Zoo's {argv[0]} is `zoo eval SOURCE --video FILE` here, or `zoo train --video-freq`.")
         raise ZooError(f"There is no command {argv[0]!r}.{did_you_mean(argv[0], commands.choices)} See `zoo --help`.")
     args, unknown = parser.parse_known_args(argv or ["--help"])
     if unknown:
