@@ -181,6 +181,15 @@ def test_any_column_of_the_progress_file_is_drawn_as_logged(tmp_path, text):
         trials(tmp_path, metric="loss")
 
 
+def test_doubtful_numbers_in_the_progress_file_are_noted(tmp_path, capsys):
+    rows = 'time/total_timesteps,time/time_elapsed,gain\n"1,000","1,300","2,125"\n2000,1400,#N/A\n'
+    (tmp_path / "progress.csv").write_text(rows)
+    logged = read_run(tmp_path, "gain").training
+    assert (logged.steps.tolist(), logged.time.tolist(), logged.values[0]) == ([1000, 2000], [1300, 1400], 2.125)
+    notes = capsys.readouterr().err
+    assert "read as decimal marks" in notes and "some values of gain are not numbers" in notes
+
+
 def test_a_monitors_own_column_and_its_lengths(tmp_path):
     (tmp_path / "monitor.csv").write_text("#{}\nr,l,t,fuel\n1,10,4,3\n2,10,1,3\n")
     assert np.allclose(trials(tmp_path, metric="fuel")[0].training.mean, 3)

@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zoo.agents.agent import Agent
 from zoo.agents.loadable import require_trust
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.errors import ZooError
@@ -21,6 +20,8 @@ from zoo.sources.resolve import resolve
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
+
+    from zoo.agents.agent import Agent
 
 
 def export(
@@ -89,15 +90,12 @@ def _saved(source: Any, path: Path, trust: Trust) -> Checkpoint:
     """A copy of a live model, so that the user's own stays on its device and in its mode."""
     from stable_baselines3.common.base_class import BaseAlgorithm
 
-    from zoo.agents.describe import describe_model, trust_of
-    from zoo.agents.save import save_model
+    from zoo.agents.agent import Agent
+    from zoo.agents.save import save_live
 
-    agent = source if isinstance(source, Agent) else Agent(source)
-    if not isinstance(agent.model, BaseAlgorithm):
+    if not isinstance(source, BaseAlgorithm | Agent):
         raise ZooError(f"export takes a SOURCE, an SB3 model or what zoo.load returns, not {source!r:.80}.")
-    manifest = (agent._checkpoint and agent._checkpoint.manifest) or describe_model(agent.model)
-    save_model(agent.model, path, manifest, agent._statistics)
-    return read_checkpoint(path, trust=trust.plus(trust_of(agent.model, manifest).names))
+    return read_checkpoint(path, trust=save_live(source, path).plus(trust.names))
 
 
 def _c_prefix(out: Path, prefix: str | None) -> str | None:

@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from array import array
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,7 +68,8 @@ class _Table:
     def __init__(self, file: File, required: Collection[str]) -> None:
         pieces = re.finditer(rf"(?s:.{{1,{_PIECE}}}).*\n?", decode_text(_read(file)).replace("\0", ""))
         lines = itertools.chain.from_iterable(io.StringIO(piece[0]) for piece in pieces)
-        self.comment, self.columns = "", [*required]  # an empty file is one whose first row is yet to come
+        self.file, self.comment = file, ""
+        self.columns = [*required]  # an empty file is one whose first row is yet to come
         self._rows: Iterator[list[str]] = iter(())
         for line in itertools.islice(lines, 20):
             for delimiter in ",;\t|":
@@ -85,9 +87,21 @@ class _Table:
         while rows := list(itertools.islice(self._rows, 1 + _BATCH // len(self.columns))):
             cells = dict(zip(self.columns, itertools.zip_longest(*rows, fillvalue=""), strict=False))
             for column, name in zip(numbers, (counts, *others), strict=True):
-                whole = column is numbers[0]
-                column.fromlist(_numbers(cells[name], whole=whole) if name in cells else [math.nan] * len(rows))
+                whole = column is numbers[0] or name == _SECONDS
+                column.fromlist(self._numbers(name, cells[name], whole) if name in cells else [math.nan] * len(rows))
         return [np.frombuffer(column) for column in numbers]
+
+    def _numbers(self, name: str, cells: Sequence[str], whole: bool) -> list[float]:
+        with suppress(ValueError, OverflowError):
+            return list(map(float, map(int, cells) if whole else cells))
+        numbers = list(map(_count if whole else _number, cells))
+        commas = [cell for cell in cells if "," in cell]
+        if commas and not whole and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas):
+            note(f"{self.file}: the commas in {name} are read as decimal marks. If they group thousands, remove them.")
+        unread = (cell.strip().lower() for cell, number in zip(cells, numbers, strict=True) if math.isnan(number))
+        if name not in ("r", "l", "t") and any(cell not in ("", "nan", "none") for cell in unread):
+            note(f"{self.file}: some values of {name} are not numbers, and are left out")
+        return numbers
 
 
 def column_name(text: str) -> str:
@@ -182,15 +196,8 @@ def _read(file: File) -> bytes:
     return raw
 
 
-def _numbers(cells: Sequence[str], *, whole: bool) -> list[float]:
-    try:
-        return list(map(float, map(int, cells) if whole else cells))
-    except (ValueError, OverflowError):
-        return list(map(_length if whole else _number, cells))
-
-
-def _length(cell: str) -> float:
-    """A length is whole, so the mark in `1,000` or `1.000` groups thousands."""
+def _count(cell: str) -> float:
+    """A count is whole, so the mark in `1,000` or `1.000` groups thousands."""
     return _number(re.sub(r"[.,]", "", cell) if _GROUPED.fullmatch(cell) else cell)
 
 
