@@ -71,6 +71,7 @@ class _Supervisor:
         self._torch_threads = threads or torch.get_num_threads()
         self._worker = stack.enter_context(closing(WorkerThread())) if usable_cores(threads) > 1 else None
         self._fast: Any = None
+        stack.callback(self._release)
         self._started: int | None = None  # the `start_time` of the latest `learn`
         # A user's subclass can change the model in methods of its own, with no callback.
         self._subclassed = not (is_sb3(type(model)) or type(model).__module__.startswith("zoo."))
@@ -87,6 +88,11 @@ class _Supervisor:
         self._watch = Watch(self._model, [optimizer.optimizer for optimizer in self._fast.optimizers])
         return None
 
+    def _release(self) -> None:
+        for optimizer in self._fast.optimizers if self._fast else []:
+            optimizer.release()
+        self._fast = None
+
     def _check(self, after_rollout: bool) -> None:
         model = self._model
         if not self._watch.changed() and all(optimizer.in_step() for optimizer in self._fast.optimizers):
@@ -98,7 +104,8 @@ class _Supervisor:
         if reason:
             _note_fallback(reason, f" from step {model.num_timesteps:,}")
             torch.set_num_threads(self._torch_threads)
-            self._fast, self._stock["train"] = None, Probe(model, self._stock["train"]).train
+            self._release()
+            self._stock["train"] = Probe(model, self._stock["train"]).train
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         if self._fast and self._started != self._model.start_time:  # later rollouts follow an update's check

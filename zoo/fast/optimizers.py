@@ -44,6 +44,12 @@ class Optimizer:
                 state[key] = torch.from_numpy(view)
             tensor.grad = torch.from_numpy(self.parameters.gradients_of(tensor)[0])
 
+    def release(self) -> None:
+        """Leave an optimizer that has taken no step without state, as torch would."""
+        for tensor in self.parameters.tensors:
+            if not self.optimizer.state[tensor].get("step"):
+                del self.optimizer.state[tensor]
+
     def in_step(self) -> bool:
         """Whether all tensors have had as many steps. A callback may step some by itself."""
         counts = self._steps.tobytes()
