@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.cli.options import add_hyperparams, add_json, add_trust, whole_number
+from zoo.cli.running import add_tracking
 from zoo.recipes.checks import VEC_ENVS
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eval-episodes", **number, default=10, help="episodes behind each score (default: 10)")
     add_trust(parser)
     add_json(parser)
+    add_tracking(parser)
 
     how = parser.add_argument_group("workers").add_argument
     how("-j", "--jobs", "--n-jobs", **number, help="runs at a time (default: as many as the cores allow)")
@@ -39,6 +41,7 @@ def settings_from(args: argparse.Namespace, **options: Any) -> "Settings":
     if not args.ray:
         check_device(args.device)
     options |= {name: getattr(args, name) for name in ("eval_episodes", "device", "engine", "vec_env", "save_freq")}
+    options |= {name: value for name, value in vars(args).items() if name.startswith("track")}
     what = {name: getattr(args, name) for name in ("n_timesteps", "hyperparams", "conf_file", "preset", "env_kwargs")}
     options["num_threads"] = max(args.num_threads, 1)
     return Settings(**what, gym_packages=tuple(args.gym_packages), trust=tuple(args.trust), options=options)

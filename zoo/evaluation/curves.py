@@ -184,4 +184,5 @@ def _nothing_to_draw(runs: Sequence[RunHistory], metric: str, x: str) -> str:
     columns = ["reward", "success", "length", *sorted({name for run in runs for name in run.columns})]
     if metric in columns:
         return f"{subject} no number in the column {metric}. Choose another --metric."
-    return f"{subject} no column {metric}.{did_you_mean(metric, columns)} --metric takes {', '.join(columns[:100])}."
+    near = did_you_mean(metric, [name.rpartition("/")[2] for name in columns] if "/" not in metric else columns)
+    return f"{subject} no column {metric}.{near} --metric takes {', '.join(columns[:100])}."

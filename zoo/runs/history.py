@@ -39,7 +39,10 @@ class RunDescription:
 
     @property
     def name(self) -> str | None:
-        return str(self.status["name"]) if self.status.get("name") else None
+        """The user's name for it. A sweep gives a tracker the run's path as one, which must not part its seeds."""
+        name = str(self.status.get("name") or "")
+        is_path = "/" in name and self.folder.absolute().as_posix().endswith(f"/{name}")
+        return name if name and not is_path else None
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from zoo.training.options import Options, Request
 from zoo.training.prepare.fresh import prepare_fresh
 
 ONLY_AT_THE_END = 10**15  # an eval_freq that no run reaches
-_NO_BEARING = ("save_freq",)  # the options that may change between two commands
+_NO_BEARING = ("save_freq", "track")  # the beginnings of the options that may change between two commands
 _MAX_WIDTH, _MAX_LAYERS = 4096, 16  # of a stored recipe's networks
 
 
@@ -48,6 +48,11 @@ class Settings:
     def threads(self) -> int:
         return self.options.get("num_threads") or 1
 
+    def in_folder(self, folder: Path) -> "Settings":
+        """A tracker shows the runs of one folder as a group."""
+        group = self.options.get("track_group") or folder.resolve().name
+        return replace(self, options=self.options | {"track_group": group}) if self.options.get("track") else self
+
     def varying(self, values: Mapping[str, Any], flag: str) -> "Settings":
         """These settings with the hyperparameters of one cell or trial."""
         fixed = {f"env_kwargs.{key}": "--env-kwargs" for key in self.env_kwargs or {}}
@@ -58,12 +63,13 @@ class Settings:
 
     def asked(self, env: str) -> dict[str, Any]:
         """All that the user said which bears on the results, as plain data."""
+        options = {key: value for key, value in self.options.items() if not key.startswith(_NO_BEARING)}
         return {
             **serialize_recipe(self._own_recipe(env)),
             "--preset": self.preset and self.preset.lower(),
             "--conf-file": "given" if self.conf_file else None,
             "--env-kwargs": serialize_recipe(dict(self.env_kwargs or {})),
-            **{f"--{key.replace('_', '-')}": value for key, value in self.options.items() if key not in _NO_BEARING},
+            **{f"--{key.replace('_', '-')}": value for key, value in options.items()},
         }
 
     def settle(self, algorithm: str, env: str) -> dict[str, Any]:
@@ -103,7 +109,7 @@ class Settings:
     def job(self, name: str, algorithm: str, env: str, seed: int, settled: Mapping[str, Any]) -> Job:
         """A job that trains the `settled` recipe in full. A stored one has passed `check_stored`."""
         recipe, typed = settled["recipe"], parse_recipe(settled["recipe"], name)
-        options = dict(self.options)
+        options = self.options | ({"name": name} if self.options.get("track") else {})
         if options.get("eval_freq") is not None and options["eval_freq"] <= 0:
             options["eval_freq"] = ONLY_AT_THE_END  # a run's score is its last evaluation
         kwargs = {**settled["env_kwargs"], **(self.env_kwargs or {})}

@@ -69,7 +69,7 @@ def sweep(
     ray: str | None = None,
 ) -> dict[str, Any]:
     """Carry out the runs that `folder` still lacks, and return what `zoo sweep --json` prints."""
-    envs, settings = resolve_envs(envs, settings)
+    envs, settings = resolve_envs(envs, settings.in_folder(folder))
     algorithms = dict.fromkeys(find_algorithm(name).name for name in algos)
     experiments = [
         _Experiment(algorithm, env, serialize_recipe(dict(cell)), settings.varying(cell, "--grid"))

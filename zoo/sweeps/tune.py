@@ -91,7 +91,7 @@ def tune(
     own_names = names_in({key: dimension.extremes for key, dimension in space.items()})
     settings = replace(settings, trust=(*settings.trust, *own_names), options={**settings.options, "eval_freq": -1})
     folder = folder or Path("logs", "tune", f"{algorithm}-{env_name(env)}")
-    out = out or folder / RECIPE
+    out, settings = out or folder / RECIPE, settings.in_folder(folder)
     asked = {"--algo": algorithm, "--env": env, "--seed": search.seed, "--round-size": search.round_size}
     asked |= {"--space": spell_space(space), **settings.asked(env)}
 
