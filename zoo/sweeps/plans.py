@@ -109,7 +109,7 @@ class Settings:
     def job(self, name: str, algorithm: str, env: str, seed: int, settled: Mapping[str, Any]) -> Job:
         """A job that trains the `settled` recipe in full. A stored one has passed `check_stored`."""
         recipe, typed = settled["recipe"], parse_recipe(settled["recipe"], name)
-        options = self.options | ({"name": name} if self.options.get("track") else {})
+        options: dict[str, Any] = self.options | ({"name": name} if self.options.get("track") else {})
         if options.get("eval_freq") is not None and options["eval_freq"] <= 0:
             options["eval_freq"] = ONLY_AT_THE_END  # a run's score is its last evaluation
         kwargs = {**settled["env_kwargs"], **(self.env_kwargs or {})}
