@@ -1,5 +1,6 @@
 """The options that we add to SAC, TQC, TD3 and DDPG."""
 
+import copy
 import math
 import warnings
 import zipfile
@@ -122,6 +123,21 @@ def test_a_quiet_callback_hears_only_the_steps_that_it_asks_for(algo):
         model.learn(26 * model.n_envs, Quiet())
     assert heard == [20 * model.n_envs]
     assert_close(state_of(model), expected.state, 0)
+
+
+def test_a_subclass_may_swap_its_buffer_with_no_callback_in_sight():
+    class Forgetful(sb3.SAC):
+        def _on_step(self):
+            if self.num_timesteps == 8:
+                self.replay_buffer = copy.deepcopy(self.replay_buffer)
+                self.replay_buffer.rewards[:] = 100
+
+    def state(engine):
+        model = Forgetful("MlpPolicy", "Pendulum-v1", learning_starts=4, **tiny())
+        with use_engine(model, engine, 1):
+            return state_of(model.learn(12))
+
+    assert_close(state("fast"), state("sb3"), 1e-3)
 
 
 def test_random_actions_replace_their_share():

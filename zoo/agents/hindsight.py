@@ -5,6 +5,7 @@ Where nothing moved, every goal that HER relabels is reached from the start, and
 
 import copy
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
@@ -81,5 +82,5 @@ class MotionSampler:
     def _rewards(self, achieved: np.ndarray, desired: np.ndarray, cells: np.ndarray) -> np.ndarray:
         buffer = self.buffer
         assert buffer.env is not None
-        infos = copy.deepcopy(_take(buffer.infos, cells)) if buffer.copy_info_dict else [{} for _ in cells]
+        infos: Any = copy.deepcopy(_take(buffer.infos, cells)) if buffer.copy_info_dict else [{} for _ in cells]
         return np.ravel(buffer.env.env_method("compute_reward", achieved, desired, infos, indices=[0])[0])

@@ -55,7 +55,7 @@ class OffPolicyOptions(OffPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         for key, least in _LEAST_SHARES.items():
-            if not (isinstance(value := getattr(self, key), Real) and least <= value <= 1):
+            if not (isinstance(value := getattr(self, key), Real) and least <= float(value) <= 1):
                 raise ZooError(f"{key} can't be {value}. Set it to a number from {least} to 1.")
         if self._favours_motion() and self.replay_buffer_class is not sb3.HerReplayBuffer:
             raise ZooError(

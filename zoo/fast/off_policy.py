@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
@@ -40,9 +39,10 @@ class OffPolicy(ABC):
         self._env: VecEnv | None = None
         self._statistics: Normalizer | None = None
         self._callback: BaseCallback | None = None
+        self._stock = type(model).__module__.startswith(("stable_baselines3.", "sb3_contrib.", "zoo."))
         self._checked = False  # whether an update has looked the model over since that callback came
         self.undisturbed = False  # from a rollout's start to its update: no user's code can have changed the model
-        self._rate: float | None = None  # the optimizers' learning rate, if the schedule alone sets it
+        self._rate: float | None = None  # the learning rate that the optimizers were last given
         self._updates_left = 0  # before the last of them, `_actions` wait for the envs
         self._actions = self.outputs
         self._stepped: Any = None
@@ -123,14 +123,13 @@ class OffPolicy(ABC):
             self.plan_updates()
         self.transitions.prepare()
         rate = model.lr_schedule(model._current_progress_remaining)
-        if same and rate == self._rate:
+        if same and rate == self._rate and "_update_learning_rate" not in vars(model):
             model.logger.record("train/learning_rate", rate)
             return
         model._update_learning_rate([optimizer.optimizer for optimizer in self.optimizers])
         for optimizer in self.optimizers:
             optimizer.configure()
-        stock = getattr(model._update_learning_rate, "__func__", None) is BaseAlgorithm._update_learning_rate
-        self._rate = rate if stock else None
+        self._rate = rate
 
     def _sample_action(self, learning_starts: int, noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray]:
         """Actions for the envs, and as the buffer stores them."""
@@ -181,7 +180,7 @@ class OffPolicy(ABC):
         if model.use_sde:
             model.actor.reset_noise(n_envs)
         callback.on_rollout_start()
-        self.undisturbed = self._checked and self._quiet_until() > 0  # only our own callback is ever quiet
+        self.undisturbed = self._checked and self._stock and self._quiet_until() > 0  # a user's callback is never quiet
         while should_collect_more_steps(train_freq, steps, episodes):
             if model.use_sde and model.sde_sample_freq > 0 and steps % model.sde_sample_freq == 0:
                 model.actor.reset_noise(n_envs)
