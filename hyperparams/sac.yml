@@ -89,7 +89,26 @@ FetchReach:
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[64, 64])
 
-FetchPush: &FetchPush
+# Ours, sized for a CPU. docs/robots.md explains the last four keys.
+FetchPush:
+  n_timesteps: 150_000
+  n_envs: 4
+  normalize: dict(norm_obs=True, norm_reward=False, epsilon=0.0001)
+  gamma: 0.95
+  learning_rate: lin_0.001_0.0002
+  tau: 0.05
+  learning_starts: 8000
+  ent_coef: auto_0.05
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
+  policy_kwargs: dict(net_arch=[128, 128, 128])
+  motion_bonus: 0.8
+  still_goals: 0.05
+  still_episodes: 0.1
+  random_actions: 0.05
+
+# `--preset large`: RL Zoo's recipes, which need a GPU.
+FetchPush@large: &Large
   n_timesteps: 1_000_000
   buffer_size: 1_000_000
   batch_size: 2048
@@ -100,11 +119,15 @@ FetchPush: &FetchPush
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[512, 512, 512], n_critics=2)
 
-FetchSlide:
-  <<: *FetchPush
+FetchSlide@large: &LargeSlide
+  <<: *Large
   n_timesteps: 3_000_000
 
-FetchPickAndPlace: *FetchPush
+FetchPickAndPlace@large: *Large
+
+FetchSlide: *LargeSlide
+
+FetchPickAndPlace: *Large
 
 PandaReach:
   n_timesteps: 20_000
