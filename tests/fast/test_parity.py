@@ -25,13 +25,13 @@ def assert_same_run(fast, stock, tolerance=TOLERANCE):
 
 
 def cases(seeds, quick_variant_seeds):
-    """The variants take most of their seeds in the slow tests."""
+    """The variants take their other seeds in the slow tests."""
     for algo, seed in itertools.product(ALGORITHMS + VARIANTS, range(seeds)):
         slow = algo in VARIANTS and seed >= quick_variant_seeds
         yield pytest.param(algo, seed, marks=[pytest.mark.slow] if slow else [])
 
 
-@pytest.mark.parametrize(("algo", "seed"), list(cases(8, 3)))
+@pytest.mark.parametrize(("algo", "seed"), list(cases(8, 2)))
 def test_a_run_matches_sb3(algo, seed):
     stock = learn(random_model(algo, seed), "sb3")
     fast = learn(random_model(algo, seed), "fast", threads=2)
@@ -42,7 +42,7 @@ def test_a_run_matches_sb3(algo, seed):
     assert fast.witness.kinds == {key: kind for key, kind in stock.witness.kinds.items() if key not in leftovers}
 
 
-@pytest.mark.parametrize(("algo", "seed"), list(cases(3, 1)))
+@pytest.mark.parametrize(("algo", "seed"), list(cases(3, 0)))
 def test_gradients_match_sb3(algo, seed):
     """At a learning rate of zero no rounding builds up. Adam's first moment is a running mean of the gradients."""
 

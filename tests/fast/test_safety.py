@@ -94,6 +94,16 @@ def small(algorithm=PPO, policy="MlpPolicy", **policy_kwargs):
     return algorithm(policy, "CartPole-v1", n_steps=8, batch_size=8, n_epochs=2, seed=0, policy_kwargs=policy_kwargs)
 
 
+def test_changes_between_two_calls_of_learn_are_noticed(capsys):
+    model = small()
+    with accelerate(model):
+        model.learn(8)
+        before = model.policy.action_net.requires_grad_(False).weight.clone()
+        model.learn(8)
+    assert torch.equal(model.policy.action_net.weight, before)
+    assert "frozen" in capsys.readouterr().err
+
+
 def test_a_layer_replaced_during_a_rollout_is_reported(capsys):
     model = small()
     learn(model, "fast", callbacks=[At(3, lambda model: model.policy.mlp_extractor.policy_net.append(nn.ReLU()))])
@@ -184,6 +194,17 @@ def test_subclasses_that_keep_the_arithmetic_run_fast():
 class Cautious(ActorCriticPolicy):
     def evaluate_actions(self, obs, actions):
         return super().evaluate_actions(obs, actions)
+
+
+def test_a_subclass_that_freezes_a_layer_needs_no_callback_to_be_noticed(capsys):
+    class Freezing(SAC):
+        def _on_step(self):
+            self.critic.qf0.requires_grad_(self.num_timesteps < 5)
+
+    model = Freezing("MlpPolicy", "Pendulum-v1", buffer_size=9, learning_starts=1, policy_kwargs={"net_arch": [4]})
+    with accelerate(model):
+        model.learn(6)
+    assert "from step 5, not the fast one: some weights are frozen" in capsys.readouterr().err
 
 
 def test_a_policy_with_its_own_arithmetic_falls_back():

@@ -40,10 +40,10 @@ def why_not_fast(model: Any) -> str | None:
     """The first thing that keeps a model off the fast engine, as a clause, or None."""
     try:
         from zoo.fast.support import first_obstacle
-
-        return first_obstacle(model) or _why_not_loaded()
-    except (ImportError, OSError) as error:
+    except Exception as error:  # llvmlite raises several kinds, and another SB3 or torch may lack a name
         return _why_not_loaded() or f"it could not be imported ({error})"
+    try:
+        return first_obstacle(model) or _why_not_loaded()
     except (AttributeError, TypeError) as error:
         return f"the model is not built as SB3 builds it ({error})"
 
