@@ -13,13 +13,15 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/python -m compileall -q zoo
 	touch $@
 
-# The tests of an extra skip without it. `make test-slow` adds the large ones.
+# The tests of an extra skip without it. `make test-slow` adds the large ones. Box2D is built where it has no wheel.
 $(VENV)/.dev: $(VENV)/.installed
 	$(INSTALL) --editable '.[dev,onnx,tune]'
+	$(BIN)/python -c 'import Box2D' 2>/dev/null || { $(INSTALL) --upgrade swig setuptools wheel && \
+		PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation box2d-py; }
 	touch $@
 
 $(VENV)/.extras: $(VENV)/.dev
-	$(INSTALL) --editable '.[envpool,panda,ray]'
+	$(INSTALL) --editable '.[envpool,mlflow,panda,ray,trackio,wandb]'
 	touch $@
 
 demo: install
