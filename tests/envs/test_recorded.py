@@ -147,6 +147,13 @@ def test_a_bare_zip_that_stacked_before_normalising_is_recognised(tmp_path):
     acts_as_in_training(zoo.load(tmp_path / "Pendulum-v1.zip"), model, venv)
 
 
+def test_a_zip_whose_tuples_were_flattened_without_a_record_still_plays(tmp_path):
+    env = gym.wrappers.FlattenObservation(gym.make("Blackjack-v1"))
+    A2C("MlpPolicy", env, policy_kwargs={"net_arch": [4]}).save(tmp_path / "Blackjack-v1.zip")
+    assert [str(name) for name, _ in setup(tmp_path).recipe["env_wrapper"]] == ["gymnasium.wrappers.FlattenObservation"]
+    assert zoo.evaluate(tmp_path, episodes=2)["episodes"] == 2
+
+
 def test_a_misspelt_env_is_refused_without_torch():
     code = (
         "import sys, zoo; from zoo.envs.setup import named_setup\n"

@@ -49,7 +49,7 @@ def build_env(
         venv: VecEnv
         if first is not None and not isinstance(first, gym.Env):
             venv = _given_vec_env(as_vec_env(first), setup, render_mode, undo, borrowed)
-        elif borrowed:
+        elif first is not None and borrowed:
             venv = _given_env(first, setup, n_envs, training, vec_env, render_mode, undo)
         else:
             made = [] if first is None else [first]

@@ -41,10 +41,10 @@ def install_advice(error: Exception) -> str:
     if "box2d" not in f"{error} {error.__cause__}".lower() or "pygame" in str(error):
         missing = isinstance(error, ModuleNotFoundError) and error.name
         return f"{error}. Install the package that provides {missing}." if missing else str(error)
-    # Gymnasium's own advice ends at Box2D's wheels, and Linux on ARM has none. An isolated build can't run pip's swig.
+    # Gymnasium's own advice fails without a wheel: an isolated build can't run pip's swig.
     return (
-        "it needs Box2D. Run `pip install Box2D`. Where that has no wheel, as on Linux aarch64, install a C++ "
-        "compiler and run `pip install -U swig setuptools wheel`, then `pip install --no-build-isolation box2d-py`."
+        "it needs Box2D, which has no wheel for Linux aarch64 or Python 3.14. Install a C++ compiler and run "
+        "`pip install -U swig setuptools wheel`, then `pip install --no-build-isolation box2d-py`."
     )
 
 
