@@ -11,7 +11,6 @@ from stable_baselines3.common import distributions as sb3
 from zoo.fast.batches import Tile
 from zoo.fast.kernels import distributions as kernels
 from zoo.fast.kernels import sde
-from zoo.fast.kernels.layers import TANH, activate
 from zoo.fast.networks import copy, multiply, product, sum_outer_products
 from zoo.fast.parameters import Parameters
 
@@ -182,7 +181,7 @@ class StateDependent(Distribution):
         copy(tile, action, self._output)
         tile.call(sde.sde_explore, action, self._latent, noise, tile.rows)
         if self._squashed:
-            tile.call(activate, action.reshape(-1), TANH, 0)
+            tile.call(sde.squash, action)
         return action
 
     def _find_std(self) -> None:
@@ -231,7 +230,7 @@ class StateDependent(Distribution):
         self._weights = product(self._tile, noise, self._std)
         copy(self._tile, action, self._output)
         multiply(self._tile, action, self._weights.T, self._latent, add=True)
-        self._tile.call(activate, action.reshape(-1), TANH, 0)
+        self._tile.call(sde.squash, action)
         return self._score(action)[0]
 
     def sample_backward(

@@ -108,6 +108,22 @@ def tanh(x: Real) -> Real:
     return -magnitude if x < ZERO else magnitude
 
 
+# A minimax fit of tanh(x) / x as a ratio of polynomials in x squared, up to where tanh rounds to 1.
+_P1, _P2, _P3, _P4 = map(f32, (0.133839771, 0.00349899195, 2.06611967e-05, 1.34197391e-08))
+_Q1, _Q2, _Q3, _Q4 = map(f32, (0.46717298, 0.0258901902, 0.000329103175, 7.80469406e-07))
+_SATURATED = f32(9)
+
+
+@worker
+def quick_tanh(x: Real) -> Real:
+    """For layers: about twice as quick as `tanh`, and a few ulps off near 1."""
+    z = x * x
+    ratio = (
+        x * (ONE + z * (_P1 + z * (_P2 + z * (_P3 + z * _P4)))) / (ONE + z * (_Q1 + z * (_Q2 + z * (_Q3 + z * _Q4))))
+    )
+    return clamp(x if abs(x) > _SATURATED else ratio, -ONE, ONE)
+
+
 @worker
 def sigmoid(x: Real) -> Real:
     e = exp(-abs(x))

@@ -19,9 +19,9 @@ from zoo.fast.kernels.base import (
     expm1,
     f32,
     kernel,
+    quick_tanh,
     sigmoid,
     summing_kernel,
-    tanh,
 )
 
 IDENTITY, RELU, TANH, ELU, LEAKY_RELU, SIGMOID, HARDTANH = range(7)
@@ -39,7 +39,7 @@ def activate(x: Vector, activation: int, setting: float) -> None:
             x[i] *= f32(x[i] > ZERO)  # a choice would become a masked store, which AMD's processors are slow at
     elif activation == TANH:
         for i in range(len(x)):
-            x[i] = tanh(x[i])
+            x[i] = quick_tanh(x[i])
     elif activation == ELU:
         for i in range(len(x)):
             negative = a * expm1(x[i])

@@ -18,6 +18,7 @@ from zoo.fast.kernels.base import (
     f32,
     kernel,
     log,
+    tanh,
 )
 
 _EPSILON = f32(1e-6)
@@ -49,6 +50,13 @@ def sde_explore(action: Block, latent: Annotated[Matrix, "features width"], weig
         for j in range(latent.shape[0]):
             for i in range(n):
                 action[i, b] += latent[j, b] * weights[rows[b], j * n + i]
+
+
+@kernel
+def squash(action: Block) -> None:
+    for i in range(action.shape[0]):
+        for b in range(action.shape[1]):
+            action[i, b] = tanh(action[i, b])
 
 
 @kernel
