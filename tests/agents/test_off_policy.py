@@ -245,3 +245,9 @@ def test_an_option_that_cannot_work_is_refused(zoo_cli, tmp_path, hyperparams, a
     train = ["train", "--algo", "sac", "--env", "Pendulum", "-f", tmp_path, "--hyperparams", *hyperparams.split()]
     outcome = zoo_cli(*train)
     assert (outcome.status, advice in outcome.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_fetch_push_learns(zoo_cli, tmp_path):
+    run = zoo_cli("train", "--algo", "sac", "--env", "FetchPush", "--seed", 1, "-f", tmp_path, "--json").json["run"]
+    assert zoo.evaluate(run, episodes=100)["success_rate"] >= 0.8
