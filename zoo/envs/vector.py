@@ -13,7 +13,7 @@ from zoo.envs.movable import can_split
 from zoo.envs.serial import SerialVecEnv, step_serially
 from zoo.envs.setup import EnvSetup
 from zoo.envs.split import Split, SplitVecEnv
-from zoo.errors import ZooError
+from zoo.errors import FailureError, ZooError
 from zoo.recipes.parse import CLASS_LISTS
 
 Layer = TypeVar("Layer", bound=VecEnv)
@@ -40,8 +40,10 @@ def make_vec_env(
 
             return make_envpool(setup.id, n_envs, seed or 0, setup.kwargs, threads)
         if kind == "native":
-            from zoo.envs.native import make_native
-
+            try:
+                from zoo.envs.native import make_native
+            except (ImportError, OSError) as error:
+                raise FailureError(f"The compiled envs did not load ({error}). Leave out --vec-env native.") from None
             venv = make_native(setup.id, n_envs, setup.kwargs)
         elif kind == "subproc":
             make().close()  # a mistake is reported here, not as a worker's traceback
@@ -55,7 +57,7 @@ def make_vec_env(
 
 
 def _has_users_code(setup: EnvSetup) -> bool:
-    return getattr(setup, "target", None) is not None or any(map(setup.recipe.get, CLASS_LISTS))
+    return setup.target is not None or any(map(setup.recipe.get, CLASS_LISTS))
 
 
 @contextmanager
