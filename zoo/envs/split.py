@@ -6,7 +6,6 @@ watched: as soon as anything looks into one, or asks for another step than the o
 episode, and the run goes on in one process.
 """
 
-import copy
 import functools
 import operator
 import sys
@@ -65,7 +64,7 @@ class FarCore:
     def __init__(self, split: "Split", index: int, env: gym.Env) -> None:
         outer, self.layers = cut(env)
         self.split, self._index, self._kinds = split, index, [type(layer) for layer in self.layers]
-        self._on_the_way = [layer.action for layer in outer if type(layer) in PURE_ACTION_WRAPPERS]
+        self.on_the_way = [layer.action for layer in outer if type(layer) in PURE_ACTION_WRAPPERS]
         self.generator = env.np_random
         self._references = sys.getrefcount(self.generator)
         self._lent: Any = None  # the generator's state when it was last brought up to date, until the next step
@@ -77,7 +76,7 @@ class FarCore:
     def watch(self) -> None:
         for layer in self.layers:
             vars(layer)[_FAR] = self
-            layer.__class__ = _watched(type(layer))
+            layer.__class__ = _watched(layer.__class__)
 
     def release(self) -> None:
         for layer, kind in zip(self.layers, self._kinds, strict=True):
@@ -85,7 +84,7 @@ class FarCore:
             del vars(layer)[_FAR]
 
     def foresee(self, action: Any) -> Any:
-        for change in self._on_the_way:
+        for change in self.on_the_way:
             action = change(action)
         self.foreseen = action.copy() if isinstance(action, np.ndarray) else action
         return action
@@ -107,7 +106,7 @@ class FarCore:
             self.split.rejoin("a simulator's random generator was used")
         elif result := self.split.result(self._index):
             self._actions.append(foreseen)
-            self._observation, self.foreseen, self._lent = copy.copy(result[0]), None, None
+            self._observation, self.foreseen, self._lent = result[0].copy(), None, None
             return result
         else:
             self.split.rejoin("a step failed")  # it fails here too, with its traceback
@@ -117,7 +116,7 @@ class FarCore:
         if not options and self.lend_generator() and not self._generator_is_held():
             start = self.generator.bit_generator.state, {"seed": seed, "options": options}
             if result := self.split.ask("reset", self._index, *start):
-                self._start, self._actions, self._observation, self._lent = start, [], copy.copy(result[0]), None
+                self._start, self._actions, self._observation, self._lent = start, [], result[0].copy(), None
                 return result
         self.split.rejoin("a simulator was reset in an unusual way")
         return self.layers[0].reset(seed=seed, options=options)
@@ -190,7 +189,9 @@ class Split:
                 self.rejoin("the simulators' code was changed")
             else:
                 self._results = None
-                self._send("step", list(map(FarCore.foresee, self._far, self._venv.actions[self._half :])))
+                actions = self._venv.actions[self._half :]
+                foreseen = list(map(FarCore.foresee, self._far, actions))
+                self._send("step", foreseen if self._changes_actions else actions)  # one array crosses sooner
         return step_serially(self._venv)
 
     def _start(self) -> None:
@@ -199,6 +200,7 @@ class Split:
             note("the envs stay in one process, since the program holds a part of a simulator")
             return
         self._far = [FarCore(self, index, env) for index, env in enumerate(envs)]
+        self._changes_actions = any(far.on_the_way for far in self._far)
         self._constants = _Constants({type(env.unwrapped) for env in envs})
         try:
             self.fork = Fork(self._answer)
