@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from zoo.cores import allowed_cores, usable_cores
 from zoo.envs.twin import TwinVecEnv, episode_info, make_twin
 from zoo.errors import ZooError, did_you_mean
+from zoo.fast.kernels.envs import ENDING, FINAL_LENGTH, FINAL_OBSERVATION, FINAL_RETURN, TERMINATED, TRUNCATED
 
 _OTHERWISE = "Leave out --vec-env envpool to use Gymnasium's env."
 _FAMILIES = ("box2d", "classic_control", "mujoco.gym", "mujoco.robotics", "toy_text")
@@ -91,6 +92,8 @@ class EnvPoolVecEnv(TwinVecEnv):
             raise ZooError(f"EnvPool can't make {self._env_id}: {cause} Check --env-kwargs.") from None
         self._fresh_seed: int | None = seed
         self._keys, self._action_type = self._pool._state_keys, self._pool._spec._action_spec[-1][0]
+        self.has_tables &= "obs" in self._keys and "info:is_success" not in self._keys
+        self._places = [self._keys.index(key) for key in ("obs", "reward", "done") if self.has_tables]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*precision lowered")
             shapes = {key: part.shape for key, part in _parts(self._pool.observation_space).items()}
@@ -138,6 +141,22 @@ class EnvPoolVecEnv(TwinVecEnv):
             for key in self._parts:
                 state[key][finished] = fresh[key]
         return self._observations(state), rewards, dones, infos
+
+    def step_tables(self) -> None:
+        self._pool._send([self._ids, self._ids, self.actions.astype(self._action_type)])
+        state, (observation, reward, done) = self._pool._recv(), self._places
+        self.observations[:] = state[observation].astype(self.observation_space.dtype, copy=False)
+        self.rewards[:], self.ends[:, ENDING] = state[reward].astype(np.float32, copy=False), state[done]
+        self._returns += self.rewards
+        if len(finished := state[done].nonzero()[0]):
+            self._pool._reset(self._ids[finished])
+            state = dict(zip(self._keys, state, strict=True))
+            for index in finished.tolist():
+                end = self.ends[index]
+                end[ENDING] = TRUNCATED if state["trunc"][index] else TERMINATED
+                end[FINAL_LENGTH], end[FINAL_RETURN] = state["elapsed_step"][index], self._returns[index]
+                end[FINAL_OBSERVATION:], self._returns[index] = self.observations[index], 0
+            self.observations[finished] = self._observations(self._receive())
 
     def _episode_end(self, state: dict[str, np.ndarray], index: int) -> dict[str, Any]:
         return {

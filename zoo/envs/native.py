@@ -1,18 +1,16 @@
 """The compiled classic control envs behind SB3's VecEnv interface."""
 
-from numbers import Real
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from zoo.envs.ids import register
-from zoo.envs.twin import TwinVecEnv, episode_info, make_twin
+from zoo.envs.twin import TwinVecEnv, make_twin
 from zoo.errors import FailureError, ZooError, did_you_mean
 from zoo.fast.kernels import envs as kernels
-from zoo.fast.kernels.envs import COORDINATES, ENDING, FINAL_LENGTH, FINAL_OBSERVATION, FINAL_RETURN, LENGTH, TRUNCATED
+from zoo.fast.kernels.envs import COORDINATES, ENDING, LENGTH
 from zoo.fast.native.plan import Plan, single
 
 _OTHERWISE = "Leave out --vec-env native to use Gymnasium's env."
@@ -43,7 +41,7 @@ def make_native(env_id: str, n_envs: int, env_kwargs: dict[str, Any]) -> "Native
     for key, value in given.items():
         if key not in known:
             raise ZooError(f"The compiled {env_id} has no option {key}.{did_you_mean(key, known)} {_OTHERWISE}")
-        if not isinstance(value, Real) or not abs(value) <= _NO_LIMIT:
+        if not isinstance(value, int | float | np.integer | np.floating) or not -_NO_LIMIT <= value <= _NO_LIMIT:
             raise ZooError(f"{env_id}'s {key} must be a finite number, not {value!r}. Check --env-kwargs.")
     option = next((given.get(key, default) for key, default in defaults.items()), 0)
     twin = make_twin(env_id, given)
@@ -54,7 +52,7 @@ def make_native(env_id: str, n_envs: int, env_kwargs: dict[str, Any]) -> "Native
     return NativeVecEnv(twin, n_envs, task, option)
 
 
-def _compare(venv: "NativeVecEnv", twin: gym.Env) -> None:
+def _compare(venv: Any, twin: gym.Env) -> None:
     """A few steps of each show whether this release of Gymnasium, or this processor, gives other results."""
     venv.seed(0)
     ours, theirs = [venv.reset()[0]], [twin.reset(seed=0)[0]]
@@ -67,22 +65,16 @@ def _compare(venv: "NativeVecEnv", twin: gym.Env) -> None:
 
 
 class NativeVecEnv(TwinVecEnv):
-    """`stage` is a step, from `actions` to `observations`, `rewards` and `ends`. A rollout's plan may include it."""
-
     title, otherwise = "The compiled envs", _OTHERWISE
 
     def __init__(self, twin: gym.Env, n_envs: int, task: int, option: float) -> None:
         super().__init__(twin, n_envs)
         self.time_limit = (twin.spec and twin.spec.max_episode_steps) or _NO_LIMIT
-        width = spaces.flatdim(self.observation_space)
-        self.actions = np.zeros(n_envs, np.float32)
-        self.observations, self.rewards = np.zeros((n_envs, width)), np.zeros(n_envs)
-        self.ends = np.zeros((n_envs, FINAL_OBSERVATION + width))
         self._states = np.zeros((n_envs, COORDINATES + 2))
         self._generators = np.array([_generator(None) for _ in range(n_envs)])
         own = (self._states, self._generators)
         outcome = (self.observations, self.rewards, self.ends)
-        self.stage = single(kernels.step_envs, *outcome, *own, self.actions, task, option, self.time_limit)
+        self.stage = single(kernels.step_envs, *outcome, *own, self.actions.reshape(-1), task, option, self.time_limit)
         self._step, self._reset = Plan(self.stage), Plan(single(kernels.reset_envs, self.observations, *own, task))
 
     def reset(self) -> np.ndarray:
@@ -94,7 +86,10 @@ class NativeVecEnv(TwinVecEnv):
         return self.observations.astype(np.float32)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self.actions[:] = np.asarray(actions).reshape(self.num_envs)
+        self.actions[:] = np.asarray(actions).reshape(self.actions.shape)
+
+    def step_tables(self) -> None:
+        self._step()
 
     def step_wait(self) -> Any:
         self._step()
@@ -103,14 +98,6 @@ class NativeVecEnv(TwinVecEnv):
         for index in dones.nonzero()[0].tolist():
             infos[index] = self.final_info(self.ends[index])
         return self.observations.astype(np.float32), self.rewards.astype(np.float32), dones, infos
-
-    def final_info(self, end: np.ndarray) -> dict[str, Any]:
-        """The info of an episode's last step, from its row of `ends`."""
-        return {
-            "episode": episode_info(end[FINAL_RETURN], end[FINAL_LENGTH], self._started),
-            "TimeLimit.truncated": end.item(ENDING) == TRUNCATED,
-            "terminal_observation": end[FINAL_OBSERVATION:].astype(np.float32),
-        }
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         found = super().get_attr(attr_name, indices)

@@ -2,16 +2,20 @@
 
 import time
 import warnings
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from zoo.envs.ids import register
 from zoo.errors import ZooError
+from zoo.fast.kernels.envs import ENDING, FINAL_LENGTH, FINAL_OBSERVATION, FINAL_RETURN, TRUNCATED
 
 
 def make_twin(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env:
@@ -31,14 +35,37 @@ def episode_info(reward: float, length: float, started: float) -> dict[str, floa
 
 
 class TwinVecEnv(VecEnv):
-    """It has the spaces of its twin, which also answers for attributes and for methods that keep no state."""
+    """It has the spaces of its twin, which also answers for attributes and for methods that keep no state.
+
+    With flat observations it also has tables, through which compiled code steps it: from `actions` to `observations`,
+    `rewards` and `ends`. Such a step is the plan's `stage` where there is one, and otherwise `step_tables`.
+    """
 
     title: str  # of its envs, in messages
     otherwise: str  # the remedy for what they can't do
+    stage: Any = None
 
     def __init__(self, twin: gym.Env, n_envs: int) -> None:
         self._twin, self._started = twin, time.time()
         super().__init__(n_envs, twin.observation_space, twin.action_space)
+        space, actions = self.observation_space, self.action_space
+        self.has_tables = isinstance(space, spaces.Box) and len(space.shape) == 1
+        self.has_tables &= isinstance(actions, spaces.Box | spaces.Discrete)
+        if self.has_tables:
+            self.actions = np.zeros((n_envs, *(actions.shape or ())), np.float32)
+            self.observations, self.rewards = np.zeros((n_envs, spaces.flatdim(space))), np.zeros(n_envs)
+            self.ends = np.zeros((n_envs, FINAL_OBSERVATION + spaces.flatdim(space)))
+
+    @abstractmethod
+    def step_tables(self) -> None: ...
+
+    def final_info(self, end: np.ndarray) -> dict[str, Any]:
+        """The info of an episode's last step, from its row of `ends`."""
+        return {
+            "episode": episode_info(end[FINAL_RETURN], end[FINAL_LENGTH], self._started),
+            "TimeLimit.truncated": end.item(ENDING) == TRUNCATED,
+            "terminal_observation": end[FINAL_OBSERVATION:].astype(self.observation_space.dtype),
+        }
 
     def close(self) -> None:
         self._twin.close()

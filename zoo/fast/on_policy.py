@@ -1,7 +1,9 @@
 """What the on-policy algorithms share: the loop that fills the rollout buffer."""
 
 import math
+import operator
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -30,9 +32,9 @@ def quiet_until(callback: Any) -> Callable[[], float]:
 class OnPolicy:
     def __init__(self, model: Any, policy: ActorCritic, worker: WorkerThread | None) -> None:
         self.model, self._policy, self._worker = model, policy, worker
-        self._acting = Acting(policy, model.n_envs, worker)
-        self._acting_once = Acting(policy, 1, None)
+        self._acting, self._acting_once = Acting(policy, model.n_envs, worker), Acting(policy, 1, None)
         self._maskable = hasattr(model.rollout_buffer, "action_masks")
+        self._noise_source: Any = None
         self._env: VecEnv | None = None
         self._advantages: _Advantages | None = None
 
@@ -48,18 +50,19 @@ class OnPolicy:
         use_masking: bool = True,
     ) -> bool:
         model, buffer = self.model, rollout_buffer
-        model.policy.set_training_mode(False)
+        if model.policy.training:
+            model.policy.set_training_mode(False)
         buffer.reset()
         masked = self._maskable and use_masking
         if masked and not env.has_attr("action_masks"):
             raise ValueError("Environment does not support action masking. Consider using ActionMasker wrapper")
         if model.use_sde:
-            model.policy.reset_noise(env.num_envs)
+            self._reset_noise()
         callback.on_rollout_start()
         if env is not self._env:
             self._env, self._step_env = env, stepper(env)
             compiled = runs_compiled(env) and not self._maskable
-            self._compiled = CompiledRollout(model, env, self._acting, self._value) if compiled else None
+            self._compiled = CompiledRollout(model, env, self._policy, self._worker) if compiled else None
 
         visible = {"self": model, "env": env, "callback": callback, "rollout_buffer": buffer}
         visible["n_rollout_steps"] = n_rollout_steps
@@ -69,14 +72,14 @@ class OnPolicy:
         while step < n_rollout_steps:
             noise_period = model.sde_sample_freq if model.use_sde else 0
             if noise_period > 0 and step % noise_period == 0:
-                model.policy.reset_noise(env.num_envs)
+                self._reset_noise()
             if self._compiled:
                 end = step - step % noise_period + noise_period if noise_period > 0 else n_rollout_steps
                 unseen = (quiet() - model.num_timesteps) / env.num_envs
                 steps = math.ceil(min(unseen, min(end, n_rollout_steps) - step + 1)) - 1
                 if steps > 0:
                     self._compiled.run(buffer, steps, reward_scale)
-                    step += steps
+                    step = buffer.pos
                     continue
             visible["n_steps"] = step
             if not self._step(env, callback, buffer, visible, quiet, masked, reward_scale):
@@ -132,19 +135,30 @@ class OnPolicy:
             if not callback.on_step():
                 return False
 
-        model._update_info_buffer(infos, dones)
-        for index in dones.nonzero()[0].tolist():
+        ended = dones.nonzero()[0].tolist()
+        if ended or any(map(operator.contains, infos, repeat("episode"))):
+            model._update_info_buffer(infos, dones)
+        for index in ended:
             last = infos[index].get("terminal_observation")
             if last is not None and infos[index].get("TimeLimit.truncated", False):
-                rewards[index] += model.gamma * self._value(last)
+                rewards[index] += model.gamma * self._acting_once.values(last)[0]
         if masks is not None:
             buffer.action_masks[buffer.pos] = masks.reshape(buffer.n_envs, -1)
         _add(buffer, model._last_obs, actions, rewards, model._last_episode_starts, values, log_probs)
         model._last_obs, model._last_episode_starts = new_obs, dones
         return True
 
-    def _value(self, observation: Any) -> np.float32:
-        return self._acting_once.values(observation)[0]
+    def _reset_noise(self) -> None:
+        """gSDE's `reset_noise`. Most of its time goes on making the distribution, which seldom changes."""
+        policy, n_envs = self.model.policy, self.model.n_envs
+        noise, log_std = policy.action_dist, policy.log_std.detach().numpy().tobytes()
+        if self._noise_source == (getattr(noise, "weights_dist", None), log_std):
+            noise.exploration_mat = noise.weights_dist.rsample()
+            noise.exploration_matrices = noise.weights_dist.rsample((n_envs,))
+        else:
+            with torch.no_grad():
+                policy.reset_noise(n_envs)
+            self._noise_source = (noise.weights_dist, log_std)
 
     def _for_env(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sampled actions as SB3's policy returns them, and as the envs get them."""
@@ -180,7 +194,8 @@ class _Advantages:
         self._settings = (buffer.rewards.shape, buffer.gamma, buffer.gae_lambda)
         self._tables = np.zeros((4, *buffer.rewards.shape), np.float32)
         self._last = np.zeros((2, buffer.n_envs), np.float32)
-        self._plan = Plan(single(estimate_advantages, *self._tables, *self._last, buffer.gamma, buffer.gae_lambda))
+        arguments = [*self._tables, *self._last, buffer.gamma, buffer.gae_lambda]
+        self._plan = Plan(single(estimate_advantages, *arguments))
 
     def fit(self, buffer: RolloutBuffer) -> bool:
         return self._settings == (buffer.rewards.shape, buffer.gamma, buffer.gae_lambda)

@@ -57,11 +57,11 @@ def clear_ended(returns: Annotated[Vector64, "envs"], ends: Annotated[Matrix64, 
 
 
 @kernel
-def bound_actions(out: Flat, actions: Flat, low: float, high: float, squashed: int) -> None:
+def bound_actions(out: Flat, actions: Flat, low: Flat, high: Flat, squashed: int) -> None:
     """Clip actions to the bounds, or stretch them there from [-1, 1]."""
     for i in range(len(out)):
-        stretched = f32(low) + f32(0.5) * (actions[i] + ONE) * f32(high - low)
-        out[i] = stretched if squashed else clamp(actions[i], f32(low), f32(high))
+        stretched = low[i] + f32(0.5) * (actions[i] + ONE) * (high[i] - low[i])
+        out[i] = stretched if squashed else clamp(actions[i], low[i], high[i])
 
 
 @kernel
