@@ -1,5 +1,6 @@
 """The contender's side of a race: it runs when it is given a turn, and reports how long that took."""
 
+import functools
 import json
 import os
 import re
@@ -42,14 +43,17 @@ class Turns:
             self._wait(steps)
 
 
+@functools.cache
+def turns() -> Turns:
+    """This process's, which wait for the first turn when they are first asked for."""
+    return Turns()
+
+
 class Clock(BaseCallback):
     """Takes turns between an update and the next rollout, so that each turn has its full share of both."""
 
-    def _on_training_start(self) -> None:
-        self._turns = Turns()
-
     def _on_rollout_start(self) -> None:
-        self._turns.reached(self.model.num_timesteps)
+        turns().reached(self.model.num_timesteps)
 
     def _on_step(self) -> bool:
         return True

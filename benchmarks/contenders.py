@@ -5,12 +5,12 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Variant
 
 ROOT = Path(__file__).parent.parent
 PEERS = ROOT / ".venv-peers"
@@ -35,30 +35,41 @@ def install_peers() -> None:
 class Entry:
     """One way to run a contender. Of the entries that share a name, the fastest counts."""
 
-    name: str
+    name: str | Variant  # a peer's, or ours
     setting: str
     command: list[str]
     variables: dict[str, str] = field(default_factory=dict)
     recipe: dict[str, Any] | None = None
 
 
-def zoo(name: str, work: str, callback: str, *flags: str) -> Entry:
-    """The real command, less the evaluations that the peers don't run either."""
-    workload = WORKLOADS[work]
-    command = [sys.executable, "-m", "benchmarks.timed_zoo", callback, "train", "--algo", workload.algo]
-    command += ["--env", workload.env, "--seed", "0", "--device", "cpu", "--eval-freq", "-1", *flags]
+def zoo(variant: Variant, callback: str = "Clock", steps: int = 0) -> Entry:
+    """The real command or function, less the evaluations that the peers don't run either."""
+    workload = WORKLOADS[variant.work]
+    command = [sys.executable, "-m", "benchmarks.timed_zoo", callback, variant.without]
+    if workload.script:
+        return Entry(variant, "", [*command, "learn", variant.work])
+    command += ["train", "--algo", workload.algo, "--env", workload.env, "-n", str(max(steps, workload.steps))]
+    command += ["--seed", "0", "--device", "cpu", "--eval-freq", "-1", "--engine", "fast", *variant.flags.split()]
     if workload.preset:
-        return Entry(name, " ".join(flags), [*command, "--preset", workload.preset])
-    return Entry(
-        name, " ".join(flags), [*command, "--conf-file", "recipe.yml"], recipe={workload.env: workload.recipe()}
-    )
+        return Entry(variant, "", [*command, "--preset", workload.preset])
+    return Entry(variant, "", [*command, "--conf-file", "recipe.yml"], recipe={workload.env: workload.recipe()})
 
 
-def peer(name: str, work: str, callback: str, threads: int, variant: str = "") -> Entry:
+def peer(name: str, work: str, callback: str = "Clock") -> list[Entry]:
+    """A peer in each of its settings."""
     python = _PEERS_PYTHON if name in ("sbx", "rl_games") else sys.executable
-    command = [python, "-m", "benchmarks.peers", name + variant, work, str(threads), callback]
-    variables = {"XLA_FLAGS": _ONE_XLA_THREAD} if name == "sbx" and threads == 1 else {}
-    return Entry(name, f"{threads} thread{'s' * (threads > 1)}{variant.replace('_', ', ')}", command, variables)
+    found = []
+    for threads in {"gymnasium": [1], "envpool": [2]}.get(name, [1, 2]):
+        setting = f"{threads} thread{'s' * (threads > 1)}"
+        if name == "sb3" and work == "dsac":  # which only we have
+            ours = zoo(Variant(work, f"--engine sb3 --num-threads {threads}"), callback)
+            found.append(replace(ours, name=name, setting=setting))
+            continue
+        variables = {"XLA_FLAGS": _ONE_XLA_THREAD} if name == "sbx" and threads == 1 else {}
+        for mode in ("", "_compiled") if name == "rl_games" else [""]:
+            command = [python, "-m", "benchmarks.peers", name + mode, work, str(threads), callback]
+            found.append(Entry(name, setting + mode.replace("_", ", "), command, variables))
+    return found
 
 
 class Process:
@@ -86,17 +97,19 @@ class Process:
             )
         os.close(writing)
         self._reports = os.fdopen(reading)
+        self._goal = 0
 
-    def run_to(self, steps: int) -> None:
+    def run_for(self, steps: int) -> None:
         assert self._process.stdin is not None
-        os.write(self._process.stdin.fileno(), f"{steps}\n".encode())
+        self._goal += steps
+        os.write(self._process.stdin.fileno(), f"{self._goal}\n".encode())
 
     def report(self) -> dict[str, float]:
         """The next report, or none from a process that has ended well."""
         if line := self._reports.readline():
             return json.loads(line)
         if self._process.wait():
-            sys.exit(f"{self.entry.name} ({self.entry.setting}) failed:\n{self._log.read_text()[-3000:]}")
+            raise ChildProcessError(f"{self.entry.name} {self.entry.setting} failed:\n{self._log.read_text()[-3000:]}")
         return {}
 
     def close(self) -> None:

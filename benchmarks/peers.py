@@ -1,9 +1,7 @@
 """Runs a peer as its own users would: `python -m benchmarks.peers PEER WORKLOAD THREADS CALLBACK`."""
 
-import importlib
 import itertools
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +9,13 @@ import numpy as np
 import torch
 
 from benchmarks import clock
-from benchmarks.stock import make_env, make_model
+from benchmarks.stock import make_callbacks, make_env, make_model
 from benchmarks.workloads import WORKLOADS, Workload
 
 
 def run_library(name: str, workload: Workload, callback: str) -> None:
-    if workload.algo == "dsac":  # SBX has none, and its TQC does nearly the same arithmetic
-        workload = replace(workload, algo="tqc")
-    library = "sbx" if name == "sbx" else "sb3_contrib" if workload.algo == "tqc" else "stable_baselines3"
-    model = make_model(workload, 0, importlib.import_module(library))
-    model.learn(workload.steps, getattr(clock, callback)()).save("model")
+    model = make_model(workload, 0, sbx=name == "sbx")
+    model.learn(workload.steps, [getattr(clock, callback)(), *make_callbacks(workload)]).save("model")
 
 
 def run_rl_games(threads: int, compiled: bool) -> None:

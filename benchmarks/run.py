@@ -1,149 +1,187 @@
-"""Race `zoo train` against stock SB3, SBX and rl_games. docs/performance.md explains the method."""
+"""Race `zoo` against stock SB3, SBX and rl_games, and print Markdown. docs/performance.md explains the method."""
 
 import argparse
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from benchmarks.contenders import Entry, Process, install_peers, peer, zoo
-from benchmarks.workloads import WORKLOADS
+from benchmarks.tables import Race, Result, device_table, speed_table, table
+from benchmarks.workloads import DEVICES, ROWS, WORKLOADS, Variant
 from zoo.fast.native.library import Processor, library, machine_code
 
-PARTS = ("compile", "speed", "memory", "solve")
-LABELS = {"sb3": "SB3", "sbx": "SBX", "rl_games": "rl_games"}
+PARTS = ("speed", "devices", "start", "compile", "memory", "solve")
+LABELS = {"sb3": "SB3", "sbx": "SBX"}
 
 
-def entries(work: str) -> list[Entry]:
-    found = [zoo("zoo", work, "Clock", "--engine", "fast")] if work != "cheetah" else []
-    if work in ("lunar", "cheetah"):
-        found += [zoo("zoo on EnvPool", work, "Clock", "--engine", "fast", "--vec-env", "envpool")]
-        found += [peer("envpool", work, "Clock", 2)]
-    if work == "cheetah":
-        return found + [peer("rl_games", work, "Clock", n, variant) for n in (1, 2) for variant in ("", "_compiled")]
-    for n in (1, 2):
-        torch_reference = zoo("sb3", work, "Clock", "--engine", "sb3", "--num-threads", str(n))
-        found += [torch_reference if work == "dsac" else peer("sb3", work, "Clock", n), peer("sbx", work, "Clock", n)]
-    return [*found, peer("gymnasium", work, "Clock", 1)]
+def best_known(entries: list[Entry], earlier: Race) -> list[Entry]:
+    """Leave out the settings that an earlier race has shown to be slower."""
+    return [entry for entry in entries if entry.name not in earlier or earlier[entry.name].setting == entry.setting]
 
 
 def take_turn(process: Process, steps: int) -> dict[str, float]:
     time.sleep(0.05)  # the last contender's idle threads stop spinning
-    process.run_to(steps)
-    return process.report()
+    process.run_for(steps)
+    if not (report := process.report()):
+        raise ChildProcessError(f"{process.entry.name} came to the end of its run. Ask for fewer rounds.")
+    return report
 
 
-def race(work: str, rounds: int) -> dict[str, Any]:
-    """Warm every entry up, keep each contender's fastest in a heat, then let those take turns."""
+def race(work: str, entries: list[Entry], rounds: int) -> Race:
+    """Warm every entry up, keep each peer's fastest setting in a trial turn, then let the contenders take turns."""
     workload = WORKLOADS[work]
     with ExitStack() as stack:
-        processes = [stack.enter_context(closing(Process(entry))) for entry in entries(work)]
+        processes = [stack.enter_context(closing(Process(entry))) for entry in entries]
         for process in processes:
-            process.run_to(workload.warm_up)
+            process.run_for(workload.warm_up)
         for process in processes:
             process.report()
-        heat = [take_turn(process, workload.warm_up + workload.turn)["rate"] for process in processes]
-        ranked = sorted(zip(heat, processes, strict=True), key=lambda pair: pair[0])
-        best = {process.entry.name: process for _, process in ranked}
-        results: dict[str, Any] = {
-            name: {"setting": process.entry.setting, "rates": []} for name, process in best.items()
-        }
-        for turn in range(2, rounds + 2):
-            for name in sorted(best, reverse=turn % 2 == 1):
-                report = take_turn(best[name], workload.warm_up + turn * workload.turn)
-                results[name]["rates"].append(report["rate"])
-                results[name]["megabytes"] = report["megabytes"]
+        best: dict[str | Variant, Process] = {}
+        for name in dict.fromkeys(entry.name for entry in entries):
+            settings = [process for process in processes if process.entry.name == name]
+            if len(settings) > 1:
+                settings.sort(key=lambda process: take_turn(process, workload.turn)["rate"])
+            best[name] = settings[-1]
+        results = {name: Result(process.entry.setting) for name, process in best.items()}
+        for turn in range(rounds):
+            for name in list(best)[:: -1 if turn % 2 else 1]:
+                report = take_turn(best[name], workload.turn * (workload.our_turns if isinstance(name, Variant) else 1))
+                results[name].rates.append(report["rate"])
+                results[name].megabytes = report["megabytes"]
         return results
 
 
-def print_race(work: str, results: dict[str, Any]) -> None:
-    for name, simulator in (("zoo", "gymnasium"), ("zoo on EnvPool", "envpool")):
-        if name not in results:
-            continue
-        ours, workload = results[name], WORKLOADS[work]
-        rate, bare = statistics.median(ours["rates"]), statistics.median(results[simulator]["rates"])
-        title = f"{workload.algo}{'+her' * workload.her} {workload.env}, {name}"
-        print(f"\n{title}: {rate:,.0f} steps/s, {ours['megabytes']:.0f} MB")
-        cores = "one core" if simulator == "gymnasium" else "two cores"
-        print(f"  {rate / bare:.1%} of the bare simulator's {bare:,.0f} steps/s on {cores}")
-        for rival, label in LABELS.items():
-            if theirs := results.get(rival):
-                ratios = [mine / other for mine, other in zip(ours["rates"], theirs["rates"], strict=True)]
-                print(
-                    f"  {statistics.median(ratios):.2f}x {label} ({min(ratios):.2f} to {max(ratios):.2f}): "
-                    f"{statistics.median(theirs['rates']):,.0f} steps/s with {theirs['setting']}; "
-                    f"{ours['megabytes'] / theirs['megabytes']:.2f}x its {theirs['megabytes']:.0f} MB"
-                )
+def entries_for(work: str, args: argparse.Namespace, races: dict[str, Race]) -> list[Entry]:
+    workload = WORKLOADS[work]
+    variants = [*ROWS.values(), *(lacks for _, _, lacks in DEVICES if "devices" in args.parts)]
+    steps = workload.warm_up + (args.rounds * workload.our_turns + 1) * workload.turn
+    ours = [zoo(variant, steps=steps) for variant in variants if variant.work == work]
+    peers = [entry for name in workload.peers if name not in args.skip for entry in peer(name, work)]
+    return ours + best_known(peers, races.get(workload.threads_as or "", {}))
 
 
-def time_compilation() -> float:
-    with tempfile.TemporaryDirectory() as empty:
-        began = time.perf_counter()
-        machine_code(Processor.host(), [Path(empty)])
+def seconds_to_first_step(entry: Entry) -> float:
+    began = time.perf_counter()
+    with closing(Process(entry)) as process:
+        process.run_for(0)
+        process.report()
         return time.perf_counter() - began
 
 
-def print_memory_growth(work: str, steps: int) -> None:
-    with closing(Process(zoo("zoo", work, "Clock", "-n", str(11 * steps)))) as process:
-        short, long = (take_turn(process, goal)["megabytes"] for goal in (steps, 10 * steps))
-    print(
-        f"\n{WORKLOADS[work].env} peak memory: {short:.0f} MB after {steps:,} steps, {long:.0f} MB after ten times that"
+def seconds_to_refuse(*flags: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        command = [sys.executable, "-m", "zoo", "train", "--algo", "ppo", "-f", folder, *flags]
+        if subprocess.run(command, capture_output=True).returncode != 2:
+            raise ChildProcessError(f"{' '.join(flags)} was not refused.")
+        return time.perf_counter() - began
+
+
+def start_up() -> Iterator[list[str]]:
+    entries = zoo(Variant("lunar")), peer("sb3", "lunar")[0]
+    ours, theirs = map(statistics.median, zip(*(map(seconds_to_first_step, entries) for _ in range(3)), strict=True))
+    yield ["from the command to the first step, PPO LunarLander; median of 3", f"{ours:.1f} s; SB3 {theirs:.1f} s"]
+    env, key = (
+        seconds_to_refuse("--env", "LunarLandr"),
+        seconds_to_refuse("--env", "CartPole", "--hyperparams", "gama:1"),
     )
+    yield ["refusing a misspelt env, and a misspelt key", f"{env:.1f} s and {key:.1f} s"]
 
 
-def print_time_to_solve(work: str, raced: dict[str, Any]) -> None:
+def compilation() -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as empty:
+        began = time.perf_counter()
+        machine_code(Processor.host(), [Path(empty)])
+        yield ["compiling, on the first run", f"{time.perf_counter() - began:.0f} s"]
+
+
+def memory_growth() -> Iterator[list[str]]:
+    for work, steps in (("lunar", 32_768), ("fetch", 1500)):
+        with closing(Process(zoo(Variant(work), steps=11 * steps))) as process:
+            short, long = (take_turn(process, turn)["megabytes"] for turn in (steps, 9 * steps))
+        title = f"{WORKLOADS[work].env}: peak memory after {steps:,} steps, and after ten times as many"
+        yield [title, f"{short:.0f} MB and {long:.0f} MB"]
+
+
+def time_to_solve(work: str, raced: Race, skipped: list[str]) -> Iterator[list[str]]:
     """Each peer gets the thread setting that was best in the race, if there was one."""
-    contenders = [zoo("zoo", work, "UntilSolved")]
-    if work == "lunar":
-        contenders.append(zoo("zoo on EnvPool", work, "UntilSolved", "--vec-env", "envpool"))
-    for name in ("sb3", "sbx"):
-        contenders.append(peer(name, work, "UntilSolved", int(raced.get(name, {}).get("setting", "1")[0])))
-    print(f"\n{WORKLOADS[work].env}, the whole command until solved")
-    for entry in contenders:
+    peers = [best_known(peer(name, work, "UntilSolved"), raced)[0] for name in LABELS if name not in skipped]
+    outcomes = []
+    for entry in (zoo(Variant(work), "UntilSolved"), *peers):
         began = time.perf_counter()
         with closing(Process(entry)) as process:
             solved = process.report()
             process.report()
-            outcome = f"{solved['steps']:,} steps" if solved else "not solved by the end of the run"
-            print(f"  {LABELS.get(entry.name, entry.name)}: {time.perf_counter() - began:.0f} s, {outcome}")
+        steps = f"{solved['steps']:,} steps" if solved else "not solved by the end of the run"
+        outcomes.append(f"{LABELS.get(entry.name, '`zoo`')} {time.perf_counter() - began:.0f} s ({steps})")
+    yield [f"the whole command, until {WORKLOADS[work].env} is solved", "; ".join(outcomes)]
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="devices goes with speed")
     parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="the workloads to race")
     parser.add_argument("--rounds", type=int, choices=range(1, 41), default=5, metavar="N", help="timed turns for each")
+    parser.add_argument("--skip", nargs="+", choices=("sb3", "sbx", "rl_games"), default=[], help="peers to leave out")
     parser.add_argument("--solve", nargs="+", choices=("fetch", "lunar"), default=["fetch"], help="lunar is slow")
     parser.add_argument("--json", type=Path, help="also write every turn's rate to this file")
-    args = parser.parse_args()
     if not find_spec("envpool"):
         parser.error("the benchmark needs EnvPool: pip install '.[envpool]'")
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    return parser.parse_args()
+
+
+def main() -> int:
+    args, began = parse_arguments(), time.perf_counter()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    install_peers()
+    if not {"sbx", "rl_games"} <= set(args.skip):
+        install_peers()
     library()
 
-    races: dict[str, Any] = {}
-    if "compile" in args.parts:
-        print(f"First-run compilation: {time_compilation():.1f} s")
-    for work in args.rows if "speed" in args.parts else ():
-        races[work] = race(work, args.rounds)
-        print_race(work, races[work])
+    races: dict[str, Race] = {}
+    measures: list[list[str]] = []
+    failed = []
+
+    def race_and_keep(work: str) -> Iterator[list[str]]:
+        races[work] = race(work, entries_for(work, args, races), args.rounds)
         if args.json:
-            args.json.write_text(json.dumps(races, indent=1))
-    if "memory" in args.parts:
-        print_memory_growth("lunar", 32_768)
-        print_memory_growth("fetch", 1500)
-    for work in args.solve if "solve" in args.parts else ():
-        print_time_to_solve(work, races.get(work, {}))
+            kept = {work: {str(name): asdict(result) for name, result in race.items()} for work, race in races.items()}
+            args.json.write_text(json.dumps(kept, indent=1))
+        yield from ()
+
+    def solve() -> Iterator[list[str]]:
+        for work in args.solve:
+            yield from time_to_solve(work, races.get(work, {}), args.skip)
+
+    others = {"start": start_up(), "compile": compilation(), "memory": memory_growth(), "solve": solve()}
+    jobs = {work: race_and_keep(work) for work in args.rows if "speed" in args.parts}
+    for name, job in (jobs | {name: job for name, job in others.items() if name in args.parts}).items():
+        print(f"{(time.perf_counter() - began) / 60:.1f} min: {name}", file=sys.stderr)
+        try:
+            measures += job
+        except ChildProcessError as error:  # the other figures are still worth having
+            print(error, file=sys.stderr)
+            failed.append(name)
+
+    if races:
+        print(speed_table(races), end="\n\n")
+    if races and "devices" in args.parts:
+        print(device_table(races), end="\n\n")
+    if measures:
+        print(table("other measure | result", measures))
+    if failed:
+        print(f"These failed, and are missing from the tables: {', '.join(failed)}", file=sys.stderr)
+    return bool(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

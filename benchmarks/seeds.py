@@ -43,7 +43,7 @@ def train(workload: Workload, engine: str, seed: int, threads: int) -> Any:
 def score(model: Any, workload: Workload) -> dict[str, float | None]:
     """Deterministic episodes on the Gymnasium env, from seeds that training did not use."""
     env = make_envs(workload, 10, seed=10_000)
-    if workload.normalize:
+    if workload.normalize is not None:
         env = VecNormalize(env, training=False, norm_reward=False)
         sync_envs_normalization(model.get_env(), env)
     successes = []

@@ -1,14 +1,52 @@
-"""The `zoo` command with a clock in it: `python -m benchmarks.timed_zoo CALLBACK train ...`.
+"""`zoo` with a clock in it: `python -m benchmarks.timed_zoo CALLBACK WITHOUT train ...`, or `... learn WORKLOAD`.
 
-The clock is not named in the recipe, since a run with a user's callback keeps all its envs in one process.
+The clock is not passed as a callback, since a user's callback is shown every step, and most runs have none.
 """
 
 import sys
+from contextlib import ExitStack
+from typing import Any
 from unittest.mock import patch
 
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+import zoo
 from benchmarks import clock
 from zoo.cli.main import main
+from zoo.training.callback import RunCallback
+
+WITHOUT = {  # what to replace in order to take a device away
+    "second_process": ("zoo.envs.movable.WORTH_SPLITTING", float("inf")),
+    "whole_rollouts": ("zoo.fast.on_policy.runs_compiled", lambda _: False),
+    "lean_step": ("zoo.envs.vector.step_serially", DummyVecEnv.step_wait),
+}
+
+
+def learn(work: str) -> None:
+    from benchmarks.stock import make_callbacks, make_model
+    from benchmarks.workloads import WORKLOADS
+
+    workload = WORKLOADS[work]
+    options = {"callback": make_callbacks(workload) or None, "eval_freq": -1, "engine": "fast"}
+    zoo.learn(make_model(workload, 0), workload.steps, folder="run", **options)
+
+
+def on_rollout_start(callback: Any) -> None:
+    clock.turns().reached(callback.model.num_timesteps)
+    callback._on_rollout_start()
+
 
 if __name__ == "__main__":
-    with patch("zoo.training.prepare.fresh.recipe_callbacks", return_value=[getattr(clock, sys.argv[1])()]):
-        sys.exit(main(sys.argv[2:]))
+    timer, without, *arguments = sys.argv[1:]
+    with ExitStack() as patches:
+        if timer == "Clock":
+            patches.enter_context(patch.object(RunCallback, "on_rollout_start", on_rollout_start))
+        else:
+            arguments += ["--hyperparams", f"callback:benchmarks.clock.{timer}"]
+        if without == "own_product":
+            from benchmarks.blas import blas_products
+
+            patches.enter_context(blas_products())
+        elif without:
+            patches.enter_context(patch(*WITHOUT[without]))
+        sys.exit(learn(arguments[1]) if arguments[0] == "learn" else main(arguments))
