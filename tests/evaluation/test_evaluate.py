@@ -28,7 +28,7 @@ def test_the_score_is_that_of_playing_by_hand(ppo_run):
 def test_the_zip_alone_scores_as_its_run_does(zoo_cli, her_run, tmp_path):
     alone = shutil.copy(final_zip(her_run), tmp_path / "agent.zip")
     result = zoo_cli("enjoy", alone, "--episodes", 3, "--json").json
-    assert result == zoo.evaluate(her_run, episodes=3)
+    assert result == zoo.evaluate(her_run, episodes=3) | {"source": str(alone)}
     assert result["episodes"] == 3
     assert 0 <= result["success_rate"] <= 1
 

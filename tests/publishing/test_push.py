@@ -1,18 +1,16 @@
 import io
 import json
-import re
 import shlex
 import shutil
-import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
 import zoo
+from tests.support.cards import blocks, card_of, run_without_zoo
 from tests.support.repos import huggingface_sb3_repo, rl_zoo_repo, rl_zoo_run, stock_zip, write_files
 from zoo.errors import FailureError, ZooError
-from zoo.evaluation import evaluate
 from zoo.evaluation.video import RenderError
 from zoo.sources.hints import split_card
 from zoo.sources.resolve import resolve
@@ -34,28 +32,12 @@ def no_display(monkeypatch):
     def refuse(*args, **kwargs):
         raise RenderError("Install libosmesa6.")
 
-    monkeypatch.setattr(evaluate, "record_video", refuse)
+    monkeypatch.setattr("zoo.evaluation.video.record_video", refuse)
 
 
 @pytest.fixture
 def lone_zip(here, no_display):
     return write_files(here, {ZIP: stock_zip(5)}) / ZIP
-
-
-def card_of(hub, repo=REPO):
-    return hub.repos[repo].files["README.md"].decode()
-
-
-def blocks(card, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", card, re.DOTALL | re.MULTILINE)
-
-
-def run_without_zoo(script, monkeypatch):
-    with monkeypatch.context() as patch:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "zoo"]:
-            patch.setitem(sys.modules, name, None)
-        exec(script, names := {})
-    return names
 
 
 def test_push_makes_one_commit_that_others_can_use(hub, zoo_cli, ppo_run, monkeypatch):

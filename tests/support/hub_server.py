@@ -264,7 +264,9 @@ class Handler(BaseHTTPRequestHandler):
             key, value = line["key"], line["value"]
             if key == "header" and value.get("parentCommit", parent) != parent:
                 raise Refusal(412, "A commit has happened since. Please refresh and try again.")
-            if key == "file":
+            if key == "header":
+                repo.message = value["summary"]
+            elif key == "file":
                 changes[value["path"]] = base64.b64decode(value["content"])
             elif key == "lfsFile":
                 if value["oid"] not in self.server.lfs:

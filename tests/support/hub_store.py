@@ -32,6 +32,7 @@ def etag(path, content):
 class Repo:
     private: bool = False
     gated: bool = False
+    message: str = ""  # of the last commit that a client made
     commits: dict = field(default_factory=dict)  # hash: {path: content}, oldest first
     refs: dict = field(default_factory=dict)  # branch or tag: hash
 

@@ -2,9 +2,12 @@
 
 import argparse
 
+from zoo.cli import enjoy
 from zoo.cli.options import add_device, add_env, add_force, add_json, add_source, add_trust, whole_number
 from zoo.cli.output import print_json, print_text
 from zoo.cli.running import describe_score
+from zoo.errors import ZooError
+from zoo.notes import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +20,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--render", action="store_true", help="watch in a window")
     for add in (add_device, add_trust, add_force, add_json):
         add(parser)
+    enjoy.add_playing(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from zoo.evaluation.evaluate import evaluate
 
-    names = "env episodes seed video render env_kwargs gym_packages trust device load_best force"
-    result = evaluate(args.source, deterministic=not args.stochastic, **{n: getattr(args, n) for n in names.split()})
+    source = enjoy.source_of(args)
+    if args.render and args.no_render:
+        raise ZooError("--render and --no-render contradict each other. Leave one out.")
+    if args.source is None and not (args.render or args.no_render):
+        note("RL Zoo would open a window. Here --render does, and --video FILE records.")
+    names = "env episodes seed video render env_kwargs gym_packages trust device load_best statistics force"
+    result = evaluate(source, deterministic=not args.stochastic, **{n: getattr(args, n) for n in names.split()})
     if args.json:
         print_json(result)
         return

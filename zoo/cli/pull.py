@@ -2,7 +2,7 @@
 
 import argparse
 
-from zoo.cli import options
+from zoo.cli import enjoy, options
 from zoo.cli.output import print_json, print_text
 
 
@@ -11,13 +11,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", help="default: the repo's name, in the current folder")
     options.add_force(parser)
     options.add_json(parser)
+    rl_zoo = enjoy.add_naming(parser, repo=True)
+    rl_zoo.add_argument("--env", help="the repo is sb3/ALGO-ENV, unless -orga or -name says otherwise")
+    rl_zoo.add_argument("--verbose", help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> None:
     from zoo.sources.pull import pull
     from zoo.sources.source import read_origin
 
-    folder = pull(args.repo_id, args.output, force=args.force)
+    repo_id = enjoy.repo_of(args, default_owner="sb3")
+    folder = pull(repo_id, args.output or (enjoy.new_run_folder(args) if args.folder else None), force=args.force)
     if args.json and (origin := read_origin(folder)):
         print_json({"repo": origin.repo_id, "commit": origin.commit, "folder": folder, "files": sorted(origin.files)})
     else:

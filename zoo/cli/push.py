@@ -2,7 +2,7 @@
 
 import argparse
 
-from zoo.cli import options
+from zoo.cli import enjoy, options
 from zoo.cli.output import print_json, print_text
 
 
@@ -16,19 +16,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--episodes", "--eval-episodes", type=options.whole_number, default=10, help="episodes to score (default: 10)"
     )
     parser.add_argument("--seed", type=options.whole_number, default=0, help="seed of the evaluation (default: 0)")
+    parser.add_argument("--stochastic", action="store_true", help="sample actions instead of taking the likeliest")
+    parser.add_argument("-m", "--commit-message", metavar="TEXT", help="default: the algorithm and the env")
     options.add_env(parser)
     options.add_hyperparams(parser)
     options.add_trust(parser)
     options.add_device(parser)
     options.add_force(parser)
     options.add_json(parser)
+    enjoy.add_playing(parser, repo=True)
 
 
 def run(args: argparse.Namespace) -> None:
     from zoo.publishing.push import push
 
     names = "private dry_run resumable episodes seed env env_kwargs gym_packages hyperparams trust device load_best"
-    result = push(args.source, args.repo_id, force=args.force, **{name: getattr(args, name) for name in names.split()})
+    if args.source and not args.repo_id and (args.algo or args.folder) and not args.organization:
+        args.source, args.repo_id = None, args.source  # the flags name the agent, so the one word is the repo
+    source, repo_id = enjoy.source_of(args), enjoy.repo_of(args)
+    given = {name: getattr(args, name) for name in (*names.split(), "statistics", "commit_message", "force")}
+    result = push(source, repo_id, deterministic=not args.stochastic, video=not args.no_render, **given)
     if args.json:
         print_json(result)
         return

@@ -1,48 +1,20 @@
-"""Scoring, recording or watching a checkpoint on the env that it was trained on."""
+"""Scoring, recording or watching an agent on the env that it was trained on."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zoo.agents.build import check_device
-from zoo.agents.load import load_model
-from zoo.checkpoint.read import Checkpoint
-from zoo.envs.build import build_env
-from zoo.envs.setup import EnvSetup, missing_statistics, setup_for
-from zoo.envs.spaces import check_fit
 from zoo.errors import ZooError
-from zoo.evaluation.scores import MAX_ENVS, score
-from zoo.evaluation.video import RenderError, check_video_name, has_display, prepare_drawing, record_video
+from zoo.evaluation.player import EvalRequest, Player, find_player, undisturbed
 from zoo.files import refuse_overwrite
-from zoo.notes import note, recording
-from zoo.recipes.trust import Trust
-from zoo.sources.resolve import resolve
-
-
-@dataclass(frozen=True)
-class EvalRequest:
-    """The episodes to play, and whether to film or show them."""
-
-    episodes: int = 10
-    seed: int = 0
-    deterministic: bool = True
-    device: str = "auto"
-    video: Path | None = None
-    render: bool = False
-
-    def __post_init__(self) -> None:
-        if self.episodes < 1 or self.seed < 0:
-            raise ZooError("--episodes must be 1 or more, and --seed 0 or more.")
-        check_device(self.device)
+from zoo.recipes.serialize import plain
 
 
 def evaluate(
-    source: str | os.PathLike[str],
+    source: Any,
     *,
-    env: str | None = None,
+    env: Any = None,
     episodes: int = 10,
     seed: int = 0,
     deterministic: bool = True,
@@ -53,34 +25,67 @@ def evaluate(
     trust: Collection[str] = (),
     device: str = "auto",
     load_best: bool = False,
+    statistics: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
-    """Score an agent, and return what `zoo eval --json` prints. Rewards are the env's own, never normalised."""
-    request = EvalRequest(episodes, seed, deterministic, device, None if video is None else Path(video), render)
-    if request.video:
-        check_video_name(request.video)
-        refuse_overwrite(request.video, force)
-    with recording():
-        checkpoint = resolve(source, load_best=load_best).read(Trust.of(trust))
-        setup = setup_for(checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages)
-        return evaluate_checkpoint(checkpoint, setup, request)
+    """Score an agent. Rewards are the env's own, never normalised, and a live model is left as it was.
+
+    :param source: A zip, a run folder, a Hub repo, a shipped agent, a live SB3 model or an Agent.
+    :param env: An id, `module:Class`, a class, a factory, an env or a VecEnv. By default, the agent's own.
+    :param episodes: How many episodes to play.
+    :param seed: The seed of the envs and of sampled actions.
+    :param deterministic: Take the likeliest actions instead of sampling them.
+    :param video: An .mp4 or .gif file to record. It needs no display.
+    :param render: Watch in a window.
+    :param env_kwargs: Arguments for the env, on top of the recorded ones.
+    :param gym_packages: Modules that register envs.
+    :param trust: The dotted names of your own code that a SOURCE may use.
+    :param device: Where a SOURCE's networks run. A live model stays where it is.
+    :param load_best: Take a run's best model instead of its last.
+    :param statistics: The VecNormalize file to use, where several could be the agent's.
+    :param force: Replace the video's file.
+    :return: What `zoo eval --json` prints.
+    """
+    request = EvalRequest(
+        env, env_kwargs, gym_packages, trust, device, load_best, episodes, seed, deterministic, statistics
+    )
+    if video is not None:
+        if not isinstance(video, str | os.PathLike) or Path(video).suffix.lower() not in (".mp4", ".gif"):
+            raise ZooError(f"Can't write a video named {video}. End the name in .mp4 or .gif.")
+        refuse_overwrite(Path(video).expanduser(), force)
+    with undisturbed(request):
+        player = find_player(source, request)
+        if video is not None:
+            film(player, request, Path(video).expanduser())
+        return score_of(player, request, render=render)
 
 
-def evaluate_checkpoint(checkpoint: Checkpoint, setup: EnvSetup, request: EvalRequest) -> dict[str, Any]:
-    model = load_model(checkpoint, device=request.device)
-    if checkpoint.lacks_statistics:  # only a note: VecNormalize may have been for the rewards alone
-        note(f"{missing_statistics(checkpoint)}, or expect a poor score.")
-    if request.render and not has_display():
-        raise RenderError("--render needs a display, and this machine has none. Use --video FILE instead.")
-    if request.video:
-        prepare_drawing(setup.id)
+def film(player: Player, request: EvalRequest, path: Path) -> None:
+    """Its env is closed before any other is made: closing one that draws can blank what the others see."""
+    from zoo.evaluation import video
 
-    episodes, seed, deterministic = request.episodes, request.seed, request.deterministic
-    n_envs, mode = (1, "human") if request.render else (min(episodes, MAX_ENVS), None)
-    with closing(build_env(setup, n_envs=n_envs, statistics=checkpoint.statistics, render_mode=mode)) as venv:
-        check_fit(model, venv, setup.id)
-        if request.video:
-            with closing(build_env(setup, statistics=checkpoint.statistics, render_mode="rgb_array")) as stage:
-                record_video(model, stage, request.video, episodes=episodes, seed=seed, deterministic=deterministic)
-        scores = score(model, venv, episodes, seed, deterministic)
-    return {"env": setup.id, **scores.summary(), "deterministic": deterministic, "seed": seed}
+    if player.setup.target is None:
+        video.check_drawable(player.setup.id)
+    with player.playing(render_mode="rgb_array") as venv:
+        video.record_video(
+            player.model, venv, path, episodes=request.episodes, seed=request.seed, deterministic=request.deterministic
+        )
+
+
+def score_of(player: Player, request: EvalRequest, *, render: bool = False) -> dict[str, Any]:
+    from zoo.evaluation.scores import MAX_ENVS, score
+    from zoo.evaluation.video import has_display
+
+    if render and not has_display():
+        raise ZooError("--render needs a display, and this machine has none. Use --video FILE instead.")
+    with player.playing(1, "human") if render else player.playing(min(request.episodes, MAX_ENVS)) as venv:
+        scores = score(player.model, venv, request.episodes, request.seed, request.deterministic)
+    return {
+        "source": player.name,
+        "env": player.setup.id,
+        "env_kwargs": plain(player.setup.kwargs),
+        **scores.summary(),
+        "returns": scores.rewards,
+        "deterministic": request.deterministic,
+        "seed": request.seed,
+    }

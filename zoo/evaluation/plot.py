@@ -88,9 +88,6 @@ def plot(
     return out
 
 
-draw_curves = plot
-
-
 def read_groups(runs: Any, metric: str = "reward", x: str = "steps") -> list[SeedGroup]:
     """What `plot` draws. A run that is named twice counts once."""
     sources = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]

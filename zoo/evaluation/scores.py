@@ -1,6 +1,8 @@
 """Playing episodes and scoring them."""
 
+import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.global_state import own_randomness, torch_threads
 from zoo.envs.build import EPISODE_CAP
+from zoo.envs.vector import replaced
 from zoo.notes import note
 
 MAX_ENVS = 5  # played side by side, to share the cost of a prediction
@@ -25,6 +28,11 @@ class Scores:
     lengths: list[int] = field(default_factory=list)
     successes: list[bool] = field(default_factory=list)
 
+    def extend(self, more: "Scores") -> None:
+        self.rewards += more.rewards
+        self.lengths += more.lengths
+        self.successes += more.successes
+
     def summary(self) -> dict[str, Any]:
         return {
             "episodes": len(self.rewards),
@@ -35,6 +43,21 @@ class Scores:
             "mean_length": float(np.mean(self.lengths)),
             "success_rate": float(np.mean(self.successes)) if self.successes else None,
         }
+
+
+@contextmanager
+def acting(model: BaseAlgorithm, seed: int) -> Iterator[None]:
+    """Let a model predict, and leave it and every generator that training uses as they were."""
+    modes = {module: module.training for module in model.policy.modules()}
+    actions = copy.deepcopy(model.action_space)  # DQN explores with its space's generator
+    actions.seed(seed)
+    try:
+        # More threads gain nothing here, and stall on a busy machine.
+        with own_randomness(seed), torch_threads(1), replaced(model, action_space=actions):
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def play(model: BaseAlgorithm, venv: VecEnv, seed: int, deterministic: bool) -> Iterator[list[dict[str, Any]]]:
@@ -51,21 +74,23 @@ def play(model: BaseAlgorithm, venv: VecEnv, seed: int, deterministic: bool) -> 
 
 
 def score(model: BaseAlgorithm, venv: VecEnv, episodes: int, seed: int, deterministic: bool = True) -> Scores:
-    """Score `episodes` episodes without touching any generator that training uses."""
+    """Score `episodes` episodes: each env's first, then each env's second, and so on."""
     # Each env has its share fixed beforehand: taking episodes as they finish would favour short ones.
-    owed = [(episodes + rank) // venv.num_envs for rank in reversed(range(venv.num_envs))]
-    scores = Scores()
-    with own_randomness(seed), torch_threads(1):  # more gain nothing here, and stall on a busy machine
+    owed = [list(range(rank, episodes, venv.num_envs)) for rank in range(venv.num_envs)]
+    ends: dict[int, dict[str, Any]] = {}
+    with acting(model, seed):
         for infos in play(model, venv, seed, deterministic):
             for rank, info in enumerate(infos):
                 if "episode" in info and owed[rank]:
-                    owed[rank] -= 1
-                    scores.rewards.append(float(info["episode"]["r"]))
-                    scores.lengths.append(int(info["episode"]["l"]))
-                    if info.get("is_success") is not None:
-                        scores.successes.append(bool(info["is_success"]))
-            if not any(owed):
+                    ends[owed[rank].pop(0)] = {**info["episode"], "success": info.get("is_success")}
+            if len(ends) == episodes:
                 break
+    ordered = [ends[number] for number in range(episodes)]
+    scores = Scores(
+        [float(end["r"]) for end in ordered],
+        [int(end["l"]) for end in ordered],
+        [bool(end["success"]) for end in ordered if end["success"] is not None],
+    )
     if EPISODE_CAP in scores.lengths:
         note(f"an episode was cut at {EPISODE_CAP:,} steps; --env-kwargs max_episode_steps:N sets a time limit")
     return scores

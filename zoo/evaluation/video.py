@@ -15,10 +15,9 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from zoo.agents.global_state import own_randomness, torch_threads
 from zoo.cores import safe_children
 from zoo.errors import FailureError, ZooError
-from zoo.evaluation.scores import play
+from zoo.evaluation.scores import acting, play
 from zoo.files import atomic
 
 _PROBE = """
@@ -38,7 +37,7 @@ def has_display() -> bool:
     return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
 
 
-def prepare_drawing(env_id: str) -> None:
+def check_drawable(env_id: str) -> None:
     """Stop if a registered env says that it draws no frames."""
     spec = gym.registry.get(env_id)
     entry_point = spec and spec.entry_point
@@ -120,11 +119,6 @@ _ENCODERS = {
 }
 
 
-def check_video_name(path: Path) -> None:
-    if path.suffix.lower() not in _ENCODERS:
-        raise ZooError(f"Can't write a video named {path}. End the name in .mp4 or .gif.")
-
-
 def record_video(
     model: BaseAlgorithm, venv: VecEnv, path: Path, *, episodes: int, seed: int, deterministic: bool = True
 ) -> None:
@@ -132,7 +126,7 @@ def record_video(
     import imageio_ffmpeg
 
     fps: Any = venv.metadata.get("render_fps") or 25
-    with _drawing(venv), own_randomness(seed), torch_threads(1), atomic(path) as partial:
+    with _drawing(venv), acting(model, seed), atomic(path) as partial:
         frames = _frames(venv, play(model, venv, seed, deterministic), episodes, ENOUGH_SECONDS * fps)
         first = next(frames)
         size = first.shape[1], first.shape[0]

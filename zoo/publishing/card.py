@@ -10,13 +10,12 @@ from typing import Any
 import yaml
 
 from zoo.checkpoint.read import Checkpoint
-from zoo.publishing import snippets
-from zoo.publishing.markdown import code, fenced, table, word
-from zoo.publishing.names import CURVE, STATISTICS, VIDEO, bare_env, manifest_of
+from zoo.publishing.markdown import code, table, word
+from zoo.publishing.names import CURVE, VIDEO, bare_env, manifest_of
+from zoo.publishing.usage import usage
 from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.values import uses_her
-from zoo.runs.layout import REPO_POINT
 from zoo.sources.address import is_repo_id
 from zoo.sources.hints import split_card
 from zoo.sources.source import COMMIT
@@ -57,7 +56,7 @@ def make_card(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files
     """Describe the agent in `checkpoint`, whose repo holds `files`."""
     sections = [
         *_headline(repo_id, checkpoint, score, files),
-        *_usage(repo_id, checkpoint, files),
+        *usage(repo_id, checkpoint, score["deterministic"], files),
         *_training(checkpoint, files),
     ]
     return Card(_metadata(repo_id, checkpoint, score), "\n\n".join(sections))
@@ -109,28 +108,9 @@ def _headline(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files
     ]
 
 
-def _usage(repo_id: str, checkpoint: Checkpoint, files: Collection[str]) -> list[str]:
-    trust = checkpoint.trust.names
-    exact = (
-        " The repo holds the whole training state, so training goes on where it stopped." if REPO_POINT in files else ""
-    )
-    sections = [
-        "## Use it",
-        f"With `zoo`, which rebuilds the env from the zip and runs no code from this repo.{exact}",
-        fenced("bash", snippets.shell_lines(repo_id, trust)),
-        fenced("python", snippets.zoo_lines(repo_id, trust)),
-    ]
-    if trust:
-        sections.append(f"The agent needs {', '.join(map(code, trust))}, which you must be able to import.")
-    if lines := snippets.stock_lines(repo_id, checkpoint.path.name, checkpoint):
-        statistics = f" The agent needs the statistics in {code(STATISTICS)}." if STATISTICS in files else ""
-        sections += [f"With Stable-Baselines3 alone.{statistics}", fenced("python", lines)]
-    return sections
-
-
 def _training(checkpoint: Checkpoint, files: Collection[str]) -> list[str]:
     manifest = manifest_of(checkpoint)
-    settings = serialize_recipe({**checkpoint.hyperparameters, **manifest.recipe})
+    settings = serialize_recipe({**checkpoint.hyperparameters, **manifest.recipe}, brief=True)
     settings |= {"env_kwargs": manifest.env_kwargs or None, "seed": manifest.seed}
     shown = {key: value for key, value in settings.items() if value not in (None, {}, [], "dict()")}
     sections = ["## Training"]

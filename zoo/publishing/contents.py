@@ -1,5 +1,6 @@
 """Writing an agent's files as its repo will hold them."""
 
+import inspect
 import json
 import shutil
 import zipfile
@@ -8,20 +9,25 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from zoo.agents.describe import describe_model, trust_of
 from zoo.agents.migrate import rewrite
+from zoo.agents.save import save_model
 from zoo.checkpoint.findings import foreign_names
 from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.checkpoint.formats.statistics import MEMBER as STATISTICS_MEMBER
-from zoo.checkpoint.manifest import MEMBER
+from zoo.checkpoint.manifest import MEMBER, Manifest, dump_manifest
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
-from zoo.envs.setup import EnvSetup
+from zoo.envs.describe import describe_product
+from zoo.envs.setup import EnvSetup, with_own_wrappers
 from zoo.envs.spaces import build_space
 from zoo.envs.statistics import write_vecnormalize
 from zoo.errors import ZooError
-from zoo.evaluation.plot import draw_curves
+from zoo.evaluation.player import Player
+from zoo.evaluation.plot import plot
 from zoo.notes import note
 from zoo.publishing import names
 from zoo.publishing.names import manifest_of
+from zoo.recipes.parse import ENV_KEYS, names_in
 from zoo.recipes.values import Recipe
 from zoo.recipes.yaml_files import dump_yaml
 from zoo.runs import layout
@@ -31,25 +37,50 @@ from zoo.sources import peek
 from zoo.sources.source import Source
 
 
-def write_agent(checkpoint: Checkpoint, setup: EnvSetup, folder: Path, *, overrides: Recipe | None) -> Checkpoint:
+def write_agent(player: Player, folder: Path, *, overrides: Recipe | None) -> Checkpoint:
     """Write the zip to upload, and read it back. One that is old, foreign or changed by a flag is rewritten."""
-    recorded = manifest_of(checkpoint)
-    wanted = replace(recorded, env_id=setup.id, env_kwargs=setup.kwargs, gym_packages=setup.packages)
+    checkpoint, setup = player.checkpoint, _as_recorded(player.setup)
+    recorded = manifest_of(checkpoint) if checkpoint else describe_model(player.model)
+    recipe = {key: value for key, value in recorded.recipe.items() if key not in ENV_KEYS or key == "env_kwargs"}
+    wanted = replace(
+        recorded,
+        env_id=setup.id,
+        env_kwargs=setup.kwargs,
+        gym_packages=setup.packages,
+        env_gaps=setup.gaps,
+        recipe=recipe | setup.recipe,
+    )
     out = folder / names.zip_name(wanted.algorithm, setup.id)
+    trust = setup.trust.plus([*setup.packages, *names_in(overrides or {})])
+    if player.live is not None:
+        trust = trust.plus(trust_of(player.live, wanted).names)
+        save_model(player.live, out, wanted, player.statistics)
+        return read_checkpoint(out, trust=trust)
+    assert checkpoint is not None
     members = [member.filename for member in peek.members(checkpoint.path)]
-    whole = MEMBER in members and (checkpoint.statistics is None or STATISTICS_MEMBER in members)
-    if not whole or _has_foreign_names(checkpoint) or checkpoint.changes or overrides or wanted != recorded:
+    whole = MEMBER in members and (player.statistics is None or STATISTICS_MEMBER in members)
+    if not whole or _has_foreign_names(checkpoint) or checkpoint.changes or overrides:
         note(f"{checkpoint.path.name} is rewritten for today's libraries before it is published.")
-        rewrite(replace(checkpoint, manifest=wanted), out, env_id=setup.id, overrides=overrides)
-    elif any(map(_is_state, members)):
-        _copy_without_state(checkpoint.path, out)
+        changed = replace(checkpoint, manifest=wanted, statistics=player.statistics, trust=trust)
+        rewrite(changed, out, env_id=setup.id, overrides=overrides)
+    elif wanted != recorded or any(map(_is_state, members)):
+        _copy_without_state(checkpoint.path, out, wanted)
     else:
         shutil.copyfile(checkpoint.path, out)
-    return read_checkpoint(out)
+    return read_checkpoint(out, trust=trust)
+
+
+def _as_recorded(setup: EnvSetup) -> EnvSetup:
+    """A visitor lacks the user's factory, so what it makes is recorded where that says it all."""
+    if inspect.isfunction(setup.target) and setup.described is None and not (made := describe_product(setup)).gaps:
+        return with_own_wrappers(replace(made, recipe=setup.recipe, described=made, trust=setup.trust))
+    return setup
 
 
 def _has_foreign_names(checkpoint: Checkpoint) -> bool:
     """Whether plain SB3 would import or run something, for whoever downloads it, that the user didn't vouch for."""
+    if "__main__" in dict(checkpoint.trust.folders):  # the user's own run, with the classes of the user's own script
+        return False
     return any(
         not checkpoint.trust.import_path(name) for names in checkpoint.names.values() for name in foreign_names(names)
     )
@@ -59,11 +90,11 @@ def _is_state(member: str) -> bool:
     return member.startswith(f"{layout.RESUME_FOLDER}/")
 
 
-def _copy_without_state(point: Path, out: Path) -> None:
+def _copy_without_state(point: Path, out: Path, manifest: Manifest) -> None:
     with zipfile.ZipFile(point) as source, zipfile.ZipFile(out, "w") as target:
         for member in source.infolist():
             if not _is_state(member.filename):
-                target.writestr(member, source.read(member))
+                target.writestr(member, dump_manifest(manifest) if member.filename == MEMBER else source.read(member))
 
 
 def write_descriptions(agent: Checkpoint, score: dict[str, Any], folder: Path) -> None:
@@ -90,9 +121,9 @@ def _config(agent: Checkpoint) -> dict[str, Any]:
         return {**json.loads(archive.read("data")), "system_info": agent.system}
 
 
-def write_history(source: Source, folder: Path) -> None:
+def write_history(source: Source | None, folder: Path) -> None:
     """Write the run's logs and its learning curve. RL Zoo needs the zip of logs even when it is empty."""
-    logs = source.run_dir or (Path(source.name) if is_folder(Path(source.name)) else None)
+    logs = source and (source.run_dir or (Path(source.name) if is_folder(Path(source.name)) else None))
     # A link in someone else's folder could point at any file of ours.
     held = {path.name: path for path in entries(logs) if path.is_file() and not path.is_symlink()} if logs else {}
     if layout.METRICS_ZIP in held:
@@ -106,7 +137,7 @@ def write_history(source: Source, folder: Path) -> None:
                     archive.write(path, name)
     if logs and peek.members(folder / layout.METRICS_ZIP):
         try:
-            draw_curves([logs], folder / names.CURVE)
+            plot([logs], folder / names.CURVE)
         except ZooError as error:
             note(f"The card has no learning curve: {error}")
 

@@ -32,6 +32,8 @@ def bare_env(env_id: str) -> str:
 
 def target_repo(text: str) -> str:
     """The id of a repo to write to, which may be given as its URL."""
+    if not isinstance(text, str):
+        raise ZooError(f"A repo's id is text, such as 'me/my-agent', not a {type(text).__name__}.")
     address = parse_address(text)
     if address.file or address.revision not in (None, "main"):
         raise ZooError(f"A push goes to the top of a repo's main branch. Give {address.repo_id} alone.")

@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +12,33 @@ from huggingface_hub import constants
 
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.setup import missing_statistics, setup_for
 from zoo.errors import ZooError
-from zoo.evaluation.evaluate import EvalRequest, evaluate_checkpoint
-from zoo.evaluation.video import RenderError
-from zoo.notes import note, recording, say
-from zoo.publishing import contents, names, repo
+from zoo.evaluation.evaluate import film, score_of
+from zoo.evaluation.player import EvalRequest, Player, find_player, stored_player, undisturbed
+from zoo.notes import note, say
+from zoo.publishing import names, repo
 from zoo.publishing.card import Card, make_card
 from zoo.publishing.names import manifest_of
-from zoo.recipes.known_envs import PROVIDERS
-from zoo.recipes.parse import parse_recipe
-from zoo.recipes.trust import Trust
+from zoo.recipes.parse import ENV_KEYS, parse_recipe
 from zoo.runs.layout import REPO_POINT
 from zoo.sources.client import call, require_token
 from zoo.sources.pull import place
 from zoo.sources.resolve import resolve
 
 
+@dataclass(frozen=True)
+class _Destination:
+    repo_id: str
+    lineage: Manifest  # decides what the agent may replace
+    private: bool
+    force: bool
+
+    def survey(self) -> repo.Occupant:
+        return repo.survey(self.repo_id, self.lineage, private=self.private, force=self.force)
+
+
 def push(
-    source: str | os.PathLike[str],
+    source: Any,
     repo_id: str,
     *,
     private: bool = False,
@@ -38,22 +46,52 @@ def push(
     resumable: bool = False,
     episodes: int = 10,
     seed: int = 0,
-    env: str | None = None,
+    deterministic: bool = True,
+    video: bool = True,
+    commit_message: str | None = None,
+    env: Any = None,
     env_kwargs: Mapping[str, Any] | None = None,
     gym_packages: Sequence[str] = (),
     hyperparams: Mapping[str, Any] | None = None,
     trust: Collection[str] = (),
     device: str = "auto",
     load_best: bool = False,
+    statistics: str | os.PathLike[str] | None = None,
     force: bool = False,
-    video: bool = True,
 ) -> dict[str, Any]:
-    """Publish an agent, or with `dry_run` write its repo to that folder. Returns its score, files and place.
+    """Score an agent, film it, and publish it with a card in one commit.
 
     The agent may replace an earlier push of the same algorithm and env, or the agent that it was trained from.
-    Replacing anything else takes `force`.
+
+    :param source: A zip, a run folder, a Hub repo, a shipped agent, a live SB3 model or an Agent.
+    :param repo_id: `owner/repo`. The repo is created if need be.
+    :param private: Create the repo as private, and refuse one that is public.
+    :param dry_run: A folder to write the repo to, instead of the Hub.
+    :param resumable: Add a run's resume point, so that a resume from the repo is exact.
+    :param episodes: How many episodes to score.
+    :param seed: The seed of those episodes.
+    :param deterministic: Take the likeliest actions instead of sampling them.
+    :param video: Record `replay.mp4`, where the env can be drawn.
+    :param commit_message: By default it names the algorithm and the env.
+    :param env: An id, `module:Class`, a class, a factory, an env or a VecEnv. By default, the agent's own.
+    :param env_kwargs: Arguments for the env, on top of the recorded ones.
+    :param gym_packages: Modules that register envs.
+    :param hyperparams: Values that a SOURCE lacks, such as a schedule that can't be recovered.
+    :param trust: The dotted names of your own code that a SOURCE may use.
+    :param device: Where a SOURCE's networks run. A live model stays where it is.
+    :param load_best: Take a run's best model instead of its last.
+    :param statistics: The VecNormalize file to use, where several could be the agent's.
+    :param force: Replace other work, and publish an agent whose statistics are lost.
+    :return: What `evaluate` returns, with `repo`, `files`, and `url` and `commit` or else `folder`.
     """
     repo_id = names.target_repo(repo_id)
+    request = EvalRequest(
+        env, env_kwargs, gym_packages, trust, device, load_best, episodes, seed, deterministic, statistics
+    )
+    if not isinstance(video, bool) or not isinstance(commit_message, str | None):
+        raise ZooError("video is True or False, and commit_message is text.")
+    if (resumable or hyperparams) and not isinstance(source, str | os.PathLike):
+        raise ZooError("resumable and hyperparams are for a SOURCE, such as the folder that zoo.learn returned.")
     if resumable and (load_best or hyperparams or env_kwargs):
         raise ZooError(
             "--resumable publishes a run as it stands. Leave out --load-best, --hyperparams and --env-kwargs."
@@ -62,26 +100,28 @@ def push(
         require_token(repo_id)
     elif not isinstance(dry_run, str | os.PathLike) or not os.fspath(dry_run):
         raise ZooError("--dry-run takes the folder to write the repo to.")
-    with recording(), tempfile.TemporaryDirectory(prefix="zoo-push-") as scratch:
+    with undisturbed(request), tempfile.TemporaryDirectory(prefix="zoo-push-") as scratch:
         folder = Path(scratch)
-        resolved = resolve(source, load_best=load_best, for_training=resumable)
-        checkpoint = resolved.read(Trust.of(trust))
-        state = contents.resume_state(resolved, checkpoint) if resumable else {}
-        setup = setup_for(checkpoint, env=env, env_kwargs=env_kwargs, gym_packages=gym_packages)
-        if checkpoint.lacks_statistics and not force:
-            raise ZooError(f"{missing_statistics(checkpoint)}, or pass --force to publish the agent without them.")
-        overrides = parse_recipe(hyperparams, "--hyperparams") if hyperparams else None
-        agent = contents.write_agent(checkpoint, setup, folder, overrides=overrides)
-        # An agent that goes back to the repo it came from may replace itself there, as its descendants may.
-        lineage = replace(manifest_of(agent), parents=({"repo": resolved.repo_id}, *manifest_of(agent).parents))
-        if dry_run is None:  # refuse before the evaluation, which can take long
-            vacant = not call(lambda: repo.survey(repo_id, lineage, private=private, force=force), repo_id).agents
+        if resumable:
+            player = stored_player(resolve(source, for_training=True, statistics=statistics), request)
+        else:
+            player = find_player(source, request)
+        from zoo.publishing import contents  # torch takes seconds to import, so refusals come first
 
-        known = {provider.module for provider in PROVIDERS}
-        agent = replace(agent, trust=checkpoint.trust.plus(name for name in setup.packages if name not in known))
-        score = _score(agent, EvalRequest(episodes, seed, device=device, video=folder / names.VIDEO if video else None))
+        origin = player.source
+        state = contents.resume_state(origin, player.checkpoint) if resumable and origin and player.checkpoint else {}
+        overrides = parse_recipe(hyperparams, "--hyperparams") if hyperparams else None
+        if player.missing_statistics and not force:
+            raise ZooError(f"{player.missing_statistics}, or pass --force to publish the agent without them.")
+        agent = contents.write_agent(player, folder, overrides=overrides)
+        # An agent that goes back to the repo it came from may replace itself there, as its descendants may.
+        parents = ({"repo": origin and origin.repo_id}, *manifest_of(agent).parents)
+        to = _Destination(repo_id, replace(manifest_of(agent), parents=parents), private, force)
+        vacant = dry_run is None and not call(to.survey, repo_id).agents  # refuse before the scoring, which takes long
+
+        score = _score(_as_published(player, agent), request, folder / names.VIDEO if video else None)
         contents.write_descriptions(agent, score, folder)
-        contents.write_history(resolved, folder)
+        contents.write_history(origin, folder)
         files = {**{path.name: path for path in sorted(folder.iterdir())}, **state}
         card = make_card(repo_id, agent, score, files)
         files[names.CARD] = folder / names.CARD
@@ -91,32 +131,41 @@ def push(
             files[names.CARD].write_text(card.text(), encoding="utf-8", newline="\n")
             place(files, Path(dry_run).expanduser(), stale=names.AGENT_FILES, ours={}, force=force)
             return {**result, "folder": os.fspath(dry_run)}
-        commit = _upload(repo_id, lineage, files, card, private=private, force=force, vacant=vacant)
-        return {**result, "url": f"{constants.ENDPOINT}/{repo_id}", "commit": commit}
+        message = (commit_message or "").strip() or f"Upload {to.lineage.algorithm} agent for {to.lineage.env_id}"
+        return {**result, "url": f"{constants.ENDPOINT}/{repo_id}", "commit": _upload(to, files, card, message, vacant)}
 
 
-def _score(agent: Checkpoint, request: EvalRequest) -> dict[str, Any]:
-    setup = setup_for(agent)
+def _as_published(player: Player, agent: Checkpoint) -> Player:
+    """A SOURCE is scored from the zip that goes up. A live model may hold classes that no zip can name."""
+    if player.live is not None:
+        return player
+    recipe = {key: value for key, value in manifest_of(agent).recipe.items() if key in ENV_KEYS}
+    return replace(player, checkpoint=agent, setup=replace(player.setup, recipe=recipe, trust=agent.trust))
+
+
+def _score(player: Player, request: EvalRequest, video: Path | None) -> dict[str, Any]:
+    from zoo.evaluation.video import RenderError
+
     try:
-        score = evaluate_checkpoint(agent, setup, request)
+        if video:
+            film(player, request, video)
     except RenderError as error:
         note(f"The repo gets no video. {error}")
-        score = evaluate_checkpoint(agent, setup, replace(request, video=None))
+    score = score_of(player, request)
     if not (math.isfinite(score["mean_reward"]) and math.isfinite(score["std_reward"])):
         raise ZooError("The agent's score is not a finite number, so it is not published. `zoo inspect` may show why.")
     return score
 
 
-def _upload(
-    repo_id: str, manifest: Manifest, files: dict[str, Path], card: Card, *, private: bool, force: bool, vacant: bool
-) -> str:
+def _upload(to: _Destination, files: dict[str, Path], card: Card, message: str, was_vacant: bool) -> str:
+    repo_id = to.repo_id
+
     def attempt() -> str:
         # Each attempt looks again: the repo may have moved on, even by our own commit whose answer was lost.
-        occupant = repo.survey(repo_id, manifest, private=private, force=force)
-        if occupant.commit is None:
-            repo.create(repo_id, private)
-            occupant = repo.survey(repo_id, manifest, private=private, force=force)
-        if vacant and not force and not all(repo.holds(repo_id, name, files.get(name)) for name in occupant.agents):
+        if (occupant := to.survey()).commit is None:
+            repo.create(repo_id, to.private)
+            occupant = to.survey()  # a commit without a parent would land on top of anyone's
+        if was_vacant and not to.force and not all(repo.holds(repo_id, n, files.get(n)) for n in occupant.agents):
             raise ZooError(
                 f"Another agent was pushed to {repo_id} meanwhile, and this one would replace it. "
                 "Choose another repo, or push again to replace it."
@@ -124,7 +173,6 @@ def _upload(
         text = card.text(occupant.card, keep_foreign=not occupant.agents)
         files[names.CARD].write_text(text, encoding="utf-8", newline="\n")
         removed = [path for path in occupant.files if path not in files]
-        message = f"Upload {manifest.algorithm} agent for {manifest.env_id}"
         commit = repo.commit(repo_id, occupant.commit, files, removed, message)
         if commit != occupant.commit:
             _report(repo_id, occupant, removed)

@@ -9,22 +9,27 @@ from typing import Any
 import gymnasium
 
 from zoo.checkpoint.read import Checkpoint
+from zoo.errors import ZooError
 from zoo.publishing.names import STATISTICS, bare_env, manifest_of
 from zoo.recipes.algorithms import find_algorithm
+from zoo.recipes.env_settings import class_name
 from zoo.recipes.names import todays_arguments
 from zoo.recipes.values import Name, uses_her
+
+_END_EPISODES = ("TimeLimit", "TruncatedOnSuccessWrapper")
 
 
 class _NotWritable(Exception):
     """The env needs something that can't be spelt for Stable-Baselines3 alone."""
 
 
-def shell_lines(repo_id: str, trust: Collection[str]) -> list[str]:
-    flags = "".join(f" --trust {shlex.quote(name)}" for name in trust)
-    return [
-        f"zoo eval {repo_id}{flags} --video replay.mp4",
-        f"zoo resume {repo_id}{flags} -n 100000",
-    ]
+def shell_lines(repo_id: str, playing: Collection[str], training: Collection[str] | None, flags: str) -> list[str]:
+    """`playing` and `training` are the names that each command has to trust. None leaves training out."""
+
+    def line(command: str, trust: Collection[str]) -> str:
+        return f"zoo {command} {repo_id}" + "".join(f" --trust {shlex.quote(name)}" for name in trust)
+
+    return [line("eval", playing) + flags, *([] if training is None else [line("resume", training) + " -n 100000"])]
 
 
 def zoo_lines(repo_id: str, trust: Collection[str]) -> list[str]:
@@ -32,8 +37,8 @@ def zoo_lines(repo_id: str, trust: Collection[str]) -> list[str]:
     return [
         "import zoo",
         "",
-        f"agent = zoo.load({arguments})  # agent.predict takes raw observations",
-        f'print(zoo.evaluate({arguments}, episodes=3)["mean_reward"])',
+        f"agent = zoo.load({arguments})  # agent.predict takes the observations of agent.make_env()",
+        'print(zoo.evaluate(agent, episodes=3)["mean_reward"])',
     ]
 
 
@@ -41,7 +46,7 @@ def stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str] | 
     """A script that needs no `zoo`; None when the env can't be rebuilt without it."""
     try:
         return _stock_lines(repo_id, file, checkpoint)
-    except _NotWritable:
+    except (_NotWritable, ZooError):
         return None
 
 
@@ -58,24 +63,36 @@ def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str]:
     def wrapped(name: Name, arguments: dict[str, Any]) -> str:
         wrapper = checkpoint.trust.import_name(name.path)
         keywords = _keywords(todays_arguments(name, arguments))
-        return f"env = {imported(f'{wrapper.__module__}.{wrapper.__name__}')}(env{keywords})"
+        return f"env = {imported(f'{wrapper.__module__}.{wrapper.__qualname__}')}(env{keywords})"
 
     def from_vec_env(name: str) -> str:
         return imported(f"stable_baselines3.common.vec_env.{name}")
 
     download = imported("huggingface_hub.hf_hub_download")
-    body = [f"repo = {_literal(repo_id)}", f"env = gym.make({_literal(env_id)}{_keywords(manifest.env_kwargs)})"]
+    body = [f"repo = {_literal(repo_id)}"]
+    module, _, creator = env_id.rpartition(":")
+    if module and "-" not in creator:  # a class or a function, not a registered id
+        arguments = dict(manifest.env_kwargs)
+        limit = arguments.pop("max_episode_steps", -1)
+        body += [f"env = {imported(f'{module}.{creator}')}({_keywords(arguments).removeprefix(', ')})"]
+        body += [f"env = gym.wrappers.TimeLimit(env, {_literal(limit)})"] * (limit not in (-1, None))
+    else:
+        body += [f"env = gym.make({_literal(env_id)}{_keywords(manifest.env_kwargs)})"]
+    # The monitor goes under the wrappers, to see the env's own rewards, but over those that end episodes.
+    wrappers = list(recipe.get("env_wrapper") or ())
+    under = max((rank + 1 for rank, (name, _) in enumerate(wrappers) if class_name(name) in _END_EPISODES), default=0)
+    body += [wrapped(*wrapper) for wrapper in wrappers[:under]]
     body += [f"env = {imported('stable_baselines3.common.monitor.Monitor')}(env)"]
-    body += [wrapped(*wrapper) for wrapper in recipe.get("env_wrapper") or ()]
-    if env_id.startswith("Blackjack"):  # SB3 has no policy for its tuples
-        body += ["env = gym.wrappers.FlattenObservation(env)"]
+    body += [wrapped(*wrapper) for wrapper in wrappers[under:]]
     body += [f"env = {from_vec_env('DummyVecEnv')}([lambda: env])"]
     body += [wrapped(*wrapper) for wrapper in recipe.get("vec_env_wrapper") or ()]
+    normalize, stack = [], []
     if checkpoint.statistics is not None:
-        body += [f"env = {from_vec_env('VecNormalize')}.load({download}(repo, {_literal(STATISTICS)}), env)"]
-        body += ["env.training = env.norm_reward = False"]
+        normalize += [f"env = {from_vec_env('VecNormalize')}.load({download}(repo, {_literal(STATISTICS)}), env)"]
+        normalize += ["env.training = env.norm_reward = False"]
     if (frames := recipe.get("frame_stack") or 1) != 1:
-        body += [f"env = {from_vec_env('VecFrameStack')}(env, {_literal(frames)})"]
+        stack += [f"env = {from_vec_env('VecFrameStack')}(env, {_literal(frames)})"]
+    body += [*stack, *normalize] if recipe.get("stack_before_normalize") else [*normalize, *stack]
     body += ["", f"path = {download}(repo, {_literal(file)})"]
     # Only HER needs an env to load. SB3 then compares bounds too, which change between an env's versions.
     her = (

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from zoo.errors import ZooError
-from zoo.files import atomic
+from zoo.files import atomic, refuse_links
 from zoo.notes import note, printable, recording
 from zoo.runs.layout import REPO_POINT
 from zoo.sources import peek
@@ -53,6 +53,7 @@ def place(
         raise ZooError(
             f"{folder} already holds {printable(', '.join(lost))}. Choose another folder, or pass --force to replace."
         )
+    refuse_links(folder, [(folder / name).parent for name in (*changed, *removed)])
     if not folder.exists():
         with atomic(folder) as partial:
             for name, path in files.items():
@@ -73,9 +74,17 @@ def pull(
 ) -> Path:
     """Download one commit's checkpoint, companions, card and resume point, and return the folder, itself a SOURCE.
 
-    `out` defaults to the repo's name in the current folder. An earlier pull of the same repo there is brought up
-    to date; any other file is only replaced with `force`.
+    An earlier pull of the same repo there is brought up to date.
+
+    :param repo_id: `owner/repo`, `hf://owner/repo[@revision][/file]` or the URL of a repo or of a file in it.
+    :param out: The folder to write. By default the repo's name, in the current folder.
+    :param revision: A branch, a tag or a commit hash.
+    :param force: Replace files that were edited, or that no pull wrote.
     """
+    if not (
+        isinstance(repo_id, str) and isinstance(revision, str | None) and isinstance(out, str | os.PathLike | None)
+    ):
+        raise ZooError("pull takes repo_id and revision as text, such as 'owner/repo' and 'v2', and a folder as out.")
     address = parse_address(repo_id)
     if revision is not None:
         if address.revision not in (None, revision):

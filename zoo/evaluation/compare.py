@@ -1,0 +1,122 @@
+"""Which agent is better: each plays the same episodes, and the differences from the first get intervals."""
+
+import math
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from zoo.envs.setup import EnvSetup
+from zoo.errors import ZooError
+from zoo.evaluation.player import EvalRequest, Player, find_player, undisturbed
+from zoo.files import refuse_overwrite
+from zoo.notes import note
+from zoo.recipes.lookup import split_version
+from zoo.recipes.serialize import plain
+from zoo.runs import layout
+from zoo.sources.local import find_path
+from zoo.sources.resolve import resolve
+
+
+def compare(
+    *sources: Any,
+    env: Any = None,
+    episodes: int = 50,
+    seed: int = 0,
+    deterministic: bool = True,
+    out: str | os.PathLike[str] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    gym_packages: Sequence[str] = (),
+    trust: Collection[str] = (),
+    device: str = "auto",
+    load_best: bool = False,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Play several agents on the same episodes, and compare each with the first.
+
+    :param sources: SOURCEs, live SB3 models or Agents, or one list of them. One run folder means its checkpoints.
+    :param env: An id, `module:Class`, a class, a factory, an env or a VecEnv. By default, the first agent's.
+    :param episodes: How many episodes each agent plays.
+    :param seed: The seed of the first episode. The others count up from it.
+    :param deterministic: Take the likeliest actions instead of sampling them.
+    :param out: A .png, .pdf or .svg file to draw the comparison in.
+    :param env_kwargs: Arguments for every agent's env, on top of those that the first has recorded.
+    :param gym_packages: Modules that register envs.
+    :param trust: The dotted names of your own code that the SOURCEs may use.
+    :param device: Where a SOURCE's networks run. A live model stays where it is.
+    :param load_best: Take each run's best model instead of its last.
+    :param force: Replace `out`.
+    :return: What `zoo compare --json` prints.
+    """
+    request = EvalRequest(env, env_kwargs, gym_packages, trust, device, load_best, episodes, seed, deterministic)
+    if request.episodes < 2:
+        raise ZooError("An interval needs --episodes 2 or more.")
+    if out is not None:
+        if not isinstance(out, str | os.PathLike) or Path(out).suffix.lower() not in (".png", ".pdf", ".svg"):
+            raise ZooError(f"Can't tell which kind of picture {out} should be. End its name in .png, .pdf or .svg.")
+        refuse_overwrite(Path(out).expanduser(), force)
+    listed = list(sources[0] if len(sources) == 1 and isinstance(sources[0], list | tuple) else sources)
+    with undisturbed(request):
+        if len(listed) < 2:
+            listed, request = _checkpoints_of(listed), replace(request, load_best=False)
+        players = _on_one_env(listed, request)
+        from zoo.evaluation.episodes import play_same_episodes  # torch takes seconds to import, so refusals come first
+        from zoo.evaluation.intervals import describe_scores
+
+        scores = play_same_episodes(players, request)
+    for player, each in zip(players, scores, strict=True):
+        if not all(map(math.isfinite, each.rewards)):
+            raise ZooError(f"{player.name} got a reward that is not a finite number. `zoo inspect` may show why.")
+    result = {
+        "env": players[0].setup.id,
+        "env_kwargs": plain(players[0].setup.kwargs),
+        "episodes": request.episodes,
+        "seed": request.seed,
+        "agents": [
+            {"source": player.name, **describe_scores(each, scores[0] if rank else None)}
+            for rank, (player, each) in enumerate(zip(players, scores, strict=True))
+        ],
+    }
+    if out is not None:
+        from zoo.evaluation.compare_plot import draw_comparison
+
+        draw_comparison(result, Path(out).expanduser())
+    return result
+
+
+def _checkpoints_of(sources: list[Any]) -> list[Any]:
+    """A run's last checkpoint, which is the baseline, then its periodic ones in order, then its best."""
+    path = find_path(os.fspath(sources[0])) if sources and isinstance(sources[0], str | os.PathLike) else None
+    if path is None or not path.is_dir() or layout.is_unzipped(path):
+        raise ZooError("compare needs two or more agents, or one run folder, whose checkpoints it then compares.")
+    last = resolve(path)
+    snapshots = [zip_ for zip_ in layout.zips(last.run_dir or last.path.parent) if layout.is_snapshot(zip_)]
+    others = sorted(set(snapshots) - {last.path}, key=lambda zip_: (layout.periodic_steps(zip_) or math.inf, zip_.name))
+    if not others:
+        raise ZooError(f"{path} has only one checkpoint; --save-freq keeps more. Give another SOURCE to compare with.")
+    return [last.path, *others]
+
+
+def _on_one_env(sources: list[Any], request: EvalRequest) -> list[Player]:
+    """Each agent keeps its own wrappers and statistics, around the env and the arguments of the first."""
+    first = find_player(sources[0], request)
+    env = next(env for env in (request.env, first.setup.target, first.setup.id) if env is not None)
+    shared = replace(request, env=env, gym_packages=(*request.gym_packages, *first.setup.packages))
+    players = [first]
+    for source in sources[1:]:
+        player = find_player(source, shared)
+        if request.env is None and player.trained_on and _env_name(player.trained_on) != _env_name(first.setup.id):
+            raise ZooError(
+                f"{first.name} plays {first.setup.id} and {player.name} plays {player.trained_on}. "
+                "Pass --env to compare them on one env."
+            )
+        if player.setup.kwargs != first.setup.kwargs:
+            own, used = (plain(each.setup.kwargs) for each in (player, first))
+            note(f"{player.name} has the env arguments {own}, and plays with those of the first: {used}")
+        players.append(replace(player, setup=replace(player.setup, kwargs=first.setup.kwargs)))
+    return [replace(p, name=f"{p.name} #{rank + 1}") if p.live else p for rank, p in enumerate(players)]
+
+
+def _env_name(env_id: str) -> str:
+    return split_version(EnvSetup(env_id).name)[0].lower()

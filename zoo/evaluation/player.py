@@ -1,0 +1,158 @@
+"""From a SOURCE, a live model or an Agent to a model and the env that it plays.
+
+Importing this costs no import of torch, so a SOURCE that needs `--trust` is refused at once.
+"""
+
+import os
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from zoo.agents.agent import Agent
+from zoo.agents.loadable import require_trust
+from zoo.checkpoint.formats.statistics import Statistics
+from zoo.checkpoint.read import Checkpoint
+from zoo.cores import safe_children
+from zoo.envs.setup import EnvSetup, missing_statistics, setup_for
+from zoo.errors import ZooError
+from zoo.notes import note, recording
+from zoo.recipes.trust import Trust
+from zoo.sources.resolve import resolve
+from zoo.sources.source import Source
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+    from stable_baselines3.common.vec_env import VecEnv
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    """What `evaluate`, `compare` and `push` share: how to open an agent, its env, and the episodes to play."""
+
+    env: Any
+    env_kwargs: Mapping[str, Any] | None
+    gym_packages: Sequence[str]
+    trust: Collection[str]
+    device: str
+    load_best: bool
+    episodes: int
+    seed: int
+    deterministic: bool
+    statistics: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        counts = self.episodes, self.seed
+        if not all(isinstance(count, Integral) for count in counts) or self.episodes < 1 or self.seed < 0:
+            raise ZooError("--episodes must be a whole number, 1 or more, and --seed 0 or more.")
+        if not isinstance(self.env_kwargs, Mapping | None):
+            raise ZooError(f"env_kwargs takes a dict, such as {{'size': 5}}, not {self.env_kwargs!r}.")
+        packages = [self.gym_packages] if isinstance(self.gym_packages, str) else self.gym_packages
+        if not isinstance(packages, Collection) or not all(isinstance(name, str) for name in packages):
+            raise ZooError(f"gym_packages takes the names of modules, such as ['my_envs'], not {packages!r}.")
+        vars(self).update(episodes=int(self.episodes), seed=int(self.seed), gym_packages=tuple(packages))
+
+
+@contextmanager
+def undisturbed(request: EvalRequest) -> Iterator[None]:
+    """Notes come once, children are safe, and a caller who holds live objects gets the random generators back."""
+    with recording(), safe_children(), ExitStack() as stack:
+        if "torch" in sys.modules:  # otherwise nothing is being trained, and a refusal should not wait for the import
+            from zoo.agents.global_state import own_randomness
+
+            stack.enter_context(own_randomness(request.seed))
+        yield
+
+
+@dataclass(frozen=True)
+class Player:
+    name: str  # the SOURCE as typed, or a live model's class
+    setup: EnvSetup
+    statistics: Statistics | None
+    trained_on: str | None  # an env id
+    checkpoint: Checkpoint | None = None
+    source: Source | None = None
+    live: "BaseAlgorithm | None" = None
+    device: str = "auto"
+
+    @cached_property
+    def model(self) -> "BaseAlgorithm":
+        from zoo.agents.build import check_device
+        from zoo.agents.load import load_model
+
+        if self.live is not None:
+            return self.live
+        assert self.checkpoint is not None
+        check_device(self.device)
+        return load_model(self.checkpoint, device=self.device)
+
+    @property
+    def missing_statistics(self) -> str | None:
+        """What to do about it, if the model was trained with statistics that are not here."""
+        if self.statistics is not None:
+            return None
+        if self.checkpoint:
+            return missing_statistics(self.checkpoint) if self.checkpoint.lacks_statistics else None
+        model: Any = self.live
+        # An on-policy model has that attribute only under VecNormalize.
+        if model.env is None and hasattr(model, "rollout_buffer") and model._last_original_obs is not None:
+            return "The model was trained with VecNormalize. Pass env=VecNormalize.load(its_statistics, venv)"
+        return None
+
+    @contextmanager
+    def playing(self, n_envs: int = 1, render_mode: str | None = None) -> Iterator["VecEnv"]:
+        """The env as the model saw it, with its statistics frozen. An env of the user's stays open afterwards."""
+        from zoo.envs.build import build_env
+        from zoo.envs.spaces import check_fit
+
+        model = self.model
+        if self.missing_statistics:  # only a note: VecNormalize may have been for the rewards alone
+            note(f"{self.missing_statistics}, or expect a poor score.")
+        with closing(build_env(self.setup, n_envs=n_envs, statistics=self.statistics, render_mode=render_mode)) as venv:
+            check_fit(model, venv, self.setup.id)
+            yield venv
+
+
+def find_player(source: Any, request: EvalRequest) -> Player:
+    """Read a SOURCE, or look at a live model or an Agent. No model is built yet."""
+    if isinstance(source, str | os.PathLike):
+        return stored_player(resolve(source, load_best=request.load_best, statistics=request.statistics), request)
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+    from zoo.evaluation.live import live_setup
+
+    model = source.model if isinstance(source, Agent) else source
+    if not isinstance(model, BaseAlgorithm):
+        kind = (
+            f"The class {source.__name__}" if isinstance(source, type) else f"A value of type {type(source).__name__}"
+        )
+        raise ZooError(f"{kind} is not a SOURCE. Give a zip, a run folder, a Hub repo, an SB3 model or an Agent.")
+    if request.load_best or request.statistics is not None:
+        raise ZooError("load_best and statistics choose among a SOURCE's files. Leave them out for a live model.")
+    name = type(model).__name__
+    if isinstance(source, Agent) and source._checkpoint and model.env is None:
+        trust = source._checkpoint.trust.plus([*Trust.of(request.trust).names, *request.gym_packages])
+        return replace(_player_of(name, replace(source._checkpoint, trust=trust), request), live=model)
+    setup, statistics, trained_on = live_setup(model, request.env, request.env_kwargs or {}, request.gym_packages)
+    return Player(name, setup, statistics or getattr(source, "_statistics", None), trained_on, live=model)
+
+
+def stored_player(source: Source, request: EvalRequest) -> Player:
+    checkpoint = source.read(Trust.of(request.trust).plus(request.gym_packages))
+    return replace(_player_of(source.name, checkpoint, request), source=source)
+
+
+def _player_of(name: str, checkpoint: Checkpoint, request: EvalRequest) -> Player:
+    # An env that comes as an object may have the recorded wrappers already.
+    require_trust(checkpoint, env=request.env is None, wrappers=isinstance(request.env, str))
+    setup = setup_for(checkpoint, env=request.env, env_kwargs=request.env_kwargs, gym_packages=request.gym_packages)
+    trained_on = checkpoint.manifest.env_id if checkpoint.manifest else None
+    statistics = checkpoint.statistics
+    if statistics is None and setup.target is not None:
+        from zoo.evaluation.live import statistics_in
+
+        statistics = statistics_in(setup)
+    return Player(name, setup, statistics, trained_on, checkpoint, device=request.device)

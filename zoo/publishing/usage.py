@@ -1,0 +1,150 @@
+"""The card's instructions. Each is printed only if it works for a visitor, who has nothing but the repo."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata
+from urllib.parse import urlsplit
+
+import gymnasium
+
+from zoo.agents.loadable import inert_arguments
+from zoo.checkpoint.manifest import Manifest
+from zoo.checkpoint.needs import missing_trust
+from zoo.checkpoint.read import Checkpoint
+from zoo.errors import ZooError
+from zoo.publishing import snippets
+from zoo.publishing.markdown import code, fenced
+from zoo.publishing.names import STATISTICS, VIDEO, manifest_of
+from zoo.recipes.env_settings import class_name, env_trust_names
+from zoo.recipes.known_envs import PROVIDERS, SPACES, provider_of
+from zoo.recipes.trust import NO_TRUST, package_of
+from zoo.runs.layout import REPO_POINT
+
+_NEED_OPENCV = {"AtariPreprocessing", "AtariWrapper", "ResizeObservation", "WarpFrame"}
+_IS_REGISTERED = """
+import importlib, json, sys
+sys.path[:], packages, env_id = json.loads(sys.argv[1])
+import gymnasium
+for package in packages:
+    importlib.import_module(package)
+gymnasium.spec(env_id)
+"""
+
+
+def usage(repo_id: str, checkpoint: Checkpoint, deterministic: bool, files: Collection[str]) -> list[str]:
+    manifest = manifest_of(checkpoint)
+    sections = ["## Use it", install_zoo()]
+    if packages := _pip_packages(manifest):
+        sections.append(f"The env needs {_pip(packages)}.")
+    playing, training = (_trust_names(checkpoint, training=training) for training in (False, True))
+    env_obstacles = _env_obstacles(manifest)
+    if obstacles := [*env_obstacles, *_code_obstacles(checkpoint, playing)]:
+        sections += [
+            "This repo alone is not enough to run the agent with `zoo`:",
+            "\n".join(f"- {obstacle}" for obstacle in obstacles),
+            "Get that code from the author and put it in a module. Then give `zoo` the env with `--env`, and each "
+            "other class with `--trust`, as `your_module.Name`. These commands need none of it:",
+            fenced("bash", [f"zoo inspect {repo_id}", f"zoo pull {repo_id}"]),
+        ]
+    else:
+        if own_code := _code_names(checkpoint, training=True):
+            sections.append(f"The agent needs {', '.join(map(code, own_code))}, which you must be able to import.")
+        exact = " The repo holds the whole training state, so training goes on where it stopped."
+        flags = " --stochastic" * (not deterministic) + " --video replay.mp4" * (VIDEO in files)
+        resumes = all(_is_importable(checkpoint, name) for name in own_code)
+        sections += [
+            f"`zoo` rebuilds the env from the zip and runs no code from this repo.{exact * (REPO_POINT in files)}",
+            fenced("bash", snippets.shell_lines(repo_id, playing, training if resumes else None, flags)),
+            fenced("python", snippets.zoo_lines(repo_id, playing)),
+        ]
+    if not env_obstacles and (lines := snippets.stock_lines(repo_id, checkpoint.path.name, checkpoint)):
+        sections += [_stock_advice(checkpoint, lines, files), fenced("python", lines)]
+    return sections
+
+
+def install_zoo() -> str:
+    """`zoo` is not on PyPI, where its name could be a stranger's. pip records where it came from (PEP 610)."""
+    with suppress(metadata.PackageNotFoundError, ValueError, LookupError):
+        origin = json.loads(metadata.distribution("sb3-zoo").read_text("direct_url.json") or "{}")
+        url, vcs = urlsplit(origin["url"]), origin["vcs_info"]
+        host = url.hostname or ""
+        public = re.fullmatch(r".+\.(?!(local|localhost|internal|lan|home|corp|test)$)[a-z]{2,}", host)
+        if url.scheme == "https" and url.port is None and public:
+            folder = f"#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else ""
+            source = f"{vcs['vcs']}+https://{host}{url.path}@{vcs['commit_id']}{folder}"
+            return f"Install `zoo` with {_pip([source])}."
+    return "`zoo` is not on PyPI. To install it, run `pip install .` in a clone of its repository."
+
+
+def _pip(packages: list[str]) -> str:
+    return code(shlex.join(["pip", "install", *dict.fromkeys(packages)]))
+
+
+def _pip_packages(manifest: Manifest) -> list[str]:
+    """Only well-known packages are named: one of the author's own could be a stranger's on PyPI."""
+    wrappers = [name for name, _ in manifest.recipe.get("env_wrapper") or ()]
+    modules = {package_of(name) for name in (*manifest.gym_packages, *(wrapper.path for wrapper in wrappers))}
+    providers = [p for p in PROVIDERS if p == provider_of(manifest.env_id or "") or package_of(p.module) in modules]
+    packages = [package for provider in providers for package in provider.pip]
+    return packages + ["opencv-python-headless"] * any(class_name(name) in _NEED_OPENCV for name in wrappers)
+
+
+def _stock_advice(checkpoint: Checkpoint, lines: list[str], files: Collection[str]) -> str:
+    manifest = manifest_of(checkpoint)
+    packages = ["stable-baselines3", *["sb3-contrib"] * any("sb3_contrib" in line for line in lines), "huggingface_hub"]
+    spec = gymnasium.registry.get(manifest.env_id or "")
+    if family := re.match(r"gymnasium\.envs\.(box2d|mujoco)\b", str(spec and spec.entry_point)):
+        packages.append(f"gymnasium[{family[1]}]")
+    if "gymnasium-robotics" in _pip_packages(manifest):
+        packages.append("mujoco==3.11.*")  # later releases fail to make its envs
+    advice = f"With Stable-Baselines3 alone, after {_pip(packages)}."
+    if STATISTICS in files:
+        advice += f" The agent needs the statistics in {code(STATISTICS)}."
+    if any(name.startswith("cloudpickle.") for names in checkpoint.names.values() for name in names):
+        advice += " This runs the author's code from the zip, and needs the Python version in `config.json`."
+    return advice
+
+
+def _code_names(checkpoint: Checkpoint, *, training: bool) -> list[str]:
+    return missing_trust(replace(checkpoint, trust=NO_TRUST), env=True, wrappers=True, training=training)
+
+
+def _trust_names(checkpoint: Checkpoint, *, training: bool) -> list[str]:
+    """The author's code, and the recorded settings that `zoo` honours only when told to."""
+    manifest, known = manifest_of(checkpoint), {provider.module for provider in PROVIDERS}
+    settings = env_trust_names(manifest.env_id, manifest.env_kwargs, manifest.gym_packages, manifest.recipe)
+    return list(dict.fromkeys(n for n in (*_code_names(checkpoint, training=training), *settings) if n not in known))
+
+
+def _is_importable(checkpoint: Checkpoint, name: str) -> bool:
+    try:
+        return package_of(name) != "__main__" and checkpoint.trust.import_name(name) is not None
+    except ZooError:
+        return False
+
+
+def _code_obstacles(checkpoint: Checkpoint, playing: list[str]) -> list[str]:
+    lost = [name for name in _code_names(checkpoint, training=False) if not _is_importable(checkpoint, name)]
+    if lost:
+        return [f"{code(name.rpartition('.')[2])} was defined in the author's script or notebook." for name in lost]
+    try:
+        inert_arguments(replace(checkpoint, trust=NO_TRUST.plus(playing)), {}, need_schedules=False)
+    except ZooError:
+        return ["The model holds a function of the author's script or notebook."]
+    return []
+
+
+def _env_obstacles(manifest: Manifest) -> list[str]:
+    env_id, obstacles = manifest.env_id or "", [f"The env is not recorded whole: {code(g)}" for g in manifest.env_gaps]
+    if env_id in gymnasium.registry and env_id not in SPACES and not provider_of(env_id):
+        # This process can't tell who registered an id, so a new one looks for it.
+        task = json.dumps([list(map(str, sys.path)), manifest.gym_packages, env_id])
+        if subprocess.run([sys.executable, "-P", "-c", _IS_REGISTERED, task], capture_output=True).returncode:
+            obstacles.append(f"{code(env_id)} was registered in the author's script or notebook.")
+    return obstacles
