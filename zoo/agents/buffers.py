@@ -120,6 +120,7 @@ def refill(model: OffPolicyAlgorithm, trained_steps: int) -> None:
         return
     note(f"there is no saved buffer, so the loaded policy plays {wanted:,} steps to refill one before any update")
     normalize = model.get_vec_normalize_env()
+    was_training = bool(normalize and normalize.training)
     if normalize:
         normalize.training = False
     model._setup_learn(0, None, reset_num_timesteps=False)
@@ -137,4 +138,4 @@ def refill(model: OffPolicyAlgorithm, trained_steps: int) -> None:
             noise.reset(**({"indices": dones.nonzero()[0]} if venv.num_envs > 1 else {}))
         steps, can_sample = steps + 1, can_sample or bool(dones.any())
     if normalize:
-        normalize.training = True
+        normalize.training = was_training

@@ -6,7 +6,7 @@ The gradient is the critic's for an off-policy algorithm and the whole policy's 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -16,22 +16,14 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
 
 from zoo.agents.stock import is_checked
+from zoo.envs.vector import replaced
 from zoo.notes import note
 
 
-@contextmanager
-def replaced_methods(model: Any, **methods: Callable[..., Any]) -> Iterator[None]:
+def replaced_methods(model: Any, **methods: Callable[..., Any]) -> AbstractContextManager[None]:
     """Give one model other methods for a while. They stay out of what it saves."""
-    excluded = model._excluded_save_params
-    methods["_excluded_save_params"] = lambda: [*excluded(), *methods]
-    before = {name: vars(model)[name] for name in methods if name in vars(model)}
-    vars(model).update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            delattr(model, name)
-        vars(model).update(before)
+    excluded, names = model._excluded_save_params, [*methods, "_excluded_save_params", "__getstate__"]
+    return replaced(model, **methods, _excluded_save_params=lambda: [*excluded(), *names])
 
 
 def record_gradients(logger: Logger, steps: float, sum_of_norms: float, largest_entry: float) -> None:

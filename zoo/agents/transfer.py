@@ -56,7 +56,9 @@ def transfer_weights(old: BaseAlgorithm, new: BaseAlgorithm, frames: tuple[int, 
     for name, fresh in state.items():
         source = stored.get(name)
         axes = (
-            None if source is None else _axes(name, source, fresh, inputs, outputs if name in heads else None, outputs)
+            None
+            if source is None
+            else _axes(name, source, fresh, inputs, outputs if name in heads else None, outputs, frames)
         )
         if axes is None or source is None or any(not len(matching.old) for matching, _ in axes.values()):
             report.fresh.append(name)
@@ -73,7 +75,13 @@ def transfer_weights(old: BaseAlgorithm, new: BaseAlgorithm, frames: tuple[int, 
 
 
 def _axes(
-    name: str, old: Tensor, new: Tensor, inputs: Matching, outputs: Matching | None, actions: Matching
+    name: str,
+    old: Tensor,
+    new: Tensor,
+    inputs: Matching,
+    outputs: Matching | None,
+    actions: Matching,
+    frames: tuple[int, int],
 ) -> dict[int, tuple[Matching, str]] | None:
     """For each axis that has changed its meaning, the matching and what the axis is. None if the tensor can't fit."""
     if old.ndim != new.ndim:
@@ -91,7 +99,7 @@ def _axes(
         sizes = (old.shape[axis], new.shape[axis])
         candidates = [inputs.then(actions) if ".qf" in name else inputs]
         if "features_extractor." in name and new.ndim > 1:  # such as an image's channels
-            candidates.append(_match_shapes(sizes[:1], sizes[1:]))
+            candidates.append(_match_shapes(sizes[:1], sizes[1:], frames if new.ndim == 4 else (1, 1)))
         axes |= next(({axis: (each, "input")} for each in candidates if each.sizes == sizes), {})
     for axis, sizes in enumerate(zip(old.shape, new.shape, strict=True)):
         if sizes != (axes[axis][0].sizes if axis in axes else (sizes[0], sizes[0])):

@@ -5,12 +5,14 @@ import hashlib
 import pickle
 import sys
 import sysconfig
-from collections import deque
+import time
+import weakref
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -24,9 +26,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.envs.snapshot import MAPPINGS, PLAIN, NotDataError, as_data, from_data, is_stateful
 
-_CODE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
-_NO_STATE = (*_CODE, BaseAlgorithm, Logger, ResultsWriter, gym.envs.registration.EnvSpec)
-_NOT_STATE = ("t_start", "class_attributes", "_saved_kwargs", "zoo_recorder", "locals", "globals")
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType)
+_NO_STATE = (type, ModuleType, BaseAlgorithm, Logger, ResultsWriter, gym.envs.registration.EnvSpec)
+_HOOKS = ("step", "reset", "step_async", "step_wait", "__getstate__", "zoo_recorder")  # that a run puts on objects
+_NOT_STATE = (*_HOOKS, "class_attributes", "_saved_kwargs", "locals", "globals")
+_COMPARABLE = ("builtins", "collections", "functools", "itertools", "numpy", "pandas")  # their pickles hold no caches
+_CLOCK = 86_400 * 365  # a float within this many seconds of now is taken for a time, which belongs to the process
 _OPEN_LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.", "zoo.")
 _SIMULATORS = ("gymnasium.envs.box2d.", "gymnasium.envs.mujoco.", "gymnasium_robotics.", "panda_gym.")
 _LIBRARY_FOLDERS = [Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "purelib", "platlib", "scripts")]
@@ -52,6 +57,21 @@ class _Leaf:
     size: int = 0
 
 
+@dataclass
+class Shortfall:
+    """The names of the attributes that a restore left other than they were."""
+
+    edited: list[str] = field(default_factory=list)  # the script builds them differently now
+    lost: list[str] = field(default_factory=list)  # the run had changed them, and they are not data
+    unknown: list[str] = field(default_factory=list)  # there is no telling, as for a simulator or a file
+
+
+Place = tuple[str, str]  # the path of an object or container, and a key of it
+# For objects that a notebook hands to a second run: each changed place's digest at the end, and its leaf at the start,
+# whose value only says whether the place still holds the same object.
+_EARLIER: dict[int, dict[Place, tuple[str | None, _Leaf | None]]] = {}
+
+
 class Attributes:
     """Follows what a run changes in an object and in those that it holds.
 
@@ -60,42 +80,74 @@ class Attributes:
 
     def __init__(self, root: object, skip: Collection[str] = (), apart: Sequence[object] = (), whole: bool = False):
         """`skip` names attributes of `root`, and `apart` objects, that are saved elsewhere. `whole` saves the rest."""
-        self._root, self._skip, self._apart = root, skip, apart
+        self.root, self._skip, self._apart = root, skip, apart
+        leaves = {} if whole else dict(self._leaves())
         self._built = {
-            place: leaf if leaf.size < _SMALL else _Leaf(leaf.value, leaf.digest)
-            for place, leaf in ([] if whole else self._leaves())
+            place: leaf if leaf.size < _SMALL else _Leaf(leaf.value, leaf.digest) for place, leaf in leaves.items()
         }
-        self._restored: set[tuple[str, str]] = set()
+        self._restored: set[Place] = set()
+        self._added: list[Place] = []  # by an earlier run on the same object
+        for place, (left_with, first) in _EARLIER.get(id(root), {}).items():
+            if place in leaves and leaves[place].digest == left_with:  # otherwise the user has set it since
+                value = self._built.pop(place).value
+                self._built |= {place: replace(first, value=value if first.value else None)} if first else {}
+                self._added += [] if first else [place]
+
+    def release(self) -> None:
+        """The run has ended."""
+        changes = {}
+        for place, leaf in self._leaves():
+            built = self._built.get(place)
+            if leaf.is_data and (built is None or built.digest != leaf.digest):
+                changes[place] = leaf.digest, built and replace(built, value=built.value is leaf.value)
+        weakref.finalize(self.root, _EARLIER.pop, id(self.root), None)
+        _EARLIER[id(self.root)] = changes
 
     def capture(self) -> dict[str, Any]:
-        """`changed` has the values. `constant` has digests of the rest, and `lost` names what is neither."""
-        saved: dict[str, Any] = {"changed": [], "constant": {}, "lost": []}
+        """`changed` has values. `constant` and `lost` have digests: of what is as built, and of what isn't data."""
+        saved: dict[str, Any] = {"changed": [], "constant": {}, "lost": {}}
+        arrays = {}
         for place, leaf in self._leaves():
             built = self._built.get(place)
             if leaf.digest and built and built.digest == leaf.digest and place not in self._restored:
                 saved["constant"][_name(place)] = leaf.digest
             elif leaf.is_data:
-                saved["changed"].append([*place, leaf.data])
+                saved["changed"].append([*place, leaf.data, bool(built and built.value is leaf.value)])
+                arrays |= {place: leaf.value} if isinstance(leaf.value, np.ndarray) else {}
             else:
-                saved["lost"].append(_name(place))
-        return saved
+                saved["lost"][_name(place)] = leaf.digest
+        return saved | {"views": _views(arrays)}
 
-    def restore(self, saved: dict[str, Any]) -> list[str]:
-        """Put back all that can be, and return the names of the attributes that are still not as they were."""
-        wanted = {place: leaf.data for place, leaf in self._built.items() if leaf.is_data}
-        wanted = {place: data for place, data in wanted.items() if _name(place) in saved["constant"]}
-        changed = {(path, key): data for path, key, data in saved["changed"]}
+    def restore(self, saved: dict[str, Any]) -> Shortfall:
+        """Put back all that can be."""
+        wanted = {
+            place: (leaf.data, True)
+            for place, leaf in self._built.items()
+            if leaf.is_data and _name(place) in saved["constant"]
+        }
+        changed = {(path, key): (data, was_kept) for path, key, data, was_kept in saved["changed"]}
         self._restored |= changed.keys()
-        holders, wrong = dict(self._holders()), list(saved["lost"])
-        for place, data in (wanted | changed).items():
+        holders, shortfall = dict(self._holders()), Shortfall()
+        for path, key in set(self._added) - changed.keys() - wanted.keys():
+            if isinstance(holders.get(path), dict) and _name((path, key)) not in saved["constant"]:
+                holders[path].pop(key, None)
+        views = set(saved["views"]).intersection(_views(self._arrays()))
+        for place, (data, was_kept) in (wanted | changed).items():
             try:
-                self._put(holders[place[0]], place, data)
+                self._put(holders[place[0]], place, data, was_kept, is_view=_name(place) in views)
             except (KeyError, NotDataError):
-                wrong.append(_name(place))
-        now = {_name(place): leaf.digest for place, leaf in self._leaves()}
-        return [*wrong, *(name for name, digest in saved["constant"].items() if now.get(name) != digest)]
+                shortfall.lost.append(_name(place))
+        shortfall.unknown += sorted(set(saved["views"]) - views)
 
-    def _put(self, holder: Any, place: tuple[str, str], data: Any) -> None:
+        now = {_name(place): leaf for place, leaf in self._leaves()}
+        for kind, names in (("constant", shortfall.edited), ("lost", shortfall.lost)):
+            for name, digest in saved[kind].items():
+                leaf = now.get(name)
+                if leaf is None or digest is None or leaf.digest != digest:
+                    (names if leaf and _can_tell(leaf, digest) else shortfall.unknown).append(name)
+        return shortfall
+
+    def _put(self, holder: Any, place: Place, data: Any, was_kept: bool, is_view: bool) -> None:
         if place[1] == "#":
             if len(holder) != data:
                 raise KeyError(place)
@@ -111,34 +163,41 @@ class Attributes:
             current.load_state_dict(from_data(data))
             return
         value = from_data(data, current)
-        # What the script built may be shared with other envs, or with a callback.
-        built = place in self._built and self._built[place].value is current
-        if not ((built or isinstance(current, torch.nn.Parameter)) and _copy_into(current, value)):
+        if (is_view or isinstance(current, torch.nn.Parameter)) and _copy_into(current, value):
+            return
+        # What the script built and the run changed in place may be shared with other envs, or with a callback.
+        built = self._built.get(place)
+        if was_kept and built and _copy_into(built.value, value):
+            value = built.value
+        if value is not current:
             if isinstance(holder, tuple):
                 raise KeyError(place)
             holder[key] = value
+
+    def _arrays(self) -> dict[Place, np.ndarray]:
+        return {place: leaf.value for place, leaf in self._leaves() if isinstance(leaf.value, np.ndarray)}
 
     def _holders(self) -> Iterator[tuple[str, Any]]:
         for path, holder, _ in self._walk():
             yield path, holder
 
-    def _leaves(self) -> Iterator[tuple[tuple[str, str], _Leaf]]:
+    def _leaves(self) -> Iterator[tuple[Place, _Leaf]]:
         for path, _, leaves in self._walk():
             yield from (((path, key), leaf) for key, leaf in leaves.items())
 
     def _walk(self) -> Iterator[tuple[str, Any, dict[str, _Leaf]]]:
         """Each object's attributes, and each container that holds objects, with its path and its leaves."""
-        seen = {id(self._root), *map(id, self._apart)}
-        if _is_simulator(self._root):
+        seen = {id(self.root), *map(id, self._apart)}
+        if _is_simulator(self.root):
             yield "", {}, {"simulator": _Leaf(None, None)}
             return
-        waiting: deque[tuple[str, Any, bool]] = deque([("", vars(self._root), False)])
+        waiting: deque[tuple[str, Any, bool]] = deque([("", vars(self.root), False)])
         while waiting:
             path, holder, is_container = waiting.popleft()
             leaves = {"#": _leaf(len(holder))} if is_container else {}
             for key, value in _items(holder):
                 skipped = key in _NOT_STATE or (not path and key in self._skip)
-                if skipped or issubclass(type(value), _NO_STATE) or id(value) in seen:
+                if skipped or issubclass(type(value), _NO_STATE) or id(value) in seen or _is_a_time(value):
                     continue
                 inner = None if len(seen) > _MAX_OBJECTS else _inside(value)
                 if inner is None:
@@ -149,8 +208,28 @@ class Attributes:
             yield path, holder, leaves
 
 
-def _name(place: tuple[str, str]) -> str:
+def _name(place: Place) -> str:
     return ".".join(part for part in place if part not in ("", "#"))
+
+
+def _views(arrays: dict[Place, np.ndarray]) -> list[str]:
+    """The names of the arrays that share their memory with another of these."""
+    owners = Counter(id(array if array.base is None else array.base) for array in arrays.values())
+    return [
+        _name(place) for place, array in arrays.items() if owners[id(array if array.base is None else array.base)] > 1
+    ]
+
+
+def _is_a_time(value: object) -> bool:
+    return type(value) is float and abs(value - time.time()) < _CLOCK
+
+
+def _can_tell(leaf: _Leaf, digest: str | None) -> bool:
+    """Whether another digest means another value."""
+    if isinstance(leaf.value, GeneratorType):
+        return True
+    is_comparable = leaf.is_data or type(leaf.value).__module__.startswith(_COMPARABLE)
+    return is_comparable and None not in (digest, leaf.digest)
 
 
 def _items(holder: Any) -> list[tuple[Any, Any]]:
@@ -170,7 +249,12 @@ def _inside(value: Any) -> Any:
         )
     if _has_own_state(value):
         return None
-    if kind in PLAIN or _is_simulator(value) or isinstance(value, Enum | torch.Tensor | np.ndarray | dict | list):
+    if (
+        kind in PLAIN
+        or kind in _FUNCTIONS
+        or _is_simulator(value)
+        or isinstance(value, Enum | torch.Tensor | np.ndarray | dict | list)
+    ):
         return None
     is_ours = isinstance(value, gym.Env | BaseCallback | SimpleNamespace) or kind.__module__.startswith(_OPEN_LIBRARIES)
     module = sys.modules.get(kind.__module__)
@@ -192,6 +276,8 @@ def _is_data(value: Any) -> bool:
 
 
 def _leaf(value: Any) -> _Leaf:
+    if isinstance(value, _FUNCTIONS):
+        return _Leaf(value, _digest(getattr(value, "__qualname__", ""))[0])
     try:
         data = as_data(value.state_dict() if _has_own_state(value) else value)
     except (NotDataError, RecursionError):

@@ -14,7 +14,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
-from zoo.envs.attributes import Attributes
+from zoo.envs.attributes import Attributes, Shortfall
 from zoo.envs.layers import env_layers, on_each_env
 from zoo.envs.snapshot import as_data, from_data, is_stateful, load_state_dicts, state_dicts
 from zoo.envs.vector import layer, replaced
@@ -87,12 +87,10 @@ class Recorder:
         except Exception as error:  # raised here, it would end a worker
             return error
 
-    def __getstate__(self) -> dict[str, Any]:
-        """So that a callback can still copy the env."""
-        return vars(self) | {"_undo": None, "_attributes": None}
-
     def detach(self) -> None:
         self._undo.close()
+        if self._attributes:
+            self._attributes.release()
 
     def reset(self, *, seed: int | None = None, **options: Any) -> tuple[Any, dict[str, Any]]:
         self._start = {"seed": seed, "generator": None if seed is not None else self._generator_state()}
@@ -128,36 +126,45 @@ class Recorder:
             record["globals"] = _global_generators()
         return record | ({"attributes": self._attributes.capture()} if self._attributes else {})
 
-    def restore_episode(self, record: dict[str, Any], name: str) -> str | None:
-        """Bring the open episode back. If that fails, return the reason."""
+    def restore_episode(self, record: dict[str, Any], name: str) -> tuple[str | None, Shortfall | None]:
+        """Bring the open episode back. Return the reason if that fails, and what its attributes fall short in."""
         self._restore_state(record, states=False)
         obstacle = record.get("obstacle")
         if not obstacle and not self._replay(record):
             obstacle = f"replaying the open episode of {name} gave another observation"
-        wrong = self._restore_state(record)
-        if obstacle and wrong:
-            return (
-                f"{obstacle}, and its attribute {wrong[0]} can't be saved as data, or is not built the same each time"
-            )
-        if obstacle and wrong is not None:
-            if self._probe(record) != self._probe(record):
-                return f"{name} draws on randomness or state that is not among its attributes"
-            self._adopt(record)
-            return None
-        return obstacle
+        shortfall = self._restore_state(record)
+        if obstacle and shortfall:
+            if wrong := [*shortfall.lost, *shortfall.unknown, *shortfall.edited]:
+                obstacle += f", and its attribute {wrong[0]} can't be saved as data, or is not built the same each time"
+            elif self._probe(record) != self._probe(record):
+                obstacle = f"{name} draws on randomness or state that is not among its attributes"
+            else:
+                obstacle = None
+                self._adopt(record)
+        if shortfall and self._stateful:
+            shortfall.lost.clear()  # `state_dict()` may well have kept them in another form
+        return obstacle, shortfall
+
+    def allow_reset(self) -> None:
+        """A Monitor may refuse one in the middle of an episode."""
+        for monitor in env_layers(self.env):
+            if isinstance(monitor, Monitor):
+                monitor.needs_reset = True
 
     def restore_states(self, record: dict[str, Any]) -> None:
         """What outlasts an episode, such as a curriculum's level."""
         load_state_dicts(self._stateful, record.get("states", ()))
 
-    def _restore_state(self, record: dict[str, Any], states: bool = True) -> list[str] | None:
-        """Return the attributes that could not be restored, or None if attributes are not followed."""
-        wrong = self._attributes.restore(record["attributes"]) if self._attributes and "attributes" in record else None
+    def _restore_state(self, record: dict[str, Any], states: bool = True) -> Shortfall | None:
+        """Return None if attributes are not followed."""
+        shortfall = (
+            self._attributes.restore(record["attributes"]) if self._attributes and "attributes" in record else None
+        )
         if states:
             self.restore_states(record)
         if self._in_worker and "globals" in record:
             _set_global_generators(record["globals"])
-        return wrong
+        return shortfall
 
     def _replay(self, record: dict[str, Any]) -> bool:
         """Play `record` again, and tell whether it ends on the same observation, reward and generator state."""
@@ -166,6 +173,7 @@ class Recorder:
                 return False
             self.env.unwrapped.np_random.bit_generator.state = record["generator"]
         load_state_dicts(self._stateful, record.get("start_states", ()))
+        self.allow_reset()
         try:
             self.reset(seed=record["seed"])
             if any(any(self.step(action)[2:4]) for action in record["actions"]):

@@ -1,12 +1,15 @@
 """The state of a user's objects as data, and their `state_dict()`.
 
-Nothing is pickled into a snapshot, and no class is named in one, so restoring it runs no stored code.
+Nothing is pickled into a snapshot, and restoring one imports nothing.
 """
 
+import functools
 import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
-from enum import Enum
+from contextlib import suppress
+from enum import Enum, EnumType
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -31,11 +34,15 @@ def as_data(value: Any) -> Any:
     if kind in PLAIN:
         return value
     if isinstance(value, Enum):
-        return {"enum": value.name}
+        return {"enum": [kind.__module__, kind.__qualname__, value.name]}
     if isinstance(value, list):
         return list(value) if PLAIN.issuperset(map(type, value)) else [as_data(item) for item in value]
     if kind in MAPPINGS:
-        return {"dict": [[as_data(key), as_data(item)] for key, item in value.items()]}
+        factory = getattr(getattr(value, "default_factory", None), "__name__", None)
+        return {
+            "dict": [[as_data(key), as_data(item)] for key, item in value.items()],
+            "kind": factory or kind.__name__,
+        }
     if kind in _SEQUENCES.values() or kind is deque:
         items = sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)
         return {kind.__name__: as_data(items), **({"maxlen": value.maxlen} if kind is deque else {})}
@@ -55,12 +62,13 @@ def as_data(value: Any) -> Any:
 
 
 def from_data(data: Any, like: Any = None) -> Any:
-    """The inverse of `as_data`. `like` is the value that it replaces, which gives an enum its class."""
+    """The inverse of `as_data`. `like` is the value that it replaces, which lends what has no name."""
     match data:
         case list():
-            return [from_data(item) for item in data]
-        case {"dict": pairs}:
-            made = like.copy() if type(like) in MAPPINGS else {}
+            likes = like if isinstance(like, list) and like else [None]
+            return [from_data(item, likes[min(index, len(likes) - 1)]) for index, item in enumerate(data)]
+        case {"dict": pairs, "kind": kind}:
+            made = like.copy() if type(like) in MAPPINGS else _empty_mapping(kind)
             earlier = dict(made)
             made.clear()
             for key, item in ((from_data(key), item) for key, item in pairs):
@@ -74,10 +82,14 @@ def from_data(data: Any, like: Any = None) -> Any:
             return torch.tensor(array, device=like.device if isinstance(like, torch.Tensor) else None)
         case {"path": text}:
             return Path(text)
-        case {"enum": name}:
-            if not isinstance(like, Enum):
-                raise NotDataError("Enum")
-            return type(like)[name]
+        case {"enum": [module, path, name]}:
+            named = functools.reduce(
+                lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module)
+            )
+            members: Any = type(like) if isinstance(like, Enum) else named
+            if not isinstance(members, EnumType):
+                raise NotDataError(path)
+            return members[name]
         case {"generator": _} | {"random_state": _} | {"random": _}:
             ((kind, state),) = data.items()
             return _generator(kind, state, like)
@@ -85,6 +97,13 @@ def from_data(data: Any, like: Any = None) -> Any:
             ((name, items),) = data.items()
             return _SEQUENCES[name](from_data(items))
     return data
+
+
+def _empty_mapping(kind: str) -> dict[Any, Any]:
+    """`kind` names the class, or a defaultdict's factory."""
+    if mapping := next((each for each in MAPPINGS if each.__name__ == kind), None):
+        return mapping()
+    return defaultdict(next((each for each in (int, float, list, set) if each.__name__ == kind), None))
 
 
 def _generator(kind: str, data: Any, like: Any) -> Any:
@@ -128,7 +147,7 @@ def load_state_dicts(holders: Sequence[Any], states: Sequence[Sequence[Any]]) ->
     for holder in filter(is_stateful, holders):
         if state := next((state for state in waiting if state[0] == type(holder).__name__), None):
             waiting = [other for other in waiting if other is not state]
-            try:
-                holder.load_state_dict(from_data(state[1]))
-            except NotDataError:  # an enum, whose class only the holder knows
-                holder.load_state_dict(from_data(state[1], holder.state_dict()))
+            like = None
+            with suppress(Exception):  # it may have no state to give before its first reset
+                like = holder.state_dict()
+            holder.load_state_dict(from_data(state[1], like))

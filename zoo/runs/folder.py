@@ -130,8 +130,9 @@ def write_status(folder: Path, status: Mapping[str, Any]) -> None:
 
 
 def read_status(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, RecursionError), (folder / STATUS).open("rb") as file:
-        if isinstance(status := json.loads(file.read(2**16)), dict):
+    path = folder / STATUS
+    with suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size < 2**16 and isinstance(status := json.loads(path.read_bytes()), dict):
             return status
     return {}
 

@@ -19,6 +19,7 @@ from zoo.notes import note
 
 TRACKERS = ("wandb", "mlflow", "trackio")
 STEP = "time/total_timesteps"
+_FILES = ("video", "agent")
 _LONGEST_PAUSE = 60.0  # seconds between attempts
 
 
@@ -109,6 +110,7 @@ def forward(record: Path) -> None:
     events: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
     threading.Thread(target=_read_events, args=(events,), daemon=True).start()
     waiting: deque[list[Any]] = deque()
+    refused: list[list[Any]] = []
     tracker, pause, attempt_at, is_over = None, 0.0, 0.0, False
     while not is_over:
         with suppress(queue.Empty):
@@ -121,7 +123,14 @@ def forward(record: Path) -> None:
         try:
             tracker = tracker or {"wandb": Wandb, "mlflow": Mlflow, "trackio": Trackio}[run["tracker"]](run)
             while waiting:
-                _send(tracker, waiting[0], run, record)
+                if waiting[0][0] == "end":
+                    _send_files_again(tracker, refused, run, record)
+                try:
+                    _send(tracker, waiting[0], run, record)
+                except Exception:
+                    if waiting[0][0] not in _FILES:
+                        raise
+                    refused.append(waiting[0])  # files may go to another server, and must not hold the rest up
                 waiting.popleft()
             pause = 0.0
         except Exception as error:  # each client has errors of its own, and their text may hold an address's password
@@ -132,11 +141,19 @@ def forward(record: Path) -> None:
             attempt_at = time.monotonic() + pause
 
 
+def _send_files_again(tracker: Any, events: list[list[Any]], run: dict[str, Any], record: Path) -> None:
+    for event in events:
+        try:
+            _send(tracker, event, run, record)
+        except Exception as error:
+            note(f"{run['tracker']} did not take {event[1]} ({type(error).__name__})")
+
+
 def _send(tracker: Any, event: list[Any], run: dict[str, Any], record: Path) -> None:
     kind, value, step = event
     if kind != "end" and step <= run["resumed_after"].get(kind, -1):
         return  # the run is doing again what it did between its resume point and its death
-    if kind in ("video", "agent") and not Path(value).is_file():
+    if kind in _FILES and not Path(value).is_file():
         return
     getattr(tracker, kind)(value, step)
     run["sent"][kind] = step

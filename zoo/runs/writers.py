@@ -41,7 +41,7 @@ class ProgressCsv:
         self.columns, rows = self._read()
         self._rewrite(rows[:offset])
 
-    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]]) -> None:
         values = {
             key: value
             for key, value in key_values.items()

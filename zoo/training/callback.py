@@ -54,7 +54,7 @@ class RunCallback(BaseCallback):
     def __init__(self, run: Run, folder: RunFolder, stack: ExitStack, on_point: OnPoint | None) -> None:
         super().__init__()
         self.run, self.folder, self.model, self.on_point = run, folder, run.model, on_point
-        self.signals = stack.enter_context(deferred_signals())
+        self.signals = stack.enter_context(deferred_signals(passed_on=run.from_script))
         self.logs = RunLogger(run, folder.path, stack)
         self.evaluator = stack.enter_context(closing(PeriodicEvaluator(run, folder, self.save)))
         self.guard = Guard(run.model)
@@ -68,7 +68,7 @@ class RunCallback(BaseCallback):
         self.checkpoints = _Every(options.save_freq, steps)
         self.videos = _Every(options.video_freq if run.eval_setup else None, steps)
         self.rows = _Every(None if self.logs.interval else min(max(length // 200, 100), 10_000), steps)
-        self.point_due = not run.in_place
+        self.point_due = not run.in_place or run.evaluates != run.log_offsets.get("evaluates", True)
         self.point_time = time.monotonic() + POINT_SECONDS
         self.rng_state = run.rng_state  # to restore once `learn` is under way
         self.in_rollout = self.has_reached_goal = False
@@ -158,7 +158,11 @@ class RunCallback(BaseCallback):
     def write_point(self, keep: int = KEPT, moment: Moment = "rollout start") -> None:
         began = time.monotonic()
         self.guard.check_weights()
-        offsets = {"journal": self.logs.offset(), "evaluations": self.evaluator.records()}
+        offsets = {
+            "journal": self.logs.offset(),
+            "evaluations": self.evaluator.records(),
+            "evaluates": self.run.evaluates,
+        }
         path = write_point(self.run, self.folder, offsets, keep, moment)
         self.write_statistics()
         self.point_due = False

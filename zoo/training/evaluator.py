@@ -30,7 +30,7 @@ class PeriodicEvaluator:
         self.history = {int(step): Scores(*scores) for step, scores in run.log_offsets.get("evaluations", {}).items()}
         self._envs: dict[str | None, VecEnv] = {}
         self._can_draw = True
-        if run.in_place and run.eval_setup:
+        if run.in_place and (run.evaluates or self.history):
             write_evaluations(self.folder.path, self.records())
 
     @property

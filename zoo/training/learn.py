@@ -91,6 +91,8 @@ def _restore_result(run: Run) -> dict[str, Any]:
     vars(model).setdefault("_logger", Logger(None, []))
     state.restore_rng_state(model, run.rng_state)
     say(f"{run.options.folder} is at step {model.num_timesteps:,} already, and the model is restored from it.")
+    if model.num_timesteps < run.horizon:
+        say("A callback or a goal ended that run. To train on, ask for more steps than it was given.")
     return {"run": str(run.options.folder)}
 
 
@@ -105,16 +107,19 @@ def _learn(run: Run, ours: RunCallback) -> None:
     arguments = {"log_interval": ours.logs.interval, "reset_num_timesteps": False}
     if run.algorithm.masked:
         arguments["use_masking"] = is_masking_supported(run.venv)
-    resets = bool(run.script and run.script.resets_counters)
-    model._setup_learn(run.horizon - (0 if resets else model.num_timesteps), None, reset_num_timesteps=resets)
     callback = WithUserCallbacks(ours, run.callbacks) if run.callbacks else ours
-    if isinstance(callback, WithUserCallbacks):
-        callback.start_users({"self": model, "total_timesteps": run.horizon, "callback": callback, **arguments})
-    if run.restore:
-        run.restore()
-    model._total_timesteps = run.horizon
+    variables, undo = {"self": model, "total_timesteps": run.horizon, "callback": callback, **arguments}, ExitStack()
 
     def set_up(_steps: int, given: Any = None, *_: Any, **__: Any) -> tuple[int, BaseCallback]:
+        """In place of SB3's, so that it comes after all that a subclass's `learn` does first."""
+        undo.close()
+        resets = bool(run.script and run.script.resets_counters)
+        model._setup_learn(run.horizon - (0 if resets else model.num_timesteps), None, reset_num_timesteps=resets)
+        if isinstance(callback, WithUserCallbacks):
+            callback.start_users(variables)
+        if run.restore:
+            run.restore()
+        model._total_timesteps = run.horizon
         return run.horizon, model._init_callback(given)
 
     parameters = inspect.signature(model.learn).parameters  # a subclass's may take fewer
@@ -122,10 +127,11 @@ def _learn(run: Run, ours: RunCallback) -> None:
     arguments = {name: value for name, value in arguments.items() if takes_all or name in parameters}
     try:
         if isinstance(model, ARS):
-            _learn_ars(model, run, ours, callback)
+            _learn_ars(model, run, ours, set_up(0, callback)[1])
         else:
-            with replaced_methods(model, _setup_learn=set_up):
-                model.learn(run.horizon - model.num_timesteps, callback=callback, **arguments)  # type: ignore[arg-type]
+            with undo:
+                undo.enter_context(replaced_methods(model, _setup_learn=set_up))
+                model.learn(run.horizon - run.first_step, callback=callback, **arguments)  # type: ignore[arg-type]
     except StopError:
         callback.on_training_end()
     finally:
@@ -135,7 +141,6 @@ def _learn(run: Run, ours: RunCallback) -> None:
 
 def _learn_ars(model: ARS, run: Run, ours: RunCallback, callback: BaseCallback) -> None:
     """ARS's own loop miscounts its schedules when continued, and draws its noise before a callback can save."""
-    callback.init_callback(model)
     callback.on_training_start({"self": model, "total_timesteps": run.horizon}, {})
     while True:
         ours.between_rollouts()

@@ -192,8 +192,16 @@ def _default(model: BaseAlgorithm, argument: str, otherwise: Any) -> Any:
 class _Output(KVWriter):
     """SB3's logger writes only to its own kind."""
 
-    def __init__(self, progress: ProgressCsv) -> None:
-        self.write = progress.write  # type: ignore[method-assign]
+    def __init__(self, progress: ProgressCsv | None = None) -> None:
+        self._progress = progress
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model writes no rows into this run."""
+        return _Output, ()
+
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+        if self._progress:
+            self._progress.write(key_values, key_excluded)
 
     def close(self) -> None:
         pass

@@ -33,6 +33,11 @@ def open_folder(run: Run, stack: ExitStack) -> RunFolder:
         except OSError as error:
             raise ZooError(f"Can't use {folder.path} as a run's folder: {error.strerror}. Pass another.") from None
         _refuse_occupied(run, folder)
+    elif run.evaluates and not (run.log_offsets.get("evaluates", True) or run.log_offsets.get("evaluations")):
+        for path in filter(Path.exists, (folder.best, folder.path / EVALUATIONS)):
+            raise ZooError(
+                f"This run's evaluations would replace {path}. Move it away, or turn them off (eval_freq -1)."
+            )
     refuse_links(folder.path, _written(folder))
     if not run.in_place or run.from_script:
         write_companions(folder.settings, run.manifest, options.lasting() | run.code)
@@ -53,7 +58,7 @@ def _refuse_occupied(run: Run, folder: RunFolder) -> None:
             "`zoo resume -n N` trains that on. For a new run, pass another folder."
         )
     files = [folder.final, *resume_points(folder.path)]
-    files += [folder.best, folder.path / EVALUATIONS] if run.eval_setup else []
+    files += [folder.best, folder.path / EVALUATIONS] if run.evaluates else []
     files += [folder.buffer] if run.options.save_replay_buffer else []
     files += folder.path.glob(folder.checkpoint("*").name) if (run.options.save_freq or 0) > 0 else []
     if not status.get("state"):  # with one, these are left by a start that died before its first resume point
@@ -67,7 +72,7 @@ def _refuse_occupied(run: Run, folder: RunFolder) -> None:
 
 
 def _refuse_rival(run: Run, folder: RunFolder) -> None:
-    for callback in nested_callbacks(run.callbacks) if run.eval_setup else ():
+    for callback in nested_callbacks(run.callbacks) if run.evaluates else ():
         if isinstance(callback, EvalCallback):
             places = [callback.best_model_save_path, callback.log_path and Path(callback.log_path).parent]
             if any(place and Path(place).resolve() == folder.path.resolve() for place in places):

@@ -126,6 +126,9 @@ class Options:
             raise ZooError(
                 f"--track {self.track} needs its client. In zoo's checkout, run: pip install '.[{self.track}]'"
             )
+        for name in ("log_folder", "folder", "tensorboard_log"):
+            if path := getattr(self, name):
+                object.__setattr__(self, name, os.path.expanduser(path))  # noqa: PTH111 (never raises)
         object.__setattr__(self, "device", str(self.device))  # it may be a torch.device
         if self.stop_at_success is not None and not 0 < self.stop_at_success <= 1:
             raise ZooError(f"--stop-at-success is a share of the episodes, such as 0.95, not {self.stop_at_success}.")

@@ -24,6 +24,7 @@ class Script:
 
     description: dict[str, str]  # of the model as it was built
     attributes: dict[str, Attributes]  # of the model, its buffer, the VecEnv's layers and the callbacks
+    first_weights: str | None  # their digest, if the run began with a trained model
     resets_counters: bool = False
     is_running: bool = True  # False where `zoo resume` goes on with the run
     restored_steps: int | None = None  # those of the point that the model is about to get
@@ -60,6 +61,10 @@ class Run:
         if self.script and self.from_script:
             return self.script.restored_steps or self.start_steps
         return self.model.num_timesteps
+
+    @property
+    def evaluates(self) -> bool:
+        return self.eval_setup is not None and (self.options.eval_freq is None or self.options.eval_freq > 0)
 
     @property
     def from_script(self) -> bool:

@@ -14,8 +14,11 @@ from zoo.envs.vector import replaced
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yield a list that gains the signal's number when one arrives. A second Ctrl-C stops at once."""
+def deferred_signals(*, passed_on: bool = False) -> Iterator[list[int]]:
+    """Yield a list that gains the signal's number when one arrives. A second Ctrl-C stops at once.
+
+    With `passed_on`, a handler of the program's own gets the signal after the block, to requeue its job for instance.
+    """
     received: list[int] = []
 
     def defer(number: int, _frame: object) -> None:
@@ -34,6 +37,9 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
+        own = previous.get(received[0]) if received and passed_on else None  # type: ignore[call-overload]
+        if callable(own) and own is not signal.default_int_handler:
+            own(received[0], None)
 
 
 def leave_by(number: int) -> NoReturn:

@@ -1,7 +1,7 @@
 """Building the parts of a run: its envs, its callbacks, and its model on the right device."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
@@ -19,14 +19,16 @@ from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.build import build_env
 from zoo.envs.checks import settled
+from zoo.envs.describe import describe_env
 from zoo.envs.make import ANY_ENV
 from zoo.envs.recorder import recorded
-from zoo.envs.setup import EnvSetup, named_setup, with_own_wrappers
+from zoo.envs.setup import EnvSetup, Wrappers, missing_wrappers, named_setup, with_own_wrappers
+from zoo.envs.spaces import shape_of
 from zoo.envs.vector import close_env
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
-from zoo.recipes.env_settings import env_trust_names
+from zoo.recipes.env_settings import class_name, env_trust_names
 from zoo.recipes.serialize import serialize_recipe
 from zoo.training.options import Options, Request, choose_seed
 from zoo.training.prepare import defaults
@@ -92,15 +94,23 @@ def on_best_device(options: Options, build: Callable[[str], BaseAlgorithm]) -> B
     return build(options.device)
 
 
-def evaluation_setup(setup: EnvSetup, request: Request, trained: VecEnv, *, required: bool) -> EnvSetup | None:
-    """The env to score on: `eval_env` under the wrappers that the agent needs, or else another of the run's own."""
+def evaluation_setup(
+    setup: EnvSetup, request: Request, trained: VecEnv, *, required: bool, as_given: bool = False
+) -> EnvSetup | None:
+    """The env to score on: `eval_env` under the wrappers that the agent needs, or else another of the run's own.
+
+    With `as_given`, an env that the user has put together gets no Gymnasium wrapper unless its spaces call for them.
+    """
     if request.eval_env is not None:
         with own_randomness(0):  # a factory is tried, and may draw from the global generators
             given = named_setup(request.eval_env, setup.packages)
         if _shares_envs(given.target, trained):
             raise ZooError("eval_env is the env that trains, and scoring would upset its episodes. Pass a second one.")
         kwargs = {**(setup.kwargs if given.id == setup.id and not given.described else {}), **given.kwargs}
-        setup = with_own_wrappers(replace(given, kwargs=kwargs, recipe=setup.recipe, trust=setup.trust))
+        recipe = setup.recipe
+        if as_given and recipe.get("env_wrapper") and given.target is not None and not isinstance(given.target, type):
+            recipe = {**recipe, "env_wrapper": _wrappers_to_add(given, recipe["env_wrapper"], trained)}
+        setup = with_own_wrappers(replace(given, kwargs=kwargs, recipe=recipe, trust=setup.trust))
     elif isinstance(setup.target, ANY_ENV) or (setup.target is None and (setup.gaps or ":" in setup.id)):
         if setup.gaps or ":" in setup.id or setup.id not in gym.registry:
             remedy = "Pass eval_env=, such as a function that makes one."
@@ -110,6 +120,17 @@ def evaluation_setup(setup: EnvSetup, request: Request, trained: VecEnv, *, requ
             return None
         setup = replace(setup, target=None, described=None)
     return replace(setup, kwargs={**setup.kwargs, **(request.eval_env_kwargs or {})})
+
+
+def _wrappers_to_add(given: EnvSetup, wanted: Wrappers, trained: VecEnv) -> Wrappers:
+    with own_randomness(0), closing(build_env(given)) as venv:
+        own = describe_env(venv).recipe.get("env_wrapper")
+        ours, theirs = (
+            [shape_of(env.observation_space), shape_of(env.action_space)] for env in (venv.unwrapped, trained.unwrapped)
+        )
+    if missing := ", ".join(class_name(name) for name, _ in missing_wrappers(wanted, own)):
+        note(f"eval_env {'is used without' if ours == theirs else 'gets'} the training env's wrappers {missing}")
+    return [] if ours == theirs else wanted
 
 
 def _shares_envs(target: Any, trained: VecEnv) -> bool:

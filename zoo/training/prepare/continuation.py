@@ -104,7 +104,15 @@ def _in_place(run: Run, folder: Path, point: dict[str, Any]) -> Run:
     saved, offsets = point["run"], loaded(point["books"])
     run = replace(run, id=saved["id"], start_steps=int(saved["start_steps"]), log_offsets=offsets, in_place=True)
     if point.get("script"):  # so that the script can take the run up again
-        run = replace(run, script=Script(point["script"]["description"], follow(run.model, []), is_running=False))
+        run = replace(
+            run,
+            script=Script(
+                point["script"]["description"],
+                follow(run.model, [], as_built=False),
+                point["script"]["first_weights"],
+                is_running=False,
+            ),
+        )
     return replace(run, options=replace(run.options, folder=folder))
 
 

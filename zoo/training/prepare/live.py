@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from zoo.agents.agent import Agent
 from zoo.agents.buffers import refill
 from zoo.agents.describe import describe_model, trust_of
 from zoo.checkpoint.manifest import Manifest
@@ -39,6 +40,8 @@ def prepare_live(
     stack: ExitStack, model: BaseAlgorithm, steps: int, request: Request, options: Options, resets_counters: bool
 ) -> Run:
     """`stack` holds the folder's lock, and takes our hooks off the user's envs again."""
+    if isinstance(model, Agent):
+        raise ZooError("That is a loaded agent, which has no env. zoo.resume and zoo.finetune train its SOURCE on.")
     manifest = describe_model(model)
     if model.env is None:
         raise ZooError("This model has no env to train on. Pass env= when you build or load it, or call set_env.")
@@ -49,13 +52,15 @@ def prepare_live(
     callbacks = user_callbacks(request.callback)
     asks_for_scores = options.has_goal or options.eval_episodes or max(options.eval_freq or 0, options.video_freq or 0)
     eval_setup = (
-        evaluation_setup(setup, request, model.env, required=True)
+        evaluation_setup(setup, request, model.env, required=True, as_given=True)
         if request.eval_env is not None or (asks_for_scores or 0) > 0
         else None
     )
 
     start = 0 if resets_counters else model.num_timesteps
-    own = Script(script.describe(model, manifest), script.follow(model, callbacks), resets_counters)
+    own = Script(
+        script.describe(model, manifest), script.follow(model, callbacks), script.weights_digest(model), resets_counters
+    )
     run = Run(model, manifest, setup, options, callbacks, eval_setup, start + steps, start + steps, start, script=own)
     if options.folder and resume_points(Path(options.folder)):
         stack.enter_context(locked(Path(options.folder)))
@@ -72,6 +77,8 @@ def _planned(manifest: Manifest, horizon: int) -> Manifest:
 
 
 def _remember(run: Run) -> None:
+    for attributes in run.script.attributes.values() if run.script else ():
+        attributes.release()
     with suppress(EOFError, OSError):  # the envs' workers have died
         _LEFT[run.model] = run.id, script.describe(run.model, describe_model(run.model))
 
@@ -87,6 +94,9 @@ def _continued(run: Run, folder: Path, steps: int) -> Run:
         horizon, planned = int(saved["start_steps"]) + steps, int(saved["horizon"])
         description = _checked(run, folder, saved["id"], point["script"]["description"], horizon != planned)
         note_changes(saved["code"], run.code)
+        first, now = point["script"]["first_weights"], run.script.first_weights
+        if first and now and first != now and _LEFT.get(run.model, ("",))[0] != saved["id"]:
+            note(f"the run in {folder} began from other weights than this model has; for these, pass another folder")
         if horizon < min(done, planned):
             note(f"{folder} is at step {done:,}, past the {horizon:,} asked for, so the model is restored to that step")
         is_done = horizon <= (max(done, planned) if saved["ended_early"] else done)
@@ -99,7 +109,9 @@ def _continued(run: Run, folder: Path, steps: int) -> Run:
             in_place=True,
             log_offsets=loaded(point["books"]),
             rng_state=loaded(point["chance"]),
-            script=replace(run.script, description=description, restored_steps=done, is_done=is_done),
+            script=replace(
+                run.script, description=description, first_weights=first, restored_steps=done, is_done=is_done
+            ),
         )
     return replace(run, restore=functools.partial(_restore, run, path, point))
 

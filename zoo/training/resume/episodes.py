@@ -1,5 +1,6 @@
 """The episodes in progress, and the state of the wrappers around them."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,9 +8,11 @@ from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common import vec_env as vec
 from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor
 
+from zoo.envs.attributes import Shortfall
 from zoo.envs.recorder import ask, has_recorders
 from zoo.envs.snapshot import is_stateful, load_state_dicts, state_dicts
 from zoo.envs.vector import layer, layers
+from zoo.notes import note
 from zoo.training.resume.packing import loaded
 from zoo.training.run import Run
 
@@ -52,11 +55,16 @@ def restore_episodes(run: Run, episodes: dict[str, Any], inexact: dict[int, str]
     episodes = loaded(episodes)
     obstacles = [episodes.get("obstacle"), *_obstacles(run, inexact)]
     for rank, record in enumerate(episodes.get("records", ()) if has_recorders(run.venv) else ()):
-        obstacles += ask(run.venv, "restore_episode", record, run.setup.name, rank=rank)
+        ((obstacle, shortfall),) = ask(run.venv, "restore_episode", record, run.setup.name, rank=rank)
+        obstacles.append(obstacle)
+        if shortfall and not obstacle:
+            note_shortfall(run.setup.name, shortfall)
     if bool(episodes.get("records")) != has_recorders(run.venv):
         obstacles.append("the envs have changed")
     load_state_dicts(layers(run.venv), episodes.get("states", ()))
     if obstacle := next(filter(None, obstacles), None):
+        if has_recorders(run.venv):
+            ask(run.venv, "allow_reset")
         return str(obstacle)
 
     run.venv.unwrapped._reset_seeds()  # they were for a first reset, and ARS resets for every candidate
@@ -74,6 +82,19 @@ def restore_episodes(run: Run, episodes: dict[str, Any], inexact: dict[int, str]
         pairs = (tuple(torch.tensor(part, device=run.model.device) for part in pair) for pair in episodes["lstm"])
         run.model._last_lstm_states = RNNStates(*pairs)  # type: ignore[attr-defined]
     return None
+
+
+def note_shortfall(owner: str, shortfall: Shortfall) -> None:
+    def listed(names: list[str]) -> str:
+        return ", ".join(list(dict.fromkeys(re.sub(r"^(env\.)+", "", name) for name in names))[:3])
+
+    if shortfall.edited:
+        note(f"{owner} is built with another {listed(shortfall.edited)} than when the run was saved")
+    if shortfall.lost:
+        note(
+            f"this resume is not exact, because {owner}'s {listed(shortfall.lost)} can't be saved as data; "
+            "state_dict() and load_state_dict() can keep it"
+        )
 
 
 def restore_lasting_state(run: Run, episodes: dict[str, Any]) -> None:

@@ -17,18 +17,33 @@ from stable_baselines3.common.vec_env import VecNormalize
 from zoo.agents.buffers import storage
 from zoo.agents.schedules import sb3_schedule, schedules_of
 from zoo.checkpoint.manifest import Manifest
-from zoo.envs.attributes import Attributes
+from zoo.envs.attributes import Attributes, Shortfall
 from zoo.envs.layers import env_layers
 from zoo.envs.recorder import has_recorders
+from zoo.envs.snapshot import is_stateful
 from zoo.envs.vector import layers
 from zoo.errors import ZooError
 from zoo.recipes.parse import parse_value
 from zoo.recipes.serialize import plain, serialize_recipe
-from zoo.recipes.values import Curve, Schedule
+from zoo.recipes.values import Curve, Name, Schedule
+from zoo.training.resume.episodes import note_shortfall
 from zoo.training.run import Run
 
 _LISTED = 12
 _NOT_PROGRESS = ("verbose", "tensorboard_log", "start_time", "observation_space", "action_space", "_last_lstm_states")
+_REPLACED = ("train", "collect_rollouts", "dump_logs", "_setup_learn", "_excluded_save_params")  # while a run lasts
+_LIBRARIES = ("torch.", "stable_baselines3.", "sb3_contrib.")
+_ENV_PLUMBING = (
+    "envs",
+    "buf_obs",
+    "buf_rews",
+    "buf_dones",
+    "buf_infos",
+    "actions",
+    "remotes",
+    "work_remotes",
+    "processes",
+)
 _VEC_PLUMBING = ("venv", "observation_space", "action_space", "render_mode", "metadata", "_seeds", "_options")
 
 
@@ -40,21 +55,39 @@ def describe(model: BaseAlgorithm, manifest: Manifest) -> dict[str, str]:
         "seed": manifest.seed,
         "observation space": model.observation_space,
         "action space": model.action_space,
-        **{f"env_kwargs.{key}": value for key, value in manifest.env_kwargs.items() if key != "render_mode"},
-        **serialize_recipe(manifest.recipe, brief=True),
+        **{f"env_kwargs.{key}": value for key, value in _without_modules(manifest.env_kwargs).items()},
+        **serialize_recipe(_without_modules(manifest.recipe), brief=True),
         **{key: _schedule_text(value) for key, value in schedules_of(model).items()},
         **_own_arguments(model),
     }
-    settings.pop("monitor_kwargs", None)
+    settings = {
+        key: value for key, value in settings.items() if key not in ("monitor_kwargs", "env_kwargs.render_mode")
+    }
     leaves = {name: module for name, module in model.policy.named_modules() if not list(module.children())}
     settings |= {f"layer {name}": module for name, module in leaves.items()}
     for name, tensor in model.policy.state_dict().items():
         if not isinstance(leaves.get(name.rpartition(".")[0]), torch.nn.Linear):  # which shows its own shape
             settings[f"shape of {name}"] = tuple(tensor.shape)
-    # Neither an object's address nor the module that holds a class is part of the model.
-    return {
-        key: re.sub(r" at 0x\w+|\b(?:[A-Za-z_]\w*\.)+(?=[A-Za-z_])", "", str(value)) for key, value in settings.items()
-    }
+    return {key: re.sub(r" at 0x\w+", "", str(value)) for key, value in settings.items()}
+
+
+def _without_modules(value: Any) -> Any:
+    """A class may move from the script into a module."""
+    if isinstance(value, dict):
+        return {key: _without_modules(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_modules, value))
+    return Name(value.path.rpartition(".")[2]) if isinstance(value, Name) else value
+
+
+def weights_digest(model: BaseAlgorithm) -> str | None:
+    """Of a model that has been trained before. A new one's depend on the machine, or on no seed at all."""
+    if not model.num_timesteps:
+        return None
+    digest = hashlib.sha256()
+    for tensor in model.policy.parameters():
+        digest.update(tensor.detach().cpu().float().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _schedule_text(schedule: float | Schedule) -> str:
@@ -86,17 +119,26 @@ def mismatch(folder: Path, saved: dict[str, str], now: dict[str, str], keys: lis
     return ZooError("\n".join([f"{folder} holds the run of another model:", *lines, remedy]))
 
 
-def follow(model: BaseAlgorithm, callbacks: list[BaseCallback]) -> dict[str, Attributes]:
-    """Begin to follow the attributes of a script's objects. Its envs' are followed by their recorders."""
+def follow(model: BaseAlgorithm, callbacks: list[BaseCallback], *, as_built: bool = True) -> dict[str, Attributes]:
+    """Begin to follow the attributes of a script's objects. Its envs' are followed by their recorders.
+
+    Of a model that is not `as_built` by the script, all attributes are saved.
+    """
     assert model.env is not None
     stack, buffer = layers(model.env), getattr(model, "replay_buffer", None)
     envs = [layer for env in getattr(stack[-1], "envs", ()) for layer in env_layers(env)]
     in_torch_files = [name.partition(".")[0] for names in model._get_torch_save_params() for name in names]
     apart = [*stack, *envs, model.policy, buffer, getattr(model, "rollout_buffer", None)]
-    skipped = [*model._excluded_save_params(), *in_torch_files, *_NOT_PROGRESS]
-    followed = {"model": Attributes(model, skipped, apart, whole=True)}
-    for depth, layer in enumerate(stack[: -1 if has_recorders(model.env) else None]):
-        followed[f"vec {depth}"] = Attributes(layer, _VEC_PLUMBING, stack, whole=isinstance(layer, VecNormalize))
+    skipped = [*model._excluded_save_params(), *in_torch_files, *_NOT_PROGRESS, *_REPLACED]
+    followed = {"model": Attributes(model, skipped, apart, whole=not as_built)}
+    for name, module in model.policy.named_modules():
+        if not type(module).__module__.startswith(_LIBRARIES):
+            followed[f"module {name}"] = Attributes(
+                module, [*vars(torch.nn.Module()), "optimizer", "action_dist", *_NOT_PROGRESS], apart
+            )
+    for depth, layer in enumerate(stack):
+        plumbing = [*_VEC_PLUMBING, *_ENV_PLUMBING] if layer is stack[-1] and has_recorders(layer) else _VEC_PLUMBING
+        followed[f"vec {depth}"] = Attributes(layer, plumbing, [*stack, *envs], whole=isinstance(layer, VecNormalize))
     if buffer is not None:
         arrays = {name.partition("/")[0] for name in storage(buffer)}
         followed["buffer"] = Attributes(buffer, [*arrays, "infos", "pos", "full", *_VEC_PLUMBING], stack)
@@ -112,6 +154,8 @@ def capture_script(run: Run) -> dict[str, Any] | None:
     now, built = schedules_of(run.model), run.script.description
     return {
         "description": built,
+        "first_weights": run.script.first_weights,
+        "frozen": [name for name, tensor in run.model.policy.named_parameters() if not tensor.requires_grad],
         "attributes": {name: attributes.capture() for name, attributes in run.script.attributes.items()},
         "schedules": {key: plain(value) for key, value in now.items() if _schedule_text(value) != built.get(key)},
     }
@@ -131,9 +175,16 @@ def restore_attributes(run: Run, saved: dict[str, Any]) -> dict[int, str]:
     assert run.script is not None
     inexact = {}
     for name, attributes in run.script.attributes.items():
-        wrong = attributes.restore(saved["attributes"][name]) if name in saved["attributes"] else ["state"]
-        if wrong and name.startswith("vec "):
-            inexact[int(name.removeprefix("vec "))] = wrong[0]
+        known = name in saved["attributes"]
+        shortfall = attributes.restore(saved["attributes"][name]) if known else Shortfall(unknown=["state"])
+        kind, _, label = name.partition(" ")
+        if kind == "vec" and (wrong := [*shortfall.lost, *shortfall.unknown]):
+            inexact[int(label)] = wrong[0]
+        elif not run.script.is_done and not (kind == "callback" and is_stateful(attributes.root)):
+            lost = [each for each in shortfall.lost if not re.match(r"\w*(schedule|clip_range|learning_rate)", each)]
+            note_shortfall(type(attributes.root).__name__, Shortfall(lost=lost))
+    for name, tensor in run.model.policy.named_parameters():
+        tensor.requires_grad_(name not in saved["frozen"])
     now = schedules_of(run.model)
     for key, text in saved["schedules"].items():  # a callback has put other functions in their place
         value = parse_value(key, text)

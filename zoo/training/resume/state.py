@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
@@ -124,6 +125,8 @@ def restore_buffer(buffer: ReplayBuffer, saved: dict[str, Any] | None) -> str | 
             rows.read(out=array)
         elif len(rows):
             array[: len(rows)] = loaded(rows)
+    if isinstance(buffer, HerReplayBuffer) and buffer.size() and not saved["full"]:
+        buffer.ep_length[saved["pos"] :] = 0  # a live buffer may have got further than its point
     if not 0 <= saved["pos"] < buffer.buffer_size:
         raise ValueError("the buffer's position lies outside it")
     buffer.pos, buffer.full = int(saved["pos"]), bool(saved["full"])
