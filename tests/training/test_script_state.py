@@ -189,12 +189,12 @@ def test_what_is_lost_is_named(tmp_path, capsys):
 
 
 def test_a_changed_script_is_noticed_and_its_settings_stay(tmp_path, capsys):
-    first = ppo(Rows())
+    first = ppo(Rows("data/c.csv"))
     first.weight = 0.5
     zoo.learn(first, 32, folder=tmp_path)
-    with pytest.raises(zoo.ZooError, match=r"data/a\.csv in the folder, data/b\.csv now"):
+    with pytest.raises(zoo.ZooError, match=r"data/c\.csv in the folder, data/b\.csv now"):
         zoo.learn(ppo(Rows("data/b.csv")), 64, folder=tmp_path)
-    second = ppo(Rows(config=Config(-50)))
+    second = ppo(Rows("data/c.csv", Config(-50)))
     second.weight = 0.9
     zoo.learn(second, 64, folder=tmp_path)
     assert "Rows is built with another config.bonus" in capsys.readouterr().err
