@@ -136,7 +136,7 @@ def _check_stock_policy(algorithm: Algorithm, model_class: type[BaseAlgorithm], 
         return
     if is_dict != name.startswith("multiinput") or (name.startswith("cnn") and len(space.shape) != 3):
         raise ZooError(
-            f"{recipe['policy']} can't take observations that are {shape_of(space)}. Pass --hyperparams "
+            f"{recipe['policy']} can't be built for observations that are {shape_of(space)}. Pass --hyperparams "
             f"policy:{default_policy(algorithm, space)}."
         )
     for key in space if is_dict else ():
