@@ -77,10 +77,12 @@ def test_the_cap_on_endless_episodes_does_not_show_in_observations():
     assert seen[0] == seen[1]
 
 
-def test_a_recorded_wrapper_needs_trust(zoo_cli, tmp_path):
+def test_a_recorded_wrapper_needs_trust(zoo_cli, tmp_path, monkeypatch):
     wrapper = f"{USER_CODE}.ScaledReward"
     settings = {"env_wrapper": {wrapper: {"scale": 2}}, "n_envs": 1}
     run = train("a2c", "CartPole", n_timesteps=5, hyperparams=settings, log_folder=tmp_path, eval_freq=-1)
+    assert zoo_cli("eval", run).status == 0
+    monkeypatch.setattr("zoo.sources.own_runs._records", lambda: tmp_path / "another machine")
     refused = zoo_cli("eval", run)
     assert (refused.status, f"--trust {wrapper}" in refused.stderr) == (2, True)
     result = zoo_cli("eval", run, "--trust", wrapper, "--json").json
