@@ -1,5 +1,6 @@
 """The VecEnv that steps the envs, and finding one's way through the wrappers around it."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -106,12 +107,28 @@ def close_env(venv: VecEnv) -> None:
 
 @contextmanager
 def replaced(target: object, **attributes: Any) -> Iterator[None]:
-    """Give one object other methods for a while. Unlike a wrapper, that leaves its type and its place as they were."""
-    before = {name: vars(target)[name] for name in attributes if name in vars(target)}
+    """Give one object other methods for a while. Unlike a wrapper, that leaves its type and its place as they were.
+
+    A copy or a pickle that is made meanwhile, as a self-play callback makes, is of the object without them.
+    """
+    before = {name: vars(target)[name] for name in ("__getstate__", *attributes) if name in vars(target)}
+
+    def undo() -> None:
+        for name in attributes:
+            vars(target).pop(name, None)
+        vars(target).update(before)
+
+    def state_before() -> Any:
+        now = {name: vars(target)[name] for name in attributes if name in vars(target)}
+        undo()
+        try:
+            return copy.copy(target.__getstate__())
+        finally:
+            vars(target).update(now)
+
+    attributes["__getstate__"] = state_before
     vars(target).update(attributes)
     try:
         yield
     finally:
-        for name in attributes:
-            vars(target).pop(name, None)
-        vars(target).update(before)
+        undo()
