@@ -41,10 +41,14 @@ def race(work: str, entries: list[Entry], rounds: int) -> Race:
     workload = WORKLOADS[work]
     with ExitStack() as stack:
         processes = [stack.enter_context(closing(Process(entry))) for entry in entries]
+        # Torch's two threads wait for each other at every operation, and all but stand still on a full machine.
+        alone = [each for each in processes if each.entry.name != "sbx" and each.entry.setting.startswith("2")]
         for process in processes:
-            process.run_for(workload.warm_up)
+            process.run_for(0 if process in alone else workload.warm_up)
         for process in processes:
             process.report()
+        for process in alone:
+            take_turn(process, workload.warm_up)
         best: dict[str | Variant, Process] = {}
         for name in dict.fromkeys(entry.name for entry in entries):
             settings = [process for process in processes if process.entry.name == name]

@@ -19,6 +19,7 @@ WITHOUT = {  # what to replace in order to take a device away
     "second_process": ("zoo.envs.movable.WORTH_SPLITTING", float("inf")),
     "whole_rollouts": ("zoo.fast.on_policy.runs_compiled", lambda _: False),
     "lean_step": ("zoo.envs.vector.step_serially", DummyVecEnv.step_wait),
+    "own_lean_step": ("zoo.envs.split.step_serially", DummyVecEnv.step_wait),  # in envs that `zoo train` builds
 }
 
 

@@ -251,4 +251,5 @@ DEVICES = [  # its name, the run that has it, and the same run without
     ("one call for a rollout", Variant("rltools_ppo", _NATIVE), Variant("rltools_ppo", _NATIVE, "whole_rollouts")),
     ("no Python between EnvPool's steps", Variant("lunar", _ENVPOOL), Variant("lunar", _ENVPOOL, "whole_rollouts")),
     ("the lean DummyVecEnv step", Variant("script"), Variant("script", without="lean_step")),
+    ("the lean DummyVecEnv step", Variant("a2c"), Variant("a2c", without="own_lean_step")),
 ]
