@@ -31,7 +31,7 @@ _NO_STATE = (type, ModuleType, BaseAlgorithm, Logger, ResultsWriter, gym.envs.re
 _HOOKS = ("step", "reset", "step_async", "step_wait", "__getstate__", "zoo_recorder")  # that a run puts on objects
 _NOT_STATE = (*_HOOKS, "class_attributes", "_saved_kwargs", "locals", "globals")
 _COMPARABLE = ("builtins", "collections", "functools", "itertools", "numpy", "pandas")  # their pickles hold no caches
-_CLOCK = 86_400 * 365  # a float within this many seconds of now is taken for a time, which belongs to the process
+_HOUR, _WEEK, _STARTED = 3600, 7 * 86_400, time.time()
 _OPEN_LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.", "zoo.")
 _SIMULATORS = ("gymnasium.envs.box2d.", "gymnasium.envs.mujoco.", "gymnasium_robotics.", "panda_gym.")
 _LIBRARY_FOLDERS = [Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "purelib", "platlib", "scripts")]
@@ -221,7 +221,8 @@ def _views(arrays: dict[Place, np.ndarray]) -> list[str]:
 
 
 def _is_a_time(value: object) -> bool:
-    return type(value) is float and abs(value - time.time()) < _CLOCK
+    """A reading of this process's clock, or a deadline set from one. A later process has its own."""
+    return type(value) is float and _STARTED - _HOUR < value < time.time() + _WEEK
 
 
 def _can_tell(leaf: _Leaf, digest: str | None) -> bool:
