@@ -3,9 +3,9 @@
 import sys
 
 if __name__ == "__main__":
-    from zoo.cli.main import main
+    from zoo.__main__ import run
 
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(run(["train", *sys.argv[1:]]))
 
 from zoo.api import train
 

@@ -157,3 +157,10 @@ def test_an_allowed_class_serves_only_in_its_own_role(ppo_run, zoo_cli, tmp_path
     in_model = changed(tmp_path / "b.zip", policy_kwargs=pickled({"activation_fn": VecFrameStack}))
     for source in (as_wrapper, in_model):
         assert "not what that class is for" in zoo_cli("eval", source, "--env", "CartPole").stderr
+
+
+def test_python_dash_m_imports_nothing_from_the_current_folder(tmp_path):
+    for module in ("argparse", "signal", "platformdirs", "numpy"):
+        (tmp_path / f"{module}.py").write_text("open('ran', 'w').close()")
+    done = subprocess.run([sys.executable, "-m", "zoo", "inspect", "."], cwd=tmp_path, capture_output=True, text=True)
+    assert ("holds no checkpoint" in done.stderr, (tmp_path / "ran").exists()) == (True, False), done.stderr

@@ -78,6 +78,9 @@ def test_the_first_releases_study_opens_whole_even_when_cleaned(zoo_cli):
         ("recipe", {"n_steps": 10**9}, "--trust n_steps"),
         ("recipe", {"policy_kwargs": {"net_arch": [10**6, 10**6]}}, "--trust policy_kwargs"),
         ("recipe", {"env_wrapper": "stable_baselines3.common.buffers.ReplayBuffer"}, "--trust env_wrapper"),
+        ("recipe", {"callback": None, "Callback": "planted.Run"}, "--trust planted.Run"),
+        ("recipe", {"policy_kwargs.activation_fn": "planted.Run"}, "--trust planted.Run"),
+        ("recipe", {"N-Steps": 10**9}, "--trust n_steps"),
         ("recipe", {"n_timesteps": "many"}, "n_timesteps is many"),
     ],
 )

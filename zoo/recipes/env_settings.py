@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from zoo.errors import ZooError
 from zoo.recipes.known_envs import PROVIDERS
 from zoo.recipes.names import current_name, is_allowed, todays_arguments, trust_flags
@@ -26,6 +28,7 @@ _REACHES_OUT = re.compile(
     r"file|path|folder|xml|window|display|human|render(?!_(width|height|fps)$)|manual|entry_point"
     r"|(^|_)(dir|directory|ur[il]|host|port|address|gui|log|save|record|module|import|cmd|command)(_|$)"
 )
+_NO_WINDOW = re.compile(r"off_?screen|headless")
 _STEPS = re.compile(r"max_(episode_)?steps|max_num_frames_per_episode")
 _ANY_NUMBER = re.compile(r"(^|_)(range|weight|reward|cost|seed)$|^(min|max)_(obs|action)$")
 _WORD = re.compile(r"[\w -]{0,64}")
@@ -130,6 +133,8 @@ def _risk(key: str, value: Any, limit: float) -> str | None:
     if len(values) > MAX_VALUES:
         return f"holds over {MAX_VALUES:,} values"
     for name, leaf in values:
+        if leaf is False and _NO_WINDOW.search(name):
+            return "may open a window"
         if leaf is None or leaf is False or leaf in (UNKNOWN, "rgb_array") or isinstance(leaf, Name):
             continue
         if _REACHES_OUT.search(name) or (isinstance(leaf, str) and not _WORD.fullmatch(leaf)):
@@ -150,5 +155,7 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _leaves(key, item)
+    elif isinstance(value, np.ndarray):
+        yield from _leaves(key, value.tolist())
     else:
         yield key, value

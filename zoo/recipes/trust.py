@@ -15,6 +15,8 @@ from zoo.notes import note
 from zoo.recipes.names import current_name, is_allowed, is_renamed, todays_arguments, trust_flags
 from zoo.recipes.values import Name, stand_in_name
 
+_SETTINGS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack", "n_envs")  # `--trust` takes these too
+
 
 @dataclass(frozen=True)
 class Trust:
@@ -77,7 +79,7 @@ class Trust:
 
     def folder_for(self, name: str) -> str:
         """Where to look after `sys.path`. The current folder may be a download, so it is only for a typed name."""
-        return dict(self.folders).get(package_of(name), str(Path.cwd()))
+        return dict(self.folders).get(package_of(name), "" if package_of(name) in _SETTINGS else str(Path.cwd()))
 
     def _extend_path(self, name: str) -> None:
         """Add the folder late, so that it hides no installed package, but before a current folder added earlier."""

@@ -160,7 +160,7 @@ def _is_own(file: File) -> bool:
 
 def _zipped_logs(path: Path, stack: ExitStack) -> list[File]:
     try:
-        return _logs(zipfile.Path(stack.enter_context(zipfile.ZipFile(path))))
+        return _logs(zipfile.Path(stack.enter_context(zipfile.ZipFile(path)))) if _is_own(path) else []
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         note(f"{path} is left out: it is not a readable zip")
         return []

@@ -1,5 +1,6 @@
 """From what the user asked for to jobs, with each recipe settled once so that all its runs share it."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -93,9 +94,11 @@ class Settings:
         whole = parse_recipe(stored["recipe"], origin)
         if "n_timesteps" not in whole or "env_kwargs" in whole:
             raise ZooError(f"{origin} is damaged. Restore it, or start anew with another -f.")
-        recipe = {key: whole[key] for key in whole if stored["recipe"].get(key, ...) != own["recipe"].get(key)}
+        # Values are compared once parsed, since a dotted key or another letter case sets the same entry.
+        settled = parse_recipe(json.loads(json.dumps(own["recipe"])), origin)
+        recipe = {key: value for key, value in whole.items() if key not in settled or value != settled[key]}
         kwargs = {key: value for key, value in stored["env_kwargs"].items() if value != own["env_kwargs"].get(key)}
-        trust = Trust.of(self.trust).plus(names_in(parse_recipe(own["recipe"], origin)))
+        trust = Trust.of(self.trust).plus(names_in(settled))
         trust.require(names_in(recipe))
         check_recipe(ALGORITHMS[algorithm], whole)
         together = {key: whole[key] for key in ("n_envs", "vec_env") if key in whole}  # they share one limit
