@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 from contextlib import closing
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -53,6 +54,7 @@ def setup(path, *trust, **how):
     [
         ({"env_id": "Hopper-v5", "env_kwargs": {"xml_file": "/etc/robot.xml"}}, "env_kwargs.xml_file"),
         ({"env_kwargs": {"config": {"vehicle": "os.system"}}}, "env_kwargs.config"),
+        ({"env_kwargs": {"config": {"offscreen_rendering": False}}}, "env_kwargs.config"),
         ({"env_kwargs": {"renders": True}}, "env_kwargs.renders"),
         ({"env_kwargs": {"width": 10**6}}, "env_kwargs.width"),
         ({"env_kwargs": {"max_episode_steps": 10**12}}, "env_kwargs.max_episode_steps"),
@@ -162,3 +164,19 @@ def test_a_misspelt_env_is_refused_without_torch():
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "Did you mean CartPole" in printed and printed.endswith("set()\n")
+
+
+def test_an_agent_that_highway_env_would_blind_gets_no_score(plain_zip):
+    env = gym.make("CartPole-v1")
+    env.unwrapped.observation_type = SimpleNamespace(viewer=SimpleNamespace(enabled=False))
+    with pytest.raises(zoo.ZooError, match="SDL_VIDEODRIVER=dummy"):
+        zoo.evaluate(plain_zip, env=env)
+
+
+def test_a_trusted_setting_stands_in_for_no_class_of_a_script(recording, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "env_kwargs.py").write_text("open('ran', 'w').close()")
+    path = recording(recipe={"env_wrapper": "__main__.xml_file"})
+    with pytest.raises(zoo.ZooError, match="Can't import"):
+        zoo.evaluate(path, trust=["env_kwargs.xml_file"])
+    assert not (tmp_path / "ran").exists()

@@ -109,6 +109,7 @@ def not_an_env(value: Any, lead: str = "The env is") -> ZooError:
 
 def wrapped(env: gym.Env, setup: EnvSetup, training: bool, undo: ExitStack) -> gym.Env:
     """`env` ready for a VecEnv. `undo` takes back any change to `env` itself."""
+    _refuse_blind(env)
     endless = not any(isinstance(layer, TimeLimit) for layer in env_layers(env))
     env, monitor = recipe_wrapped(env, setup, training, undo)
     if not training and endless:
@@ -118,6 +119,17 @@ def wrapped(env: gym.Env, setup: EnvSetup, training: bool, undo: ExitStack) -> g
     if isinstance(env.observation_space, gym.spaces.Tuple):
         env = gym.wrappers.FlattenObservation(env)  # zoo 0.1 did this without recording it
     return _SeedEachReset(env) if is_panda(env) else env
+
+
+def _refuse_blind(env: gym.Env) -> None:
+    """highway-env draws pixel observations with a viewer, which it turns off under SDL's dummy driver."""
+    kind = getattr(env.unwrapped, "observation_type", None)
+    parts = [kind, *getattr(kind, "observation_types", ())]
+    if not all(getattr(getattr(part, "viewer", None), "enabled", True) for part in parts):
+        raise ZooError(
+            "Under SDL_VIDEODRIVER=dummy, highway-env's pixel observations are black, so the agent would be blind. "
+            "Unset that variable: no display is needed."
+        )
 
 
 def recipe_wrapped(env: gym.Env, setup: EnvSetup, training: bool, undo: ExitStack) -> tuple[gym.Env, Monitor]:
