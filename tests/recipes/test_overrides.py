@@ -100,3 +100,15 @@ def test_one_entry_changes_in_the_model_and_in_the_manifest(zoo_cli, tmp_path):
         checkpoint = resolve(outcome.json["run"]).read()
         for recorded in (checkpoint.hyperparameters, checkpoint.manifest.recipe):
             assert recorded["policy_kwargs"] == {"net_arch": [4], "activation_fn": Name("torch.nn.ELU"), **rest}
+
+
+@pytest.mark.parametrize("idle", [{"normalize": False}, {"normalize.clip_obs": 1}, {"policy_kwargs.log_std_init": -3}])
+def test_migrate_records_no_override_that_has_no_effect(idle, ppo_run, tmp_path):
+    with pytest.raises(zoo.ZooError, match="would be recorded"):
+        zoo.migrate(ppo_run, tmp_path / "new.zip", hyperparams=idle)
+
+
+@pytest.mark.parametrize("flag", ["-c", "--conf", "--yaml-file"])
+def test_a_python_module_is_refused_as_a_recipe_by_any_flag(flag, zoo_cli):
+    outcome = zoo_cli("train", "--algo", "ppo", "--env", "CartPole", flag, "hyperparams.python.ppo_config_example")
+    assert (outcome.status, "as YAML" in outcome.stderr) == (2, True)

@@ -11,7 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--algo", help=", ".join(ALGORITHMS))
     add_run_arguments(parser, "steps to train (default: the recipe's)")
     recipe = parser.add_argument_group("where the recipe comes from").add_argument
-    recipe("-conf", "--conf-file", metavar="FILE", help="your own YAML, in RL Zoo's format")
+    recipe("-c", "-conf", "--conf-file", metavar="FILE", help="your own YAML, in RL Zoo's format")
+    recipe("--conf", "-yaml", "--yaml-file", dest="conf_file", help=argparse.SUPPRESS)  # as RL Zoo's users write it
     recipe("--preset", metavar="NAME", help="a named variant of the env's recipe, such as envpool")
     recipe("--like", metavar="SOURCE", help="start afresh with another checkpoint's algorithm and hyperparameters")
     recipe(

@@ -40,7 +40,8 @@ def shipped_recipe(algorithm: str, env_id: str, preset: str | None = None) -> Re
 
 def file_recipe(path: Path, env_id: str, preset: str | None = None) -> Recipe:
     """The recipe for `env_id` in a file keyed by env, or the one recipe of a flat file such as a config.yml."""
-    if path.suffix.lower() == ".py":
+    is_module = re.fullmatch(r"\w+(\.\w+)+", str(path)) and path.suffix.lower() not in (".yml", ".yaml", ".json")
+    if path.suffix.lower() == ".py" or (is_module and not path.exists()):
         raise ZooError(f"{path} is Python, and recipes are never run. Write its hyperparameters as YAML.")
     entries = read_yaml(path)
     if not isinstance(entries, dict) or not entries:
