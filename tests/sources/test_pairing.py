@@ -74,6 +74,11 @@ def chosen(source, **options):
         ("models/agent.zip", "stats/norm.pkl"),
         ("best_model/best_model.zip", "vecnormalize.pkl"),
         ("lr_0.001", "scaler.pkl"),
+        ("model.zip", "vn.bin"),
+        ("model.zip", "data/scaler.pkl"),
+        ("weights/agent.zip", "config/vecnorm.pkl"),
+        ("logs/best/best_model.zip", "vecnorm.pkl"),
+        ("models/first/model.zip", "stats/first/vecnorm.pkl"),
     ],
 )
 def test_statistics_are_known_by_their_content(algorithm, agent, statistics, capsys):
@@ -132,6 +137,34 @@ def test_a_tie_lists_the_candidates_and_the_flag_settles_it(zoo_cli):
         resolve("new.zip", statistics="run/norm_x.pkl")
     with pytest.raises(zoo.ZooError, match=r"Did you mean norm_"):
         resolve("run", statistics="norm_z.pkl")
+
+
+def test_every_command_takes_the_flag_that_a_tie_asks_for(zoo_cli, hub):
+    one, other = used_later(trained()[1]), used_later(trained(seed=1)[1])
+    files = {"m.zip": trained()[0], "norm_x.pkl": one, "norm_y.pkl": other}
+    write_files(Path("run"), files | {"m_64_steps.zip": trained()[0]})
+    each = ["--statistics", "run/norm_x.pkl", "--statistics", "run/norm_y.pkl", "--json"]
+    play = ["--env", "Pendulum", "--env-kwargs", "max_episode_steps:20", "--episodes", 2]
+    assert zoo_cli("diff", "run", "run", *each).json["same_statistics"] is False
+    assert zoo_cli("compare", "run", "run", *play, *each).json["agents"][1]["difference"]["mean"] != 0
+    assert zoo_cli("eval", "run", "--load-last-checkpoint", *play, *each[2:]).status == 0
+    hub.add("me/tie", files)
+    assert zoo_cli("pull", "me/tie", "-o", "copy", "--statistics", "norm_y.pkl").status == 0
+    assert Path(chosen("copy")).read_bytes() == other
+
+
+def test_a_best_checkpoint_under_any_name_takes_its_runs_statistics_but_not_its_buffer():
+    final, statistics = trained(steps=96)
+    files = {"ppo_best.zip": trained()[0], "ppo_final.zip": final, "ppo_norm.pkl": statistics}
+    write_files(Path("run"), files | {"replay_buffer.pkl": b""})
+    assert chosen("run/ppo_best") == "run/ppo_norm.pkl"
+    assert resolve("run/ppo_best").companions.replay_buffer is None
+
+
+def test_a_neighbouring_projects_statistics_are_left_alone(capsys):
+    theirs = {"b/best/best_model.zip": trained(seed=1)[0], "b/ppo_norm.pkl": used_later(trained(seed=1)[1])}
+    write_files(Path("models"), {"ppo_a/ppo.zip": trained()[0], **theirs})
+    assert (chosen("models/ppo_a"), capsys.readouterr().err) == (None, "")
 
 
 def test_one_file_for_two_agents_goes_only_to_its_own():

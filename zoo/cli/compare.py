@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="the first is the baseline; one run folder means its checkpoints")
     add("--load-best", action="store_true", help="take each run's best model instead of its last")
+    options.add_statistics_of_each(parser)
     options.add_env(parser)
     add("--episodes", type=options.whole_number, default=50, metavar="N", help="for each agent (default: 50)")
     add("--seed", type=options.whole_number, default=0, help="of the first episode; the others count up (default: 0)")
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from zoo.evaluation.compare import compare
 
-    names = "env env_kwargs gym_packages episodes seed trust device load_best force"
+    names = "env env_kwargs gym_packages episodes seed trust device load_best statistics force"
     given = {name: getattr(args, name) for name in names.split()}
     result = compare(*args.sources, deterministic=not args.stochastic, out=args.output, **given)
     if args.json:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from zoo.cli.layout import Line, fields, heading, show, table, text_of
-from zoo.cli.options import add_json
+from zoo.cli.options import add_json, add_statistics_of_each
 from zoo.cli.output import print_json
 
 _SECTIONS = ("agent", "hyperparameters", "spaces", "progress", "versions")
@@ -15,14 +15,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in ("A", "B"):
         parser.add_argument(name.lower(), metavar=name, help="a SOURCE, or a bare data or config.json")
     parser.add_argument("--load-best", action="store_true", help="take each run's best model instead of its last")
+    add_statistics_of_each(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from zoo.checkpoint.diff import compare
+    from zoo.sources.pairing import one_for_each
     from zoo.sources.resolve import resolve
 
-    sources = (resolve(source, load_best=args.load_best, to_describe=True) for source in (args.a, args.b))
+    given = zip((args.a, args.b), one_for_each(args.statistics, 2), strict=True)
+    sources = (resolve(name, load_best=args.load_best, statistics=file, to_describe=True) for name, file in given)
     difference = compare(*(source.read() for source in sources))
     print_json(difference) if args.json else show(_report(difference))
 

@@ -118,9 +118,9 @@ def _runs(args: argparse.Namespace) -> dict[int, Path]:
 
 
 def _periodic_checkpoint(source: str, steps: int | None) -> str:
-    from zoo.sources.resolve import resolve
+    from zoo.sources.resolve import locate
 
-    resolved = resolve(source)
+    resolved = locate(source)
     zips = layout.zips(resolved.run_dir or resolved.path.parent)
     saved = {at: path for path in zips if (at := layout.periodic_steps(path)) is not None}
     if not saved:

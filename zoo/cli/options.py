@@ -54,6 +54,11 @@ def add_statistics(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_statistics_of_each(parser: argparse.ArgumentParser) -> None:
+    about = "a VecNormalize file, none or auto: once for all agents, or repeated for each in their order"
+    parser.add_argument("--statistics", action="append", metavar="FILE", help=about)
+
+
 def add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust",

@@ -9,6 +9,7 @@ from zoo.cli.output import print_json, print_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("repo_id", metavar="REPO_ID", help="owner/repo, hf://owner/repo[@revision][/file] or a URL")
     parser.add_argument("-o", "--output", metavar="DIR", help="default: the repo's name, in the current folder")
+    options.add_statistics(parser)
     options.add_force(parser)
     options.add_json(parser)
     rl_zoo = enjoy.add_naming(parser, repo=True)
@@ -21,7 +22,8 @@ def run(args: argparse.Namespace) -> None:
     from zoo.sources.source import read_origin
 
     repo_id = enjoy.repo_of(args, default_owner="sb3")
-    folder = pull(repo_id, args.output or (enjoy.new_run_folder(args) if args.folder else None), force=args.force)
+    out = args.output or (enjoy.new_run_folder(args) if args.folder else None)
+    folder = pull(repo_id, out, statistics=args.statistics, force=args.force)
     if args.json and (origin := read_origin(folder)):
         print_json({"repo": origin.repo_id, "commit": origin.commit, "folder": folder, "files": sorted(origin.files)})
     else:

@@ -16,7 +16,8 @@ from zoo.recipes.lookup import split_version
 from zoo.recipes.serialize import plain
 from zoo.runs import layout
 from zoo.sources.local import find_path
-from zoo.sources.resolve import resolve
+from zoo.sources.pairing import one_for_each
+from zoo.sources.resolve import locate
 
 
 def compare(
@@ -31,6 +32,7 @@ def compare(
     trust: Collection[str] = (),
     device: str = "auto",
     load_best: bool = False,
+    statistics: str | os.PathLike[str] | Sequence[str | os.PathLike[str] | None] | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
     """Play several agents on the same episodes, and compare each with the first.
@@ -46,6 +48,7 @@ def compare(
     :param trust: The dotted names of your own code that the SOURCEs may use.
     :param device: Where a SOURCE's networks run. A live model stays where it is.
     :param load_best: Take each run's best model instead of its last.
+    :param statistics: The VecNormalize file of all the agents, or a list with a file or None for each.
     :param force: Replace `out`.
     :return: What `zoo compare --json` prints.
     """
@@ -60,7 +63,7 @@ def compare(
     with undisturbed(request):
         if len(listed) < 2:
             listed, request = _checkpoints_of(listed), replace(request, load_best=False)
-        players = _on_one_env(listed, request)
+        players = _on_one_env(listed, one_for_each(statistics, len(listed)), request)
         from zoo.evaluation.episodes import play_same_episodes  # torch takes seconds to import, so refusals come first
         from zoo.evaluation.intervals import describe_scores
 
@@ -90,7 +93,7 @@ def _checkpoints_of(sources: list[Any]) -> list[Any]:
     path = find_path(os.fspath(sources[0])) if sources and isinstance(sources[0], str | os.PathLike) else None
     if path is None or not path.is_dir() or layout.is_unzipped(path):
         raise ZooError("compare needs two or more agents, or one run folder, whose checkpoints it then compares.")
-    last = resolve(path)
+    last = locate(path)
     snapshots = [zip_ for zip_ in layout.zips(last.run_dir or last.path.parent) if layout.is_snapshot(zip_)]
     others = sorted(set(snapshots) - {last.path}, key=lambda zip_: (layout.periodic_steps(zip_) or math.inf, zip_.name))
     if not others:
@@ -98,14 +101,14 @@ def _checkpoints_of(sources: list[Any]) -> list[Any]:
     return [last.path, *others]
 
 
-def _on_one_env(sources: list[Any], request: EvalRequest) -> list[Player]:
+def _on_one_env(sources: list[Any], statistics: list[Any], request: EvalRequest) -> list[Player]:
     """Each agent keeps its own wrappers and statistics, around the env and the arguments of the first."""
-    first = find_player(sources[0], request)
+    first = find_player(sources[0], replace(request, statistics=statistics[0]))
     env = next(env for env in (request.env, first.setup.target, first.setup.id) if env is not None)
     shared = replace(request, env=env, gym_packages=(*request.gym_packages, *first.setup.packages))
     players = [first]
-    for source in sources[1:]:
-        player = find_player(source, shared)
+    for source, named in zip(sources[1:], statistics[1:], strict=True):
+        player = find_player(source, replace(shared, statistics=named))
         if request.env is None and player.trained_on and _env_name(player.trained_on) != _env_name(first.setup.id):
             raise ZooError(
                 f"{first.name} plays {first.setup.id} and {player.name} plays {player.trained_on}. "

@@ -35,6 +35,13 @@ _FILLER = {"agent", "env", "model", "models", "pickle", "pkl", "steps", "vec"}
 _PART_OF_A_RUN = re.compile(  # the folders that one script spreads its files over
     r"vec|norm|stat|env|final|best|eval|checkpoint|ckpt|model|log|save|buffer|replay", re.IGNORECASE
 )
+_PART_OF_A_PROJECT = re.compile(
+    r"((best|final|saved|trained)[-_]?)?(models?|agents|weights|checkpoints?|ckpts?|logs?|runs|results|outputs?)"
+    r"|best|final|eval",
+    re.IGNORECASE,
+)
+_MOMENTS = {"best", "final", "last", "latest"}
+_MAX_FOLDERS = 64
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ def sidecar_files(checkpoint: E) -> SidecarFiles[E]:
     def shared(*names: str) -> E | None:
         return child(settings, *names) or child(folder, *names)
 
-    last = not is_snapshot(checkpoint) and (alone or named is not None)
+    last = not _is_early(checkpoint) and (alone or named is not None)
     best_alone = is_best(checkpoint) and len(zips(folder)) == 1 and settings is None
     own = _named_for(checkpoint, "vecnormalize", "vecnorm", "vecnormalizestats")
     buffer = _named_for(checkpoint, "replaybuffer", "buffer") or (child(folder, BUFFER) if last else None)
@@ -85,6 +92,7 @@ def sidecar_files(checkpoint: E) -> SidecarFiles[E]:
         places = [folder, settings] if settings else _places(folder)
         pickles = [entry for place in places for entry in files(place) if _is_pickle(entry)]
         statistics = _claims(checkpoint, [entry for entry in pickles if not _is_buffer(entry)], places)
+        statistics |= {} if settings else _far_claims(checkpoint, places)
         if own := own or (shared(*_STATISTICS_NAMES) if last or best_alone else None):
             statistics[own] = Claim.OWN
         buffer = buffer or _only_buffer(checkpoint, _claims(checkpoint, [*filter(_is_buffer, pickles)], places))
@@ -112,12 +120,51 @@ def _places(folder: E) -> list[E]:
     return list(dict.fromkeys([folder, folder.parent, *(each for each in parts if _PART_OF_A_RUN.match(each.name))]))
 
 
+def _project(folder: E) -> list[E]:
+    """The top of the project that an agent's folder, such as `logs/best/`, is in, and two levels of folders below."""
+    top = folder
+    for above in (folder, folder.parent):
+        if _PART_OF_A_PROJECT.fullmatch(above.name):
+            top = above.parent
+    inner = folders(top)[:_MAX_FOLDERS]
+    return [top, *inner, *[entry for place in inner for entry in folders(place)][:_MAX_FOLDERS]]
+
+
+def _far_claims(checkpoint: E, near: list[E]) -> dict[E, Claim]:
+    """The statistics elsewhere in the project. If it has other runs, only their content can speak for them."""
+    folder = checkpoint.parent
+    further = [place for place in _project(folder) if place not in near]
+    found = []
+    for place in further:
+        if (pickles := _evident_statistics(place)) and not zips(place):
+            is_anothers = place != folder.parent.parent and any(map(zips, folders(place)))
+            found += [] if is_anothers else pickles
+    claims = _claims(checkpoint, found, [*near, *further])
+    others = [agent for place in (*near, *further) for agent in zips(place) if agent != checkpoint] if found else []
+    return dict.fromkeys(claims, Claim.OTHERS) if found and _rivals(checkpoint, others) else claims
+
+
+def _evident_statistics(place: E) -> list[E]:
+    """The pickles whose name, folder or first bytes say that they are statistics."""
+    named = [entry for entry in files(place) if _STATISTICS.search(f"{place.name}/{entry.name}") and _is_pickle(entry)]
+    shown = [entry for entry in files(place, ".pkl")[:MAX_CANDIDATES] if b"VecNormalize" in head(entry)]
+    return [entry for entry in dict.fromkeys([*named, *shown]) if not _is_buffer(entry)]
+
+
+def _is_early(checkpoint: Entry) -> bool:
+    """Whether it was saved on the way, also under a name of the script's own, such as `ppo_best.zip`."""
+    return is_snapshot(checkpoint) or "best" in _words(stem(checkpoint))
+
+
 def _is_pickle(entry: Entry) -> bool:
     """`VecNormalize.save` adds no suffix, and takes any."""
     name, suffix = os.path.splitext(entry.name.lower())  # noqa: PTH122 (a repo's entry is no Path)
     if suffix in (".pkl", ".pickle") or (not suffix and ("env" in name or head(entry).startswith(b"\x80"))):
         return True
-    return suffix not in _NOT_PICKLES and bool(_STATISTICS.search(entry.name) or _BUFFER.search(entry.name))
+    named = bool(_STATISTICS.search(entry.name) or _BUFFER.search(entry.name))
+    if suffix in _NOT_PICKLES:
+        return named and b"VecNormalize" in head(entry)
+    return named or b"VecNormalize" in head(entry)
 
 
 def _is_buffer(entry: Entry) -> bool:
@@ -129,7 +176,7 @@ def _only_buffer(checkpoint: E, claims: dict[E, Claim]) -> E | None:
     """The buffer that the names single out. A checkpoint from earlier in a run doesn't get the final one."""
     best = max(claims.values(), default=Claim.OTHERS)
     found = [entry for entry, claim in claims.items() if claim is best]
-    if len(found) != 1 or (is_snapshot(checkpoint) and _words(found[0].name) != _words(stem(checkpoint))):
+    if len(found) != 1 or (_is_early(checkpoint) and _words(found[0].name) != _words(stem(checkpoint))):
         return None
     return found[0] if best >= Claim.SHARED else None
 
@@ -163,13 +210,13 @@ def _claim(checkpoint: E, entry: E, others: list[E], near: bool) -> Claim:
         return Claim.SIMILAR
     if rivals:
         return Claim.CONTESTED
-    return Claim.SHARED if is_snapshot(checkpoint) or (near and not _words(entry.name)) else Claim.WEAK
+    return Claim.SHARED if _is_early(checkpoint) or (near and not _words(entry.name)) else Claim.WEAK
 
 
 def _rivals(checkpoint: E, others: list[E]) -> list[E]:
     """The agents of other runs. A run has one final checkpoint and one best, and its periodic ones share a prefix."""
     folder, name, prefix = checkpoint.parent, stem(checkpoint), _prefix(checkpoint)
-    beside = {other for other in finals(folder) if stem(other) != name}
+    beside = {other for other in finals(folder) if stem(other) != name and not _same_run(checkpoint, other)}
     ended = [other for other in others if (other in beside if other.parent == folder else not is_snapshot(other))]
     if not is_snapshot(checkpoint):
         return ended
@@ -177,6 +224,12 @@ def _rivals(checkpoint: E, others: list[E]) -> list[E]:
         other for other in others if other.name == checkpoint.name or (prefix and _prefix(other) not in (None, prefix))
     ]
     return snapshots + (ended if len(ended) > 1 else [])
+
+
+def _same_run(one: Entry, other: Entry) -> bool:
+    """As `ppo_best.zip` and `ppo_final.zip` are."""
+    ours, theirs = _words(stem(one)), _words(stem(other))
+    return "best" in ours ^ theirs and ours ^ theirs <= _MOMENTS and not is_snapshot(one)
 
 
 def _prefix(checkpoint: Entry) -> str | None:

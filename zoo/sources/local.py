@@ -177,7 +177,7 @@ def _with_companions(name: str, path: Path) -> Source:
 
 def _if_contained(file: Path, folder: Path) -> Path | None:
     """Whoever made the folder chose where its links lead."""
-    if leads_outside(file, folder if file.is_relative_to(folder) else folder.parent):
+    if leads_outside(file, Path(os.path.commonpath([file, folder]))):
         note(f"{file.name} is ignored, since it links out of its folder. To use it, put a copy in its place.")
         return None
     return file if file.is_file() else None

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from zoo.runs.layout import is_snapshot
 from zoo.sources import peek
 from zoo.sources.source import Source
 
-NONE = "none"
+NONE, AUTO = "none", "auto"
 _NEEDED = {Claim.OTHERS: Fit.PROVEN, Claim.CONTESTED: Fit.PROVEN, Claim.WEAK: Fit.SAME_STEP}  # else Fit.POSSIBLE
 _NOTED = 3
 
@@ -63,6 +64,17 @@ def paired(source: Source, named: str | os.PathLike[str] | None = None) -> Sourc
         remedy = f" --statistics {_spelt(each.path)} would use it." if each.fit > Fit.IMPOSSIBLE else ""
         note(f"The normalisation file {each.path.name} is ignored for {source.path.name}, since {reason}.{remedy}")
     return _with(source, None)
+
+
+def one_for_each(named: object, count: int) -> list[Any]:
+    """`--statistics` for several SOURCEs: one file for all, or one for each, where `auto` and None leave it open."""
+    files = list(named) if isinstance(named, list | tuple) else [named]
+    if len(files) not in (1, count):
+        raise ZooError(
+            f"There are {count} agents and {len(files)} --statistics. Give one for all, or one for each in their "
+            f"order, with `{AUTO}` for an agent that needs none named."
+        )
+    return [None if file == AUTO else file for file in files] * (count // len(files))
 
 
 def _with(source: Source, statistics: Path | None, undecided: list[_Candidate] | None = None) -> Source:

@@ -70,7 +70,12 @@ def place(
 
 
 def pull(
-    repo_id: str, out: str | os.PathLike[str] | None = None, *, revision: str | None = None, force: bool = False
+    repo_id: str,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    statistics: str | os.PathLike[str] | None = None,
+    force: bool = False,
 ) -> Path:
     """Download one commit's checkpoint, companions, card and resume point, and return the folder, itself a SOURCE.
 
@@ -79,6 +84,7 @@ def pull(
     :param repo_id: `owner/repo`, `hf://owner/repo[@revision][/file]` or the URL of a repo or of a file in it.
     :param out: The folder to write. By default the repo's name, in the current folder.
     :param revision: A branch, a tag or a commit hash.
+    :param statistics: The repo's VecNormalize file to take, where several could be the agent's.
     :param force: Replace files that were edited, or that no pull wrote.
     """
     if not (
@@ -94,7 +100,7 @@ def pull(
     with recording():
         fetched = fetch(repo_id, address, with_state=True)
         fetched.source.read()  # a zip of something else fails here, before anything is written
-        files = fetched.files
+        files = fetched.files(statistics)
         earlier = read_origin(folder)
         before = earlier.files if earlier else {}
         same_repo = earlier is not None and earlier.repo_id == address.repo_id

@@ -1,6 +1,7 @@
 """SOURCEs on the Hub: choose from a commit's list of files, then download only those that are needed."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,13 +31,14 @@ class Fetched:
     commit: str
     needed: dict[str, Path]  # all but the statistics, by their names seen from the checkpoint's folder
 
-    @property
-    def files(self) -> dict[str, Path]:
+    def files(self, statistics: str | os.PathLike[str] | None = None) -> dict[str, Path]:
         """What a copy of the agent takes. Away from their rivals, another agent's statistics would pass for its own."""
-        companions = paired(self.source).companions
+        companions = paired(self.source, statistics).companions
         if companions.candidates:
             listed = " or ".join(path.name for path in companions.candidates)
-            note(f"No statistics are copied, as they may be {listed}. Use the repo itself, with --statistics.")
+            note(f"No statistics are copied, as they may be {listed}. Pull again with --statistics FILE.")
+        if statistics is not None and companions.statistics:  # under a name that leaves no doubt
+            return self.needed | {layout.STATISTICS: companions.statistics}
         return self.needed | ({companions.statistics.name: companions.statistics} if companions.statistics else {})
 
 

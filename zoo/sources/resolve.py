@@ -14,7 +14,7 @@ from zoo.sources.local import find_path, find_sources, resolve_path
 from zoo.sources.pairing import paired
 from zoo.sources.source import Source
 
-__all__ = ["Source", "find_sources", "resolve"]
+__all__ = ["Source", "find_sources", "locate", "resolve"]
 
 _FILE_ENDINGS = (".zip", ".json", ".pkl", ".pth")
 
@@ -32,14 +32,15 @@ def resolve(
     Replay buffers and resume points can be large, so they are only downloaded `for_training`. Where several files
     could hold the agent's normalisation, `statistics` must name one, unless the caller is only `to_describe` it.
     """
-    found = paired(_locate(source, load_best, for_training), statistics)
+    found = paired(locate(source, load_best, for_training), statistics)
     if (undecided := found.companions.candidates) and not to_describe:
         finding = ambiguous_statistics(undecided)
         raise ZooError(f"{found.path}: {finding.message} {finding.remedy}")
     return found
 
 
-def _locate(source: str | os.PathLike[str], load_best: bool, for_training: bool) -> Source:
+def locate(source: str | os.PathLike[str], load_best: bool = False, for_training: bool = False) -> Source:
+    """Where the files of `source` are. Its statistics are not chosen yet."""
     if not isinstance(source, str | os.PathLike) or not (text := os.fspath(source)).strip() or "\0" in text:
         raise ZooError(f"{source!r} is not a SOURCE. Give a checkpoint's zip, a run folder or a Hub repo.")
     if path := find_path(text):
