@@ -84,6 +84,7 @@ def train(
     trust: Collection[str] = (),
     callback: Any = None,
     eval_env: Any = None,
+    eval_env_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Path:
     """Train an agent from a recipe, and return its run folder.
@@ -101,6 +102,7 @@ def train(
     :param trust: Dotted names that `like` may import from your machine.
     :param callback: As for SB3's `learn`. It is not recorded, so pass it to `zoo.resume` too.
     :param eval_env: The env to score on, in any form that `env` takes. By default another like `env`.
+    :param eval_env_kwargs: Arguments that only that env gets.
     :param options: How the run is carried out:
         `log_folder` (where numbered run folders go), `folder` (this run's own), `name` (shown by `zoo runs`);
         `engine` ("auto", "fast" or "sb3"), `device`, `num_threads`, `vec_env` ("dummy", "subproc", "envpool" or
@@ -113,7 +115,9 @@ def train(
     """
     what: dict[str, Any] = {"conf_file": conf_file, "preset": preset, "like": like, "hyperparams": hyperparams}
     what |= {"env_kwargs": env_kwargs, "gym_packages": gym_packages, "callback": callback, "eval_env": eval_env}
-    request = Request(algo, env, n_timesteps=n_timesteps, seed=seed, trust=trust, **what)
+    request = Request(
+        algo, env, n_timesteps=n_timesteps, seed=seed, trust=trust, eval_env_kwargs=eval_env_kwargs, **what
+    )
     return Path(execute(request, Options.from_keywords(options))["run"])
 
 

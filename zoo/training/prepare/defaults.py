@@ -38,8 +38,8 @@ def completed(algorithm: Algorithm, recipe: Recipe, venv: VecEnv, setup: EnvSetu
         return recipe
     if not (is_goal_space(venv.observation_space) and venv.has_attr("compute_reward")):
         raise ZooError(
-            f"HER needs goal observations and a compute_reward(), and {setup.id} lacks them here (on EnvPool every env "
-            "does). Use --vec-env dummy, or take replay_buffer_class and its kwargs out of the recipe."
+            f"HER needs goal observations and a compute_reward(), and {setup.id} lacks them. "
+            "Take replay_buffer_class and its kwargs out of the recipe."
         )
     first_episode = (setup.max_episode_steps or 0) * venv.num_envs
     if recipe.get("buffer_size", math.inf) < 2 * first_episode:
