@@ -28,7 +28,7 @@ def refuse_overwrite(path: Path, force: bool) -> None:
     if path.is_dir():
         raise ZooError(f"{path} is a folder. Give the name of a file to write.")
     if path.exists() and not force:
-        raise ZooError(f"{path} already exists. Choose another name, or pass --force to replace it.")
+        raise ZooError(f"{path} already exists. Choose another name, or pass --force (force=True) to replace it.")
 
 
 def leads_outside(path: Path, folder: Path) -> bool:

@@ -103,6 +103,8 @@ def test_frozen_layers_stay_as_they_are_across_a_resume(zoo_cli, ppo_run, tmp_pa
     tuned = zoo_cli("finetune", ppo_run, *flags, "--freeze", "policy_net.0", "value_net.*.bias").json["run"]
     resumed = zoo_cli("resume", tuned, *flags).json["run"]
     before, after = (zoo.load(run).model.policy.state_dict() for run in (final_zip(ppo_run), resumed))
+    recipes = [(Path(run) / "CartPole-v1/config.yml").read_text() for run in (ppo_run, tuned, resumed)]
+    assert ["max_grad_norm" in recipe for recipe in recipes] == [False] * 3  # `zoo runs` would show it as a difference
     same = {name.removeprefix("mlp_extractor.") for name in before if torch.equal(before[name], after[name])}
     assert same == {"policy_net.0.weight", "policy_net.0.bias", "value_net.0.bias", "value_net.2.bias"}
 

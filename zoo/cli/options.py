@@ -42,6 +42,10 @@ def _literal(text: str) -> Any:
     return parse_literal(text)
 
 
+def add_env_arguments(parser: Any, flag: str, about: str) -> None:
+    parser.add_argument(flag, nargs="+", action=_pairs(_literal), metavar="KEY:VALUE", help=about)
+
+
 def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a zip, a run folder, a Hub repo, zoo:ENV or zoo:ALGO/ENV")
     parser.add_argument("--load-best", action="store_true", help="take a run's best model instead of its last")
@@ -79,9 +83,7 @@ def add_force(parser: argparse.ArgumentParser) -> None:
 
 def add_env(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", help="a Gymnasium env id; its version and letter case are optional")
-    parser.add_argument(
-        "--env-kwargs", nargs="+", action=_pairs(_literal), metavar="KEY:VALUE", help="arguments for the env"
-    )
+    add_env_arguments(parser, "--env-kwargs", "arguments for the env")
     parser.add_argument(
         "--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help="modules that register envs"
     )

@@ -41,4 +41,4 @@ def run(args: argparse.Namespace) -> None:
         return
     score = f"{result['mean_reward']:.2f} +/- {result['std_reward']:.2f} on {result['env']}"
     place = f"Wrote {result['folder']}" if args.dry_run else f"Pushed {result['url']} at commit {result['commit'][:7]}"
-    print_text(f"{place}: mean reward {score} over {result['episodes']} episodes.")
+    print_text(f"{place}: mean reward {score} over {result['episodes']} episode{'s' * (result['episodes'] != 1)}.")

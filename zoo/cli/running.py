@@ -5,7 +5,7 @@ import functools
 from dataclasses import fields
 from typing import Any
 
-from zoo.cli.options import _literal, _pairs, add_device, add_env, add_hyperparams, add_json, add_trust, whole_number
+from zoo.cli.options import add_device, add_env, add_env_arguments, add_hyperparams, add_json, add_trust, whole_number
 from zoo.cli.output import print_json, print_text
 from zoo.errors import ZooError
 from zoo.notes import note
@@ -23,6 +23,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
     add_env(parser)
     parser.add_argument("-n", "--n-timesteps", type=whole_number, metavar="N", help=steps_help)
     parser.add_argument("--seed", type=whole_number, help="default: a random one, which is recorded")
+    add_env_arguments(parser, "--eval-env-kwargs", "arguments that only the evaluations' env gets")
     add_hyperparams(parser)
     add_trust(parser)
     add_json(parser)
@@ -40,13 +41,6 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
     keep("--log-interval", type=whole_number, metavar="N", help="as in SB3; default: about 200 rows in all")
     keep("--eval-freq", **steps, help="default: a tenth of the run; -1 for never")
     keep("--eval-episodes", type=whole_number, metavar="N", help="default: 10")
-    keep(
-        "--eval-env-kwargs",
-        nargs="+",
-        action=_pairs(_literal),
-        metavar="KEY:VALUE",
-        help="arguments that only the evaluations' env gets",
-    )
     keep("--save-freq", **steps, help="keep a checkpoint, and write a resume point, this often")
     keep("--video-freq", **steps, help="record a GIF this often")
     keep("--save-replay-buffer", action="store_true", default=None, help="also write SB3's replay_buffer.pkl")

@@ -105,7 +105,7 @@ def _clean(top: Path, rows: list[dict[str, Any]], args: argparse.Namespace) -> N
         print_text(f"No finished run in {top} has a resume point or a replay buffer.")
     else:
         show(headed_table(["file", "size"], ([path, size_text(size)] for path, size in sizes.items()), right=[1]))
-        say("Without these, the runs still load and train on, but not exactly, and from an empty replay buffer.")
+        say("Without these, the runs still load and train on, but not exactly, and with a refilled replay buffer.")
         if args.yes or _confirmed(f"Delete {len(sizes)} file{'s' * (len(sizes) > 1)}, {size_text(total)}?"):
             print_text(f"Freed {size_text(remove(spare))}.")
         else:

@@ -95,18 +95,18 @@ class Attributes:
 
     def release(self) -> None:
         """The run has ended."""
-        changes = {}
+        changes: dict[Place, tuple[str | None, _Leaf | None]] = {}
         for place, leaf in self._leaves():
             built = self._built.get(place)
             if leaf.is_data and (built is None or built.digest != leaf.digest):
-                changes[place] = leaf.digest, built and replace(built, value=built.value is leaf.value)
+                changes[place] = leaf.digest, replace(built, value=built.value is leaf.value) if built else None
         weakref.finalize(self.root, _EARLIER.pop, id(self.root), None)
         _EARLIER[id(self.root)] = changes
 
     def capture(self) -> dict[str, Any]:
         """`changed` has values. `constant` and `lost` have digests: of what is as built, and of what isn't data."""
         saved: dict[str, Any] = {"changed": [], "constant": {}, "lost": {}}
-        arrays = {}
+        arrays: dict[Place, np.ndarray] = {}
         for place, leaf in self._leaves():
             built = self._built.get(place)
             if leaf.digest and built and built.digest == leaf.digest and place not in self._restored:

@@ -23,6 +23,12 @@ def change(target: object, name: str, value: Any, undo: ExitStack) -> None:
     setattr(target, name, value)
 
 
+def simulators(env: Any) -> set[int]:
+    """The identities of what is stepped at the bottom of an env or a VecEnv."""
+    base = getattr(env, "unwrapped", env)
+    return {id(base), *(id(each.unwrapped) for each in getattr(base, "envs", ()) if isinstance(each, gym.Env))}
+
+
 def on_each_env(venv: VecEnv, function: Callable[..., Any], *args: Any) -> list[Any]:
     """`function(env, *args)` for each Gymnasium env inside `venv`. Other kinds of VecEnv have none."""
     base = venv.unwrapped

@@ -95,7 +95,7 @@ def from_data(data: Any, like: Any = None) -> Any:
             return _generator(kind, state, like)
         case dict():
             ((name, items),) = data.items()
-            return _SEQUENCES[name](from_data(items))
+            return _SEQUENCES[name](from_data(list(items)))
     return data
 
 

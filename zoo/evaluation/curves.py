@@ -26,7 +26,7 @@ class Points:
 
 
 @dataclass(frozen=True)
-class Curve:
+class LearningCurve:
     """The mean of some seeds, and a band of one standard deviation that stays within their range."""
 
     x: np.ndarray
@@ -42,8 +42,8 @@ class SeedGroup:
     env_id: str | None
     label: str
     seeds: int
-    training: Curve | None
-    evaluations: Curve | None
+    training: LearningCurve | None
+    evaluations: LearningCurve | None
     dots: Points | None  # a lone seed's values, where its curve is smoothed
     origin: float  # where on the x axis it, or the first of its ancestors that is drawn, begins
 
@@ -88,7 +88,7 @@ def smoothed(points: Points) -> Points:
     return Points(start + span * grid, weights @ sums[filled] / (weights @ counts[filled]))
 
 
-def averaged(seeds: Sequence[Points]) -> Curve:
+def averaged(seeds: Sequence[Points]) -> LearningCurve:
     """Average seeds on a common grid. One that stopped early counts only as far as it went."""
     grid = np.unique(np.concatenate([seed.x for seed in seeds]))
     if len(grid) > POINTS:
@@ -100,7 +100,7 @@ def averaged(seeds: Sequence[Points]) -> Curve:
     )
     mean, spread = values.mean(axis=0), values.std(axis=0)
     low, high = np.ma.maximum(mean - spread, values.min(axis=0)), np.ma.minimum(mean + spread, values.max(axis=0))
-    return Curve(grid, mean.filled(np.nan), low.filled(np.nan), high.filled(np.nan))
+    return LearningCurve(grid, mean.filled(np.nan), low.filled(np.nan), high.filled(np.nan))
 
 
 def _points(series: Series | None, x: str) -> Points | None:

@@ -12,6 +12,7 @@ from zoo.checkpoint.formats.statistics import Statistics
 from zoo.envs.borrowed import with_copies
 from zoo.envs.build import build_env
 from zoo.envs.describe import describe_env, describe_single
+from zoo.envs.layers import simulators
 from zoo.envs.setup import HOW_TO_PASS, EnvSetup, named_setup, with_own_wrappers
 from zoo.envs.statistics import statistics_of
 from zoo.envs.vector import layer
@@ -31,7 +32,7 @@ def live_setup(
         return setup, statistics_in(setup), None
 
     own = describe_env(model.env)
-    if named is None or _simulators(named.target) & _simulators(model.env):
+    if named is None or simulators(named.target) & simulators(model.env):
         twin = _twin(model.env, own)
         if twin is None and named is None:
             raise ZooError(f"Can't make the model's env again. {' '.join(own.gaps)} {HOW_TO_PASS}")
@@ -59,12 +60,6 @@ def statistics_in(setup: EnvSetup) -> Statistics | None:
     with closing(build_env(setup)) as venv:
         vec_normalize = layer(venv, VecNormalize)
         return statistics_of(vec_normalize) if vec_normalize else None
-
-
-def _simulators(env: Any) -> set[int]:
-    """The identities of what is stepped at the bottom of an env or a VecEnv."""
-    base = getattr(env, "unwrapped", env)
-    return {id(base), *(id(each.unwrapped) for each in getattr(base, "envs", ()))}
 
 
 def _wrapper_gaps(venv: VecEnv, own: EnvSetup) -> list[str]:

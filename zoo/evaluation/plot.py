@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from zoo.errors import ZooError
-from zoo.evaluation.curves import Curve, SeedGroup, seed_groups
+from zoo.evaluation.curves import LearningCurve, SeedGroup, seed_groups
 from zoo.files import atomic, refuse_overwrite
 from zoo.notes import printable, recording
 from zoo.runs.history import read_run
@@ -173,7 +173,7 @@ def _ends_high(axes: Axes) -> bool:
     return not np.any((across > 0.5) & (up < 0.1 + 0.08 * len(axes.lines)))
 
 
-def _draw_curve(axes: Axes, curve: Curve, unit: float, style: dict[str, Any]) -> Any:
+def _draw_curve(axes: Axes, curve: LearningCurve, unit: float, style: dict[str, Any]) -> Any:
     if np.any(curve.low < curve.high):
         axes.fill_between(curve.x / unit, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0)
     return axes.plot(curve.x / unit, curve.mean, **(style | {"marker": "o"} if len(curve.x) == 1 else style))[0]

@@ -194,7 +194,7 @@ class _Advantages:
         self._settings = (buffer.rewards.shape, buffer.gamma, buffer.gae_lambda)
         self._tables = np.zeros((4, *buffer.rewards.shape), np.float32)
         self._last = np.zeros((2, buffer.n_envs), np.float32)
-        arguments = [*self._tables, *self._last, buffer.gamma, buffer.gae_lambda]
+        arguments: list[Any] = [*self._tables, *self._last, buffer.gamma, buffer.gae_lambda]
         self._plan = Plan(single(estimate_advantages, *arguments))
 
     def fit(self, buffer: RolloutBuffer) -> bool:

@@ -161,8 +161,8 @@ class Options:
 
     def inheriting(self, lasting: dict[str, Any]) -> "Options":
         unset: dict[str, Any] = {name: lasting.get(name) for name in _LASTING if getattr(self, name) is None}
-        if unset.get("num_threads"):  # the point may be a stranger's
-            unset["num_threads"] = min(unset["num_threads"], _MOST_THREADS)
+        for name, most in _MOST.items():  # the point may be a stranger's
+            unset |= {name: min(unset[name], most)} if unset.get(name) else {}
         if self.eval_freq is not None and self.eval_freq <= 0:
             unset = {name: value for name, value in unset.items() if not name.startswith("stop_at")}
         return replace(self, **unset)
@@ -184,7 +184,7 @@ _LASTING = (
     "freeze",
 )
 _COUNTS = ("num_threads", "eval_freq", "eval_episodes", "save_freq", "video_freq", "log_interval")
-_MOST_THREADS = 256
+_MOST = {"num_threads": 256, "eval_episodes": 10_000}
 
 
 def _check_types(holder: object, names: Sequence[str], kind: Any, wanted: str) -> None:

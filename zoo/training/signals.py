@@ -37,7 +37,7 @@ def deferred_signals(*, passed_on: bool = False) -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
-        own = previous.get(received[0]) if received and passed_on else None  # type: ignore[call-overload]
+        own = previous.get(received[0]) if received and passed_on else None
         if callable(own) and own is not signal.default_int_handler:
             own(received[0], None)
 

@@ -20,6 +20,7 @@ from zoo.checkpoint.manifest import Manifest
 from zoo.envs.build import build_env
 from zoo.envs.checks import settled
 from zoo.envs.describe import describe_env
+from zoo.envs.layers import simulators
 from zoo.envs.make import ANY_ENV
 from zoo.envs.recorder import recorded
 from zoo.envs.setup import EnvSetup, Wrappers, missing_wrappers, named_setup, with_own_wrappers
@@ -104,7 +105,7 @@ def evaluation_setup(
     if request.eval_env is not None:
         with own_randomness(0):  # a factory is tried, and may draw from the global generators
             given = named_setup(request.eval_env, setup.packages)
-        if _shares_envs(given.target, trained):
+        if simulators(given.target) & simulators(trained):
             raise ZooError("eval_env is the env that trains, and scoring would upset its episodes. Pass a second one.")
         kwargs = {**(setup.kwargs if given.id == setup.id and not given.described else {}), **given.kwargs}
         recipe = setup.recipe
@@ -131,14 +132,6 @@ def _wrappers_to_add(given: EnvSetup, wanted: Wrappers, trained: VecEnv) -> Wrap
     if missing := ", ".join(class_name(name) for name, _ in missing_wrappers(wanted, own)):
         note(f"eval_env {'is used without' if ours == theirs else 'gets'} the training env's wrappers {missing}")
     return [] if ours == theirs else wanted
-
-
-def _shares_envs(target: Any, trained: VecEnv) -> bool:
-    def bare(env: Any) -> set[int]:
-        base = env.unwrapped
-        return {id(base), *(id(each.unwrapped) for each in vars(base).get("envs", ()) if isinstance(each, gym.Env))}
-
-    return isinstance(target, ANY_ENV) and bool(bare(target) & bare(trained))
 
 
 def all_callbacks(setup: EnvSetup, request: Request) -> list[BaseCallback]:

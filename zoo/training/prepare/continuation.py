@@ -21,12 +21,12 @@ from zoo.envs.setup import EnvSetup, setup_for
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
-from zoo.recipes.env_settings import env_trust_names
+from zoo.recipes.env_settings import MAX_PROCESSES, env_trust_names
 from zoo.recipes.parse import ENV_KEYS
 from zoo.runs.folder import is_writable
 from zoo.training.options import Options, Request, choose_seed
 from zoo.training.prepare.build import all_callbacks, evaluation_setup, on_best_device, training_env
-from zoo.training.prepare.from_checkpoint import Start, algorithm_of, parent_record
+from zoo.training.prepare.from_checkpoint import Start, algorithm_of, parent_record, without_defaults
 from zoo.training.prepare.plan import Continuation, plan_continuation
 from zoo.training.provenance import note_changes
 from zoo.training.resume import state
@@ -52,7 +52,9 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     options = replace(options, vec_env=options.vec_env or plan.changes.get("vec_env"))
     if point:
         with start.reading_point():
-            options = options.inheriting(point["run"]["options"])
+            asked, options = options.vec_env, options.inheriting(point["run"]["options"])
+            if options.vec_env == "subproc" != asked and "n_envs" not in {*overrides, *setup.trust.names}:
+                _refuse_many_processes(name, plan.recipe["n_envs"])
             _refuse_stock_class(name, point["run"].get("subclass"), algorithm, request)
     options = replace(options, vec_env=options.vec_env or plan.recipe.get("vec_env", "dummy"))
 
@@ -85,10 +87,18 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     if folder and options.folder and not asks_elsewhere:
         raise ZooError(f"{name} can't go on in its own folder. Give another, or delete it to train it again.")
     start.lock.close()
+    recipe = without_defaults(plan.recipe, algorithm, keep=[*parent.recipe, *plan.changes])
     parents = (parent_record(start.source, checkpoint), *parent.parents)
-    manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, plan.recipe, seed, parents)
+    manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, recipe, seed, parents)
     extends = (point["run"]["id"], folder) if point and folder and same_rng and same_envs and not overrides else None
     return replace(run, manifest=replace(manifest, env_gaps=setup.gaps), extends=extends)
+
+
+def _refuse_many_processes(name: str, count: int) -> None:
+    if count > MAX_PROCESSES:
+        raise ZooError(
+            f"{name} would start {count} processes. Pass --vec-env subproc to allow that, or --vec-env dummy."
+        )
 
 
 def _refuse_stock_class(name: str, subclass: str | None, algorithm: Algorithm, request: Request) -> None:

@@ -1,6 +1,7 @@
 """What a run takes from a SOURCE: its checkpoint and resume point, or its recipe alone."""
 
 import os
+from collections.abc import Collection
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -103,6 +104,14 @@ def recipe_of(checkpoint: Checkpoint) -> Recipe:
     return {key: value for key, value in recipe.items() if key in keys and key != "env_kwargs"}
 
 
+def without_defaults(recipe: Recipe, algorithm: Algorithm, keep: Collection[str]) -> Recipe:
+    """A zip spells out all of SB3's defaults, which would show as differences from the run that wrote it."""
+    from zoo.agents.classes import accepted_keys
+
+    defaults = {key: parameter.default for key, parameter in accepted_keys(algorithm).items() if key not in keep}
+    return {key: value for key, value in recipe.items() if key not in defaults or defaults[key] != value}
+
+
 def find_parent(source: str | os.PathLike[str], request: Request) -> tuple[Source, Checkpoint]:
     """The checkpoint that a new run takes its recipe from, once all that it would import is trusted."""
     found, overrides = resolve(source, load_best=request.load_best, statistics=request.statistics), request.overrides()
@@ -139,4 +148,8 @@ def setup_like(checkpoint: Checkpoint, request: Request, overrides: Recipe) -> t
     if recorded and split_version(recorded)[0] != split_version(setup.id)[0] and setup.kwargs:
         note(f"dropped the env arguments {setup.kwargs}, which were for {recorded}")
         setup = replace(setup, kwargs={})
-    return algorithm, setup, recipe
+    return (
+        algorithm,
+        setup,
+        without_defaults(recipe, algorithm, keep=checkpoint.manifest.recipe if checkpoint.manifest else ()),
+    )
