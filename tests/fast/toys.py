@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -311,6 +312,21 @@ class Run:
     state: dict
 
 
+class RoundedTanh(torch.autograd.Function):
+    """Without MKL, torch's tanh often misses the last bit near 1, which log(1 - tanh²) in SB3's actors magnifies."""
+
+    @staticmethod
+    def forward(ctx, x):
+        y = x.double().tanh().to(x.dtype)
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
+
+
+@mock.patch("torch.tanh", torch.tanh if torch.backends.mkl.is_available() else RoundedTanh.apply)
 def learn(model, engine, threads=1, steps=None, callbacks=(), **options):
     witness = Witness()
     model.set_logger(Logger(None, [witness]))

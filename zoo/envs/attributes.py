@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import pickle
 import sys
 import sysconfig
@@ -227,7 +228,7 @@ def _is_a_time(value: object) -> bool:
 
 def _can_tell(leaf: _Leaf, digest: str | None) -> bool:
     """Whether another digest means another value."""
-    if isinstance(leaf.value, GeneratorType):
+    if isinstance(leaf.value, GeneratorType | itertools.count | itertools.cycle):
         return True
     is_comparable = leaf.is_data or type(leaf.value).__module__.startswith(_COMPARABLE)
     return is_comparable and None not in (digest, leaf.digest)

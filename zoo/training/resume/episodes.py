@@ -57,8 +57,8 @@ def restore_episodes(run: Run, episodes: dict[str, Any], inexact: dict[int, str]
     for rank, record in enumerate(episodes.get("records", ()) if has_recorders(run.venv) else ()):
         ((obstacle, shortfall),) = ask(run.venv, "restore_episode", record, run.setup.name, rank=rank)
         obstacles.append(obstacle)
-        if shortfall and not obstacle:
-            note_shortfall(run.setup.name, shortfall)
+        if shortfall:  # an obstacle names what is lost
+            note_shortfall(run.setup.name, Shortfall(shortfall.edited) if obstacle else shortfall)
     if bool(episodes.get("records")) != has_recorders(run.venv):
         obstacles.append("the envs have changed")
     load_state_dicts(layers(run.venv), episodes.get("states", ()))
