@@ -18,7 +18,7 @@ from zoo.runs.folder import RunFolder
 from zoo.training.callback import POINT_SECONDS
 from zoo.training.options import Options, Request
 from zoo.training.prepare.fresh import prepare_fresh
-from zoo.training.resume import points, state
+from zoo.training.resume import packing, points, state
 
 SIZES = (100_000, 1_000_000)
 REPEATS = 5
@@ -50,7 +50,7 @@ def row(size: int, folder: Path) -> str:
 
         saving = measure(lambda: points.write_point(run, RunFolder(folder, "FetchReach"), {}))
         (path,) = (folder / "resume").iterdir()
-        restoring = measure(lambda: state.restore_buffer(buffer, points.read_point(path)["buffer"]))
+        restoring = measure(lambda: state.restore_buffer(buffer, packing.read_point(path)["buffer"]))
         return f"| {size:,} | {path.stat().st_size / 1e6:.0f} MB | {saving} | {restoring} |"
 
 
