@@ -16,7 +16,7 @@ from zoo.files import atomic, refuse_overwrite
 from zoo.notes import note, recording
 from zoo.recipes.parse import RUN_KEYS, parse_recipe
 from zoo.recipes.trust import Trust
-from zoo.recipes.values import Name, Recipe, merge_recipes
+from zoo.recipes.values import FIRST_WEIGHTS, Name, Recipe, merge_recipes
 from zoo.sources.resolve import resolve
 
 
@@ -116,7 +116,7 @@ def _refuse_idle(checkpoint: Checkpoint, overrides: Recipe) -> None:
     stored = merge_recipes(checkpoint.manifest.recipe if checkpoint.manifest else {}, checkpoint.hyperparameters)
     wanted = merge_recipes(stored, overrides)
     old, new = (kwargs if isinstance(kwargs := each.get("policy_kwargs"), dict) else {} for each in (stored, wanted))
-    idle = [f"policy_kwargs.{key}" for key in ("ortho_init", "log_std_init") if key in new and new[key] != old.get(key)]
+    idle = [f"policy_kwargs.{key}" for key in FIRST_WEIGHTS if key in new and new[key] != old.get(key)]
     if (normalize := wanted.get("normalize")) != stored.get("normalize"):
         of_observations = normalize.get("norm_obs", True) if isinstance(normalize, dict) else normalize
         idle += ["normalize"] * bool(checkpoint.statistics or of_observations)

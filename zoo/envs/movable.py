@@ -17,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from zoo.envs.forked import can_fork
 from zoo.envs.head_start import HeadStart
+from zoo.envs.layers import env_layers
 
 WORTH_SPLITTING = 200e-6  # seconds for a step of all the simulators
 
@@ -38,14 +39,9 @@ PURE_ACTION_WRAPPERS = (wrappers.ClipAction, wrappers.RescaleAction)
 _SHARED = (type, ModuleType, FunctionType, gym.Space, EnvSpec)  # what an env refers to without owning it
 
 
-def env_layers(env: gym.Env) -> list[Any]:
-    """`env` and all that it wraps, outermost first."""
-    return [env, *env_layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
-
-
 def cut(env: gym.Env) -> tuple[list[Any], list[Any]]:
-    """The layers outside the core, and those of the core."""
-    outer = env_layers(env)
+    """The layers outside the core, and those of the core, each outermost first."""
+    outer = env_layers(env)[::-1]
     core = [outer.pop()]
     while outer and type(outer[-1]) in _CORE_WRAPPERS and "step" not in vars(outer[-1]):
         core.insert(0, outer.pop())

@@ -71,9 +71,7 @@ def _resolve_folder(name: str, path: Path, *, load_best: bool, for_training: boo
         best = choose(layout.candidates(folder, best=True), name, str, best=True)
         return replace(_with_companions(name, best), run_dir=run_dir)
     finished = bool(layout.finals(folder))
-    point = (
-        _newest_intact(points, with_state=for_training) if for_training or not finished else next(iter(points), None)
-    )
+    point = newest_intact(points, with_state=for_training) if for_training or not finished else next(iter(points), None)
     if point and not finished:
         if not for_training:
             note(f"{name} has no final checkpoint, so its resume point at step {int(point.stem):,} is used.")
@@ -153,7 +151,7 @@ def _choose(folder: Path, found: list[Path], name: str) -> Path:
     return chosen
 
 
-def _newest_intact(points: list[Path], *, with_state: bool) -> Path | None:
+def newest_intact(points: list[Path], *, with_state: bool) -> Path | None:
     for point in points:
         if peek.is_intact(point, with_state=with_state):
             return point

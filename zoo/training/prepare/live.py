@@ -23,7 +23,7 @@ from zoo.notes import note
 from zoo.recipes.parse import ENV_KEYS
 from zoo.runs.folder import locked
 from zoo.runs.layout import resume_points
-from zoo.sources import peek
+from zoo.sources.local import newest_intact
 from zoo.training.options import Options, Request
 from zoo.training.prepare.build import evaluation_setup, user_callbacks
 from zoo.training.provenance import note_changes
@@ -85,7 +85,9 @@ def _remember(run: Run) -> None:
 
 def _continued(run: Run, folder: Path, steps: int) -> Run:
     assert run.script is not None
-    path = _newest_intact(folder)
+    path = newest_intact(resume_points(folder), with_state=True)
+    if path is None:
+        raise ZooError(f"Every resume point in {folder} is damaged. Pass another folder to start again.")
     point = read_point(path)
     if not point.get("script"):
         raise ZooError(f"{folder} holds a run of `zoo train`. Go on with it with `zoo resume`, or pass another folder.")
@@ -114,14 +116,6 @@ def _continued(run: Run, folder: Path, steps: int) -> Run:
             ),
         )
     return replace(run, restore=functools.partial(_restore, run, path, point))
-
-
-def _newest_intact(folder: Path) -> Path:
-    for path in resume_points(folder):
-        if peek.is_intact(path, with_state=True):
-            return path
-        note(f"The resume point {path} is damaged, so the one before it is used.")
-    raise ZooError(f"Every resume point in {folder} is damaged. Pass another folder to start again.")
 
 
 def _checked(run: Run, folder: Path, run_id: str, saved: dict[str, str], other_length: bool) -> dict[str, str]:
