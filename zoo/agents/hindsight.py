@@ -5,7 +5,7 @@ Where nothing moved, every goal that HER relabels is reached from the start, and
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
@@ -22,6 +22,15 @@ def _moved(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 def _take(table: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """A cell is a transition's place in the buffer: row * n_envs + env."""
     return table.reshape(-1, *table.shape[2:]).take(cells, axis=0)
+
+
+class Draw(NamedTuple):
+    """A minibatch before it is read from the buffer. The transitions at the places `relabelled` get the new `goals`."""
+
+    cells: np.ndarray
+    rewards: np.ndarray
+    relabelled: np.ndarray
+    goals: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -50,22 +59,27 @@ class MotionSampler:
             found = np.append(found, cells[_moved(first, last) | (np.random.rand(len(cells)) < self.still_episodes)])
         return found[:size]
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:
+    def draw(self, batch_size: int) -> Draw:
         buffer, cells = self.buffer, self._draw_cells(batch_size)
+        before = _take(buffer.observations["achieved_goal"], cells)
+        after = _take(buffer.next_observations["achieved_goal"], cells)
+        rewards, relabelled, goals = _take(buffer.rewards, cells), np.zeros(0, np.int64), after
+        if n := int(buffer.her_ratio * batch_size):
+            goals = buffer._sample_goals(*np.divmod(cells[:n], buffer.n_envs))
+            relabelled = np.flatnonzero(_moved(before[:n], goals) | (np.random.rand(n) < self.still_goals))
+        goals = goals[relabelled]
+        if len(relabelled):
+            rewards[relabelled] = self._rewards(after[relabelled], goals, cells[relabelled])
+        rewards[(rewards < 0) & _moved(before, after)] *= 1 - self.motion_bonus
+        return Draw(cells, rewards, relabelled, goals)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:
+        buffer, (cells, rewards, relabelled, goals) = self.buffer, self.draw(batch_size)
         before, after = (
             {key: _take(table, cells) for key, table in tables.items()}
             for tables in (buffer.observations, buffer.next_observations)
         )
-        rewards = _take(buffer.rewards, cells)
-
-        if n := int(buffer.her_ratio * batch_size):
-            goals = buffer._sample_goals(*np.divmod(cells[:n], buffer.n_envs))
-            chosen = np.flatnonzero(_moved(before["achieved_goal"][:n], goals) | (np.random.rand(n) < self.still_goals))
-            before["desired_goal"][chosen] = after["desired_goal"][chosen] = goals[chosen]
-            if len(chosen):
-                rewards[chosen] = self._rewards(after["achieved_goal"][chosen], goals[chosen], cells[chosen])
-        rewards[(rewards < 0) & _moved(before["achieved_goal"], after["achieved_goal"])] *= 1 - self.motion_bonus
-
+        before["desired_goal"][relabelled] = after["desired_goal"][relabelled] = goals
         observations, next_observations = (
             {key: buffer.to_torch(part) for key, part in buffer._normalize_obs(parts, env).items()}  # type: ignore[union-attr]
             for parts in (before, after)

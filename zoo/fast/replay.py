@@ -10,6 +10,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from zoo.agents.hindsight import MotionSampler
 from zoo.agents.off_policy import OffPolicyOptions
 from zoo.fast.features import Features, apply
 from zoo.fast.kernels import replay as kernels
@@ -55,7 +56,7 @@ def _sources(model: Any) -> list[Any]:
     """What a minibatch's plans were recorded from."""
     buffer = model.replay_buffer
     arrays = [*_parts(buffer.observations).values(), *_parts(buffer.next_observations).values()]
-    settings = [_sampler(model), _is_stock(buffer), model._vec_normalize_env, _generator()]
+    settings = [type(_sampler(model)), _is_stock(buffer), model._vec_normalize_env, _generator()]
     return [*settings, *arrays, *map(vars(buffer).get, _SOURCES)]
 
 
@@ -213,10 +214,27 @@ class _Hindsight(_Uniform):
         self._normalize()
 
 
+class _Motion(_Uniform):
+    """Compiled reading of the transitions that a `MotionSampler` draws."""
+
+    def _plan(self, normalizing: Lane) -> None:
+        self._record_reading(lane := Lane())
+        self._read, self._normalize = Plan([lane]), Plan([normalizing])
+
+    def sample(self) -> None:
+        self._cells[:], rewards, relabelled, goals = _sampler(self._model).draw(self.size)
+        self._read()
+        self._raw_rewards[:, 0] = rewards
+        if len(goals):
+            self._raw[:, relabelled, self._features.columns["desired_goal"]] = goals.reshape(len(goals), -1)
+        self._normalize()
+
+
 _COMPILED: dict[type, type[_Uniform]] = {
     ReplayBuffer: _Uniform,
     DictReplayBuffer: _Uniform,
     HerReplayBuffer: _Hindsight,
+    MotionSampler: _Motion,
 }
 
 
