@@ -23,7 +23,7 @@ from zoo.fast.engine import use_engine
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
 
 NAMES = ("sac", "tqc", "td3", "ddpg")
-MOTION = {"motion_bonus": 0.5, "still_episodes": 0.2, "still_goals": 0.3}
+MOTION = {"motion_bonus": 0.5, "motion_fraction": 0.9, "still_episodes": 0.2, "still_goals": 0.3}
 EVERY_OPTION = {"overlap": True, "random_actions": 0.3, **MOTION}
 
 
@@ -196,10 +196,11 @@ def test_goals_reached_without_moving_give_way_to_the_real_one(share):
     np.testing.assert_array_equal(rewards, -1.0 * (places + moved != goals))
 
 
-def test_a_step_that_moves_the_goal_costs_less_by_what_is_left_of_the_bonus():
-    _, places, moved, goals, rewards = sample_of(motion_bonus=0.5)
-    assert set(rewards.tolist()) == {0, -0.75, -1}
-    np.testing.assert_array_equal(rewards, -(1 - 0.25 * moved) * (places + moved != goals))
+@pytest.mark.parametrize(("fraction", "left"), [(1, 0.25), (0.625, 0.1), (0.4, 0)])
+def test_a_step_that_moves_the_goal_costs_less_by_what_is_left_of_the_bonus(fraction, left):
+    _, places, moved, goals, rewards = sample_of(motion_bonus=0.5, motion_fraction=fraction)
+    assert moved.any()
+    np.testing.assert_allclose(rewards, -(1 - left * moved) * (places + moved != goals), rtol=1e-6)
 
 
 def test_sampling_before_an_episode_has_ended_gets_sb3s_advice():

@@ -17,7 +17,13 @@ from zoo.agents.hindsight import MotionSampler
 from zoo.agents.probes import replaced_methods
 from zoo.errors import ZooError
 
-_LEAST_SHARES = {"random_actions": 0, "still_episodes": 0.01, "still_goals": 0, "motion_bonus": 0}
+_LEAST_SHARES = {
+    "random_actions": 0,
+    "still_episodes": 0.01,
+    "still_goals": 0,
+    "motion_bonus": 0,
+    "motion_fraction": 0.01,
+}
 
 
 class OffPolicyOptions(OffPolicyAlgorithm):
@@ -31,7 +37,8 @@ class OffPolicyOptions(OffPolicyAlgorithm):
     :param still_goals: With HER, the share that is used of the relabelled goals which are reached without moving. In
         place of the others a transition keeps its real goal.
     :param motion_bonus: With HER, the share of a negative reward that is waived in a step that moves the achieved
-        goal. It falls to zero over the run. Logged returns stay as they were.
+        goal. Logged returns stay as they were.
+    :param motion_fraction: The fraction of the run over which that bonus falls to zero.
     """
 
     def __init__(
@@ -44,6 +51,7 @@ class OffPolicyOptions(OffPolicyAlgorithm):
         still_episodes: float = 1.0,
         still_goals: float = 1.0,
         motion_bonus: float = 0.0,
+        motion_fraction: float = 1.0,
         **kwargs: Any,
     ) -> None:
         self.overlap = overlap
@@ -51,6 +59,7 @@ class OffPolicyOptions(OffPolicyAlgorithm):
         self.still_episodes = still_episodes
         self.still_goals = still_goals
         self.motion_bonus = motion_bonus
+        self.motion_fraction = motion_fraction
         super().__init__(policy, env, **kwargs)
 
     def _setup_model(self) -> None:
@@ -74,7 +83,8 @@ class OffPolicyOptions(OffPolicyAlgorithm):
         if not self._favours_motion():
             return self.replay_buffer
         assert isinstance(self.replay_buffer, sb3.HerReplayBuffer)
-        bonus = self.motion_bonus * max(self._current_progress_remaining, 0)
+        left = (self._current_progress_remaining - (1 - self.motion_fraction)) / self.motion_fraction
+        bonus = self.motion_bonus * max(left, 0)
         return MotionSampler(self.replay_buffer, self.still_episodes, self.still_goals, bonus)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:

@@ -6,7 +6,7 @@ from zoo.errors import ZooError, did_you_mean
 
 _ANY = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 _PPO_OPTIONS = ("adaptive_kl", "normalize_value", "reward_scale", "shared_trunk", "smooth_clamp", "variance_scaling")
-_OFF_POLICY_OPTIONS = ("motion_bonus", "overlap", "random_actions", "still_episodes", "still_goals")
+_OFF_POLICY_OPTIONS = ("motion_bonus", "motion_fraction", "overlap", "random_actions", "still_episodes", "still_goals")
 
 
 @dataclass(frozen=True)
