@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import zoo
 from zoo.envs.checks import check_model
@@ -201,6 +202,19 @@ def test_a_live_model_that_sb3_would_mistrain_is_refused(algorithm, actions, rem
     model = algorithm("MlpPolicy", toy(actions=actions)(), policy_kwargs={"net_arch": [4]})
     with pytest.raises(zoo.ZooError, match=remedy):
         check_model(model)
+
+
+@pytest.mark.parametrize("engine", ["sb3", "fast"])
+@pytest.mark.parametrize("in_a_dict", [False, True])
+def test_normalised_integers_are_learnt_from_as_they_were_seen(tmp_path, engine, in_a_dict):
+    grid = Box(0, 9, (3,), np.uint8)
+    venv = VecNormalize(DummyVecEnv([toy(Dict(grid=grid, place=VECTOR) if in_a_dict else grid)]))
+    policy = "MultiInputPolicy" if in_a_dict else "MlpPolicy"
+    model = PPO(policy, venv, n_steps=16, batch_size=16, n_epochs=1, seed=0)
+    run = zoo.learn(model, 32, folder=tmp_path, engine=engine, eval_freq=-1)
+    stored = model.rollout_buffer.observations["grid"] if in_a_dict else model.rollout_buffer.observations
+    assert -3 < stored.min() < 0 < stored.max() < 3
+    assert zoo.load(run).model.observation_space == venv.observation_space
 
 
 def test_minigrid_trains_as_it_comes(train):

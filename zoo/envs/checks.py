@@ -68,6 +68,24 @@ def check_model(model: BaseAlgorithm) -> None:
         _skipping_once(replace(describe_env(model.env), target=model.env))
 
 
+def store_normalized_as_floats(model: BaseAlgorithm) -> None:
+    """SB3 keeps a rollout in the space's own type, so it would learn from normalised integers cut back to integers."""
+    normalize, buffer = model.get_vec_normalize_env(), getattr(model, "rollout_buffer", None)
+    if buffer is None or normalize is None or not normalize.norm_obs:
+        return
+    space = buffer.observation_space
+    parts = dict(space) if isinstance(space, spaces.Dict) else {None: space}
+    floats = {
+        key: spaces.Box(-np.inf, np.inf, parts[key].shape)
+        for key in normalize.norm_obs_keys or parts
+        if isinstance(parts.get(key), spaces.Box) and not np.issubdtype(parts[key].dtype, np.floating)
+    }
+    if floats:
+        note("rollouts are stored as floats, since SB3 would cut the normalised observations back to whole numbers")
+        buffer.observation_space = floats[None] if None in floats else spaces.Dict(list((parts | floats).items()))
+        buffer.reset()
+
+
 def check_spaces(observations: spaces.Space, actions: spaces.Space, *, off_policy: bool = False) -> None:
     for path, part in leaves(observations):
         what = f"The observation {'.'.join(map(str, path))!r} is" if path else "The observations are"

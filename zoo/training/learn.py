@@ -14,6 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from zoo.agents.probes import replaced_methods
+from zoo.envs.checks import store_normalized_as_floats
 from zoo.envs.vector import quickened, replaced
 from zoo.errors import FailureError, ZooError
 from zoo.fast.engine import use_engine
@@ -44,6 +45,7 @@ def _train(run: Run, on_point: OnPoint | None) -> dict[str, Any]:
 
             uploader = stack.enter_context(closing(Uploader(options.push_to, options.private)))
             uploader.check(run.manifest)
+        store_normalized_as_floats(model)
         on_two_cores = stack.enter_context(quickened(run.venv, options.threads))
         engine = stack.enter_context(use_engine(model, options.engine or "auto", options.threads))
         if run.algorithm.masked and not is_masking_supported(run.venv):
