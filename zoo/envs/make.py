@@ -28,6 +28,7 @@ from zoo.recipes.values import Name
 
 EPISODE_CAP = 108_000  # steps when scoring an env with no time limit; Atari's own limit, in frames
 ANY_ENV = (gym.Env, VecEnv, gym.vector.VectorEnv)
+_SAY_SUCCESS = ("gymnasium_robotics.envs.maze.", "gymnasium_robotics.envs.adroit_hand.")
 
 
 @safe_children()
@@ -118,6 +119,8 @@ def wrapped(env: gym.Env, setup: EnvSetup, training: bool, undo: ExitStack) -> g
         env = _ReportEarlyEnds(env, monitor)
     if isinstance(env.observation_space, gym.spaces.Tuple):
         env = gym.wrappers.FlattenObservation(env)  # zoo 0.1 did this without recording it
+    if type(env.unwrapped).__module__.startswith(_SAY_SUCCESS):
+        env = _ReportSuccess(env)
     return _SeedEachReset(env) if is_panda(env) else env
 
 
@@ -184,6 +187,18 @@ class _SeedEachReset(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         return self.env.reset(seed=int(self.np_random.integers(2**31)) if seed is None else seed, options=options)
+
+
+class _ReportSuccess(gym.Wrapper):
+    """The mazes and the Adroit hand call `success` what SB3 looks for as `is_success`."""
+
+    added_by_zoo = True
+
+    def step(self, action: Any) -> Any:
+        *_, info = result = self.env.step(action)
+        if "success" in info:
+            info.setdefault("is_success", info["success"])
+        return result
 
 
 class _ReportEarlyEnds(gym.Wrapper):
