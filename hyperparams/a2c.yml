@@ -120,3 +120,12 @@ atari:
   ent_coef: 0.01
   vf_coef: 0.25
   policy_kwargs: dict(optimizer_class=RMSpropTFLike, optimizer_kwargs=dict(eps=1e-05))
+
+# Ours, for unit 6 of Hugging Face's Deep RL course.
+PandaReachDense:
+  n_timesteps: 100_000
+  n_envs: 4
+  normalize: true
+  gamma: 0.9
+  learning_rate: lin_0.001
+  policy_kwargs: dict(log_std_init=-1)

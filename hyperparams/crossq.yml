@@ -13,10 +13,14 @@ MountainCarContinuous:
   policy_delay: 2
   policy_kwargs: dict(use_expln=True, log_std_init=-1, net_arch=[64, 64])
 
+# Ours: smaller networks and a higher rate than RL Zoo's.
 Pendulum:
-  n_timesteps: 20_000
+  n_timesteps: 10_000
+  learning_rate: 0.002
+  batch_size: 128
+  gamma: 0.98
   policy_delay: 2
-  policy_kwargs: dict(net_arch=[256, 256])
+  policy_kwargs: dict(net_arch=dict(pi=[64, 64], qf=[128, 128]))
 
 LunarLanderContinuous:
   n_timesteps: 200_000

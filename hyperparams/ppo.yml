@@ -13,20 +13,25 @@ CartPole:
   learning_rate: lin_0.001
   clip_range: lin_0.2
 
+# Ours, like MountainCar's. They take under a minute with --vec-env native.
 Acrobot: &Acrobot
-  n_timesteps: 1_000_000
-  n_envs: 16
+  n_timesteps: 4_000_000
+  n_envs: 32
   normalize: true
   n_steps: 256
-  gae_lambda: 0.94
-  gamma: 0.99
+  batch_size: 512
   n_epochs: 4
+  learning_rate: lin_0.001
+  gamma: 0.99
+  gae_lambda: 0.94
   ent_coef: 0.0
 
 MountainCar:
   <<: *Acrobot
-  n_steps: 16
+  n_timesteps: 8_000_000
+  n_steps: 64
   gae_lambda: 0.98
+  ent_coef: 0.01
 
 MountainCarContinuous:
   n_timesteps: 20_000
@@ -77,18 +82,18 @@ LunarLanderContinuous:
   gamma: 0.995
   ent_coef: 0.0
 
-BipedalWalker:
-  n_timesteps: 5_000_000
-  n_envs: 32
+# Ours, as are those that build on it.
+BipedalWalker: &Legs
+  n_timesteps: 4_000_000
+  n_envs: 16
   normalize: true
-  n_steps: 2048
-  batch_size: 64
-  gae_lambda: 0.95
-  gamma: 0.999
+  n_steps: 256
+  batch_size: 128
   n_epochs: 10
-  ent_coef: 0.0
-  learning_rate: 0.0003
-  clip_range: 0.18
+  learning_rate: lin_0.0004
+  gamma: 0.99
+  gae_lambda: 0.95
+  policy_kwargs: dict(log_std_init=-0.5, net_arch=dict(pi=[64, 64], vf=[128, 128]))
 
 BipedalWalkerHardcore:
   n_timesteps: 100_000_000
@@ -118,38 +123,24 @@ HalfCheetah:
   policy_kwargs: dict(log_std_init=-1.5, ortho_init=False, activation_fn=nn.ReLU, net_arch=[128, 128])
 
 Ant:
-  n_timesteps: 1_000_000
-  normalize: true
+  <<: *Legs
+  n_timesteps: 4_000_000
+  batch_size: 256
+  n_epochs: 6
+  learning_rate: lin_0.0003
+  gamma: 0.98
+  gae_lambda: 0.9
+  policy_kwargs: dict(log_std_init=-1.2, net_arch=dict(pi=[64, 64], vf=[128, 128]))
 
 Hopper:
-  n_timesteps: 1_000_000
-  normalize: true
-  batch_size: 32
-  n_steps: 512
-  gamma: 0.999
-  learning_rate: 9.80828e-05
-  ent_coef: 0.00229519
-  clip_range: 0.2
-  n_epochs: 5
-  gae_lambda: 0.99
-  max_grad_norm: 0.7
-  vf_coef: 0.835671
-  policy_kwargs: dict(log_std_init=-2, ortho_init=False, activation_fn=nn.ReLU, net_arch=dict(pi=[256, 256], vf=[256, 256]))
+  <<: *Legs
+  n_timesteps: 3_000_000
 
 Walker2d:
-  n_timesteps: 1_000_000
-  normalize: true
-  batch_size: 32
-  n_steps: 512
-  gamma: 0.99
-  learning_rate: 5.05041e-05
-  ent_coef: 0.000585045
-  clip_range: 0.1
-  n_epochs: 20
-  gae_lambda: 0.95
-  max_grad_norm: 1
-  vf_coef: 0.871923
+  <<: *Legs
+  n_timesteps: 5_000_000
 
+# Ours: RL Zoo's with a decaying rate.
 Swimmer:
   n_timesteps: 1_000_000
   n_envs: 4
@@ -157,7 +148,7 @@ Swimmer:
   gamma: 0.9999
   n_steps: 1024
   batch_size: 256
-  learning_rate: 0.0006
+  learning_rate: lin_0.0006
   gae_lambda: 0.98
 
 Humanoid:
@@ -174,6 +165,17 @@ Humanoid:
   max_grad_norm: 2
   vf_coef: 0.431892
   policy_kwargs: dict(log_std_init=-2, ortho_init=False, activation_fn=nn.ReLU, net_arch=dict(pi=[256, 256], vf=[256, 256]))
+
+# Ours. The mission never changes, so the agent gets the grid alone.
+MiniGrid-DoorKey-5x5:
+  n_timesteps: 150_000
+  n_envs: 8
+  env_wrapper: [minigrid.wrappers.ImgObsWrapper, gymnasium.wrappers.FlattenObservation]
+  normalize: true
+  n_steps: 128
+  batch_size: 128
+  learning_rate: lin_0.0005
+  ent_coef: 0.01
 
 atari:
   n_timesteps: 10_000_000

@@ -90,8 +90,8 @@ FetchReach:
   policy_kwargs: dict(net_arch=[64, 64])
 
 # Ours, sized for a CPU. docs/robots.md explains the last four keys.
-FetchPush:
-  n_timesteps: 150_000
+FetchPush: &FetchPush
+  n_timesteps: 200_000
   n_envs: 4
   normalize: dict(norm_obs=True, norm_reward=False, epsilon=0.0001)
   gamma: 0.95
@@ -107,6 +107,16 @@ FetchPush:
   still_episodes: 0.1
   random_actions: 0.05
 
+FetchPickAndPlace: &FetchPickAndPlace
+  <<: *FetchPush
+  n_timesteps: 250_000
+
+FetchSlide: &FetchSlide
+  <<: *FetchPush
+  n_timesteps: 1_200_000
+  gamma: 0.98
+  motion_fraction: 0.15
+
 # `--preset large`: RL Zoo's recipes, which need a GPU.
 FetchPush@large: &Large
   n_timesteps: 1_000_000
@@ -119,15 +129,11 @@ FetchPush@large: &Large
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[512, 512, 512], n_critics=2)
 
-FetchSlide@large: &LargeSlide
+FetchSlide@large:
   <<: *Large
   n_timesteps: 3_000_000
 
 FetchPickAndPlace@large: *Large
-
-FetchSlide: *LargeSlide
-
-FetchPickAndPlace: *Large
 
 PandaReach:
   n_timesteps: 20_000
@@ -139,21 +145,58 @@ PandaReach:
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[64, 64])
 
-# Ours, sized for a CPU: RL Zoo's recipe for these needs a GPU.
-PandaPush: &PandaPush
-  n_timesteps: 500_000
-  n_envs: 4
-  normalize: dict(norm_obs=True, norm_reward=False, epsilon=0.0001)
-  batch_size: 512
+# From here on they are ours, sized for a CPU.
+PandaPush:
+  <<: *FetchPush
+  n_timesteps: 120_000
+
+PandaPickAndPlace:
+  <<: *FetchPickAndPlace
+  head_start: 0.6
+
+PandaSlide: *FetchSlide
+
+parking:
+  n_timesteps: 40_000
+  normalize: dict(norm_obs=True, norm_reward=False)
   gamma: 0.95
-  learning_rate: 0.001
-  tau: 0.05
-  learning_starts: 4000
-  ent_coef: auto_0.05
+  learning_rate: lin_0.001_0.0002
+  tau: 0.02
+  learning_starts: 1000
+  ent_coef: auto_0.1
   replay_buffer_class: HerReplayBuffer
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[128, 128, 128])
 
-PandaPickAndPlace:
-  <<: *PandaPush
-  head_start: 0.6
+PointMaze_UMaze: &UMaze
+  n_timesteps: 200_000
+  n_envs: 8
+  normalize: dict(norm_obs=True, norm_reward=False)
+  gamma: 0.98
+  learning_rate: lin_0.001_0.0002
+  tau: 0.02
+  learning_starts: 10_000
+  ent_coef: auto_0.1
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
+  policy_kwargs: dict(net_arch=[64, 64])
+
+# For the robot tasks that have no recipe of their own; docs/robots.md lists them.
+mazes:
+  <<: *UMaze
+  n_timesteps: 1_000_000
+  policy_kwargs: dict(net_arch=[128, 128])
+
+robots:
+  <<: *FetchPush
+  n_timesteps: 500_000
+
+adroit:
+  n_timesteps: 500_000
+  n_envs: 4
+  normalize: dict(norm_obs=True, norm_reward=False)
+  gamma: 0.98
+  learning_rate: lin_0.001_0.0002
+  tau: 0.02
+  learning_starts: 8000
+  policy_kwargs: dict(net_arch=[128, 128, 128])

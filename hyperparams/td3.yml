@@ -90,3 +90,36 @@ FetchReach:
   noise_std: 0.2
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[64, 64])
+
+# Ours, for the robot tasks that have no recipe of their own; docs/robots.md lists them.
+robots:
+  n_timesteps: 500_000
+  n_envs: 4
+  normalize: dict(norm_obs=True, norm_reward=False, epsilon=0.0001)
+  gamma: 0.95
+  learning_rate: lin_0.001_0.0002
+  tau: 0.05
+  learning_starts: 8000
+  noise_type: normal
+  noise_std: 0.2
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
+  policy_kwargs: dict(net_arch=[128, 128, 128])
+  motion_bonus: 0.8
+  still_goals: 0.05
+  still_episodes: 0.1
+  random_actions: 0.05
+
+mazes:
+  n_timesteps: 1_000_000
+  n_envs: 8
+  normalize: dict(norm_obs=True, norm_reward=False)
+  gamma: 0.98
+  learning_rate: lin_0.001_0.0002
+  tau: 0.02
+  learning_starts: 10_000
+  noise_type: normal
+  noise_std: 0.2
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
+  policy_kwargs: dict(net_arch=[128, 128])

@@ -89,7 +89,37 @@ FetchReach:
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[64, 64], n_critics=1)
 
+# Ours, sized for a CPU: `sac`'s, with few quantiles.
 FetchPush: &FetchPush
+  n_timesteps: 200_000
+  n_envs: 4
+  normalize: dict(norm_obs=True, norm_reward=False, epsilon=0.0001)
+  gamma: 0.95
+  learning_rate: lin_0.001_0.0002
+  tau: 0.05
+  learning_starts: 8000
+  ent_coef: auto_0.05
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
+  top_quantiles_to_drop_per_net: 1
+  policy_kwargs: dict(net_arch=[128, 128, 128], n_quantiles=12)
+  motion_bonus: 0.8
+  still_goals: 0.05
+  still_episodes: 0.1
+  random_actions: 0.05
+
+FetchPickAndPlace: &FetchPickAndPlace
+  <<: *FetchPush
+  n_timesteps: 250_000
+
+FetchSlide: &FetchSlide
+  <<: *FetchPush
+  n_timesteps: 1_200_000
+  gamma: 0.98
+  motion_fraction: 0.15
+
+# `--preset large`: RL Zoo's recipes, which need a GPU.
+FetchPush@large: &Large
   n_timesteps: 1_000_000
   buffer_size: 1_000_000
   batch_size: 2048
@@ -100,11 +130,11 @@ FetchPush: &FetchPush
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[512, 512, 512], n_critics=2)
 
-FetchSlide:
-  <<: *FetchPush
+FetchSlide@large:
+  <<: *Large
   n_timesteps: 3_000_000
 
-FetchPickAndPlace: *FetchPush
+FetchPickAndPlace@large: *Large
 
 PandaReach:
   n_timesteps: 20_000
@@ -116,22 +146,43 @@ PandaReach:
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[64, 64], n_critics=1)
 
-# Ours, sized for a CPU: RL Zoo's recipe for these needs a GPU.
-PandaPush: &PandaPush
+# From here on they are ours, sized for a CPU.
+PandaPush:
+  <<: *FetchPush
+  n_timesteps: 120_000
+
+PandaPickAndPlace:
+  <<: *FetchPickAndPlace
+  head_start: 0.6
+
+PandaSlide: *FetchSlide
+
+# For the robot tasks that have no recipe of their own; docs/robots.md lists them.
+robots:
+  <<: *FetchPush
   n_timesteps: 500_000
-  n_envs: 4
-  normalize: dict(norm_obs=True, norm_reward=False, epsilon=0.0001)
-  batch_size: 512
-  gamma: 0.95
-  learning_rate: 0.001
-  tau: 0.05
-  learning_starts: 4000
-  ent_coef: auto_0.05
+
+mazes:
+  n_timesteps: 1_000_000
+  n_envs: 8
+  normalize: dict(norm_obs=True, norm_reward=False)
+  gamma: 0.98
+  learning_rate: lin_0.001_0.0002
+  tau: 0.02
+  learning_starts: 10_000
+  ent_coef: auto_0.1
   replay_buffer_class: HerReplayBuffer
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   top_quantiles_to_drop_per_net: 1
-  policy_kwargs: dict(net_arch=[128, 128, 128], n_quantiles=12)
+  policy_kwargs: dict(net_arch=[128, 128], n_quantiles=12)
 
-PandaPickAndPlace:
-  <<: *PandaPush
-  head_start: 0.6
+adroit:
+  n_timesteps: 500_000
+  n_envs: 4
+  normalize: dict(norm_obs=True, norm_reward=False)
+  gamma: 0.98
+  learning_rate: lin_0.001_0.0002
+  tau: 0.02
+  learning_starts: 8000
+  top_quantiles_to_drop_per_net: 1
+  policy_kwargs: dict(net_arch=[128, 128, 128], n_quantiles=12)

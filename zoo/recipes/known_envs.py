@@ -36,6 +36,23 @@ def provider_of(env_id: str) -> Provider | None:
     return next((provider for provider in PROVIDERS if re.match(provider.ids, env_id, re.IGNORECASE)), None)
 
 
+_ARM = r"(?:Joints)?(?:Dense)?"
+_RELATIVES = (  # an env without its version, and the shipped entries that suit it, best first
+    (rf"((?:Fetch|Panda)(?:Reach|Push|Slide|PickAndPlace)){_ARM}", r"\1 robots"),
+    (rf"Panda(?:Stack|Flip){_ARM}", "robots"),
+    (r"Hand(?:Reach|Manipulate(?:Block|Egg|Pen)\w*?)(?:Dense)?", "robots"),
+    (r"parking(?:-ActionRepeat|-parked)?", "parking robots"),
+    (r"(?:Point|Ant)Maze_(?:UMaze|Open|Medium|Large)\w*", "mazes"),
+    (r"AdroitHand(?:Door|Hammer|Pen|Relocate)(?:Sparse)?|FrankaKitchen", "adroit"),
+)
+
+
+def relatives_of(name: str) -> list[str]:
+    """For a robot task without a recipe of its own, the names of those that are sized for its kind."""
+    matches = ((re.fullmatch(pattern, name), names) for pattern, names in _RELATIVES)
+    return next((match.expand(names).split() for match, names in matches if match), [])
+
+
 def install_advice(error: Exception) -> str:
     """An error from making an env, with a remedy that works where it is about a missing package."""
     if "box2d" not in f"{error} {error.__cause__}".lower() or "pygame" in str(error):
