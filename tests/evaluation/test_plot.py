@@ -270,7 +270,6 @@ def test_a_pdf_is_replaced_only_by_force(tmp_path):
         (["empty"], "no finished episode"),
         (["run", "--metric", "success"], "--metric reward"),
         (["run", "--metric", "lenght"], "Did you mean length"),
-        (["zoo:ppo/LunarLander"], "without its logs"),
         (["run", "-o", "out.txt"], ".png, .pdf or .svg"),
     ],
 )

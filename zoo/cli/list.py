@@ -1,11 +1,18 @@
 """Show the published agents and the recipes."""
 
 import argparse
+from collections import defaultdict
 from typing import Any
 
-from zoo.cli.layout import fields, headed_table, heading, show
+from zoo.cli.layout import fields, headed_table, heading, paragraph, show
 from zoo.cli.options import add_json
 from zoo.cli.output import print_json
+
+_LEGEND = (
+    "Minutes are from a machine with 2 cores. An untried recipe starts, but we have not trained it to its end. "
+    "ENV@NAME is --preset NAME. adroit, atari, mazes and robots each serve a family of envs. Any other env gets "
+    "SB3's defaults."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,13 +43,18 @@ def _show(agents: list[dict[str, Any]], recipes: list[dict[str, Any]]) -> None:
     for agent in agents:
         success = "" if agent["success_rate"] is None else f"{agent['success_rate']:.0%}"
         reward = f"{agent['mean_reward']:,.1f} +/- {agent['std_reward']:,.1f}"
-        rows.append([agent["source"], f"{agent['num_timesteps']:,}", reward, success])
+        flag = f"--vec-env {agent['vec_env']}" * (agent["vec_env"] != "dummy")
+        rows.append([agent["source"], f"{agent['num_timesteps']:,}", reward, success, f"{agent['minutes']:.1f}", flag])
+    lines = headed_table(["agent", "steps", "reward", "success", "minutes", "with"], rows, right=(1, 2, 3, 4))
 
-    by_algorithm: dict[str, list[str]] = {}
+    measured, untried = defaultdict(list), defaultdict(list)
     for recipe in recipes:
         label = "@".join(filter(None, (recipe["env"], recipe["preset"])))
-        by_algorithm.setdefault(recipe["algorithm"], []).append(label + "*" * (recipe["mean_reward"] is not None))
-    published = headed_table(["agent", "steps", "reward", "success"], rows, right=(1, 2, 3))
-    known = fields((algorithm, " ".join(labels)) for algorithm, labels in by_algorithm.items())
-    legend = "* has a measured score, above. ENV@NAME is --preset NAME. Any other env gets defaults."
-    show([*published, *heading("recipes"), *known, ("", ""), ("", legend)])
+        if recipe["minutes"] is None:
+            untried[recipe["algorithm"]].append(label)
+        else:
+            measured[recipe["algorithm"]].append(f"{label} ({recipe['minutes']:.1f})")
+    for title, groups in (("recipes that trained those agents (minutes)", measured), ("untried recipes", untried)):
+        if groups:
+            lines += [*heading(title), *fields((algorithm, ", ".join(labels)) for algorithm, labels in groups.items())]
+    show([*lines, ("", ""), *paragraph(_LEGEND, "")])

@@ -11,7 +11,8 @@ from zoo.cli.output import print_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, a folder of runs or a Hub repo")
+    runs = "a run folder, a folder of runs, a Hub repo or a shipped agent such as zoo:ppo/LunarLander"
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=runs)
     parser.add_argument(
         "-o",
         "--out",

@@ -18,9 +18,8 @@ from zoo.errors import ZooError
 from zoo.evaluation.curves import LearningCurve, SeedGroup, seed_groups
 from zoo.files import atomic, refuse_overwrite
 from zoo.notes import printable, recording
-from zoo.runs.history import read_run
 from zoo.runs.logs import column_name
-from zoo.sources.logs import find_logs
+from zoo.sources.logs import read_histories
 
 METRICS = {"reward": "Episode return", "success": "Success rate", "length": "Episode length"}
 X_AXES = ("steps", "time")
@@ -64,7 +63,7 @@ def plot(
 ) -> Path:
     """Draw learning curves. Runs that differ only in their seed become one line with a band.
 
-    :param runs: a run folder, a folder of them or a Hub repo, or a list of those
+    :param runs: a run folder, a folder of them, a Hub repo or `zoo:ALGO/ENV`, or a list of those
     :param out: the picture to write: a .png, .pdf or .svg
     :param metric: `reward`, `success`, `length`, or any column of progress.csv or of the monitor files
     :param x: `steps` or `time`
@@ -89,12 +88,11 @@ def plot(
 
 
 def read_groups(runs: Any, metric: str = "reward", x: str = "steps") -> list[SeedGroup]:
-    """What `plot` draws. A run that is named twice counts once."""
+    """What `plot` draws."""
     sources = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
     if not sources:
         raise ZooError("There is no run to draw. Give a run folder, a folder of them or a Hub repo.")
-    folders = {folder.resolve(): folder for source in sources for folder in find_logs(source)}
-    return seed_groups([read_run(folder, metric) for folder in folders.values()], metric, x)
+    return seed_groups(read_histories(sources, metric), metric, x)
 
 
 def _figure(groups: list[SeedGroup], metric: str, x: str) -> Figure:

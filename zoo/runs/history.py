@@ -41,7 +41,7 @@ class RunDescription:
     def name(self) -> str | None:
         """The user's name for it. A sweep gives a tracker the run's path as one, which must not part its seeds."""
         name = str(self.status.get("name") or "")
-        is_path = "/" in name and self.folder.absolute().as_posix().endswith(f"/{name}")
+        is_path = "/" in name and not name.startswith("zoo:") and self.folder.absolute().as_posix().endswith(f"/{name}")
         return name if name and not is_path else None
 
     @property

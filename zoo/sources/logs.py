@@ -1,18 +1,32 @@
-"""From a SOURCE to the folder that holds its logs, which are all that is downloaded of a Hub repo."""
+"""From a SOURCE to its logs, which are all that is downloaded of a Hub repo."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from zoo.errors import ZooError
-from zoo.runs.history import find_runs, is_log
+from zoo.runs.history import RunHistory, find_runs, is_log, read_run
 from zoo.runs.layout import ARGS, CONFIG, EVALUATIONS, METRICS_ZIP, MONITOR, PROGRESS
 from zoo.sources.address import Address, is_explicit, is_repo_id, parse_address
 from zoo.sources.local import find_path
+from zoo.sources.shipped import PREFIX, shipped_history
 from zoo.sources.source import read_origin
 
 
-def find_logs(source: str | os.PathLike[str]) -> list[Path]:
-    """The run folders that `source` means, or holds."""
+def read_histories(sources: Iterable[str | os.PathLike[str]], metric: str) -> list[RunHistory]:
+    """One metric of the runs that the sources mean, or hold. A run that is named twice counts once."""
+    histories: dict[Path, RunHistory] = {}
+    for source in sources:
+        if isinstance(source, str) and source.lower().startswith(PREFIX) and not find_path(source):
+            history = shipped_history(source, metric)
+            histories[history.about.folder] = history
+        else:
+            folders = {folder.resolve(): folder for folder in _find_logs(source)}
+            histories |= {key: read_run(folder, metric) for key, folder in folders.items() if key not in histories}
+    return list(histories.values())
+
+
+def _find_logs(source: str | os.PathLike[str]) -> list[Path]:
     if not isinstance(source, str | os.PathLike) or not (text := os.fspath(source)).strip() or "\0" in text:
         raise ZooError(f"{source!r} is not a run. Give a run folder, a folder of them or a Hub repo.")
     absent = f"There is no {text}. Give a run folder, such as logs/ppo/CartPole-v1_1, a folder of them or a Hub repo."
@@ -20,8 +34,6 @@ def find_logs(source: str | os.PathLike[str]) -> list[Path]:
         runs = find_runs(path)
         if not runs and (origin := read_origin(path if path.is_dir() else path.parent)):
             runs = _on_the_hub(Address(origin.repo_id, origin.commit))  # it was pulled without them
-    elif text.lower().startswith("zoo:"):
-        raise ZooError(f"{text} is shipped without its logs. Give a run folder, or a Hub repo that has logs.")
     elif is_explicit(text):
         runs = _on_the_hub(parse_address(text))
     elif isinstance(source, str) and is_repo_id(text.partition("@")[0]):

@@ -1,4 +1,4 @@
-"""What ships with `zoo`: the trained agents, named as `zoo:ppo/LunarLander`, their records, and the recipes."""
+"""What ships with `zoo`: agents with names like `zoo:ppo/LunarLander`, their records and curves, and the recipes."""
 
 import json
 import re
@@ -9,8 +9,11 @@ from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.lookup import shipped_entries, shipped_folder, split_version
+from zoo.runs.history import RunDescription, RunHistory
+from zoo.runs.logs import read_progress
 
 PREFIX = "zoo:"
+RECORDS = "records.json"
 
 
 def shipped_agents() -> dict[str, Path]:
@@ -23,9 +26,8 @@ def find_shipped(text: str) -> Path:
     """Look an agent up in any letter case, with or without the env's version. `zoo:ENV` is the best for that env."""
     agents = shipped_agents()
     wanted = text.lower().removesuffix(".zip")
-    env = _unversioned(wanted.removeprefix(PREFIX))
-    if records := [record for record in agent_records() if _unversioned(record["env"].lower()) == env]:
-        best = max(records, key=lambda record: (record["success_rate"] or 0, record["mean_reward"]))
+    if records := records_for(wanted.removeprefix(PREFIX)):
+        best = records[0]
         note(f"{text} is {best['source']}, which has the best recorded score on {best['env']}")
         wanted = best["source"].lower()
     for name, path in agents.items():
@@ -42,9 +44,6 @@ def _unversioned(name: str) -> str:
     return re.sub(r"-v\d+$", "", name)
 
 
-RECORDS = "records.json"
-
-
 def agent_records() -> list[dict[str, Any]]:
     """Each published agent's source, command, seed and measured score."""
     path = shipped_folder("checkpoints") / RECORDS
@@ -52,15 +51,29 @@ def agent_records() -> list[dict[str, Any]]:
 
 
 def recipe_records() -> list[dict[str, Any]]:
-    """Each shipped recipe. Its `mean_reward` is that of the agent published from it, if there is one."""
-    scores = {
-        (agent["algorithm"], split_version(agent["env"])[0], agent["preset"]): agent["mean_reward"]
-        for agent in agent_records()
-    }
+    """Each shipped recipe, with the `mean_reward` and `minutes` of the agent published from it, or None if untried."""
+    agents = {(agent["algorithm"], split_version(agent["env"])[0], agent["preset"]): agent for agent in agent_records()}
     recipes = []
     for algorithm in ALGORITHMS:
         for key in shipped_entries(algorithm):
             env, _, preset = key.partition("@")
-            score = scores.get((algorithm, env, preset or None))
-            recipes.append({"algorithm": algorithm, "env": env, "preset": preset or None, "mean_reward": score})
+            agent = agents.get((algorithm, env, preset or None), {})
+            measured = {name: agent.get(name) for name in ("mean_reward", "minutes")}
+            recipes.append({"algorithm": algorithm, "env": env, "preset": preset or None, **measured})
     return recipes
+
+
+def records_for(env: str) -> list[dict[str, Any]]:
+    """The agents for any version of an env, best first."""
+    records = [record for record in agent_records() if _unversioned(record["env"].lower()) == _unversioned(env.lower())]
+    return sorted(records, key=lambda record: (-(record["success_rate"] or 0), -record["mean_reward"]))
+
+
+def shipped_history(text: str, metric: str) -> RunHistory:
+    """The learning curve that ships beside an agent, in the columns of a progress.csv."""
+    path = find_shipped(text).with_suffix(".csv")
+    source = f"{PREFIX}{path.parent.name}/{path.stem}"
+    record = next(record for record in agent_records() if record["source"] == source)
+    about = RunDescription(Path(source), record["algorithm"], record["env"], {}, {}, {"name": source})
+    curve = read_progress(path, metric)
+    return RunHistory(about, 0, curve and curve.series, False, None, curve.columns if curve else [])

@@ -14,6 +14,7 @@ from zoo.envs.statistics import statistics_of, write_vecnormalize
 from zoo.files import atomic
 from zoo.runs.folder import RunFolder, read_status, write_status
 from zoo.training.evaluator import PeriodicEvaluator
+from zoo.training.forecast import Forecast
 from zoo.training.guard import Guard
 from zoo.training.logger import RunLogger
 from zoo.training.progress import ProgressBar
@@ -59,6 +60,7 @@ class RunCallback(BaseCallback):
         self.evaluator = stack.enter_context(closing(PeriodicEvaluator(run, folder, self.save)))
         self.guard = Guard(run.model)
         self.bar: ProgressBar | None = None
+        self.forecast = Forecast(run) if run.options.progress and not run.from_script else None
 
         steps = self.first_step = run.first_step
         options = run.options
@@ -126,6 +128,8 @@ class RunCallback(BaseCallback):
             self.moment = "rollout start"
             raise StopError
         self.guard.check_update()
+        if self.forecast and self.forecast.is_made(self.logs.training_seconds):
+            self.forecast = None
         if self.rows.passed(self.model.num_timesteps) or self.logs.evaluation:
             self.logs.write_row()
         is_leaving = bool(self.signals)  # one that comes after this look waits for the next, and gets its point

@@ -93,6 +93,11 @@ class RunLogger:
         """The time that the run has taken, resumes included."""
         return time.perf_counter() - self._began
 
+    @property
+    def training_seconds(self) -> float:
+        """A clock that stands still during evaluations, videos and checkpoints."""
+        return self.seconds - self._aside
+
     def start_clock(self) -> None:
         """Make SB3's own `time/` values count from the run's start too."""
         self.model.start_time = time.time_ns() - int(self.seconds * 1e9)
