@@ -12,6 +12,7 @@ from zoo.recipes.known_envs import provider_of
 from zoo.recipes.lookup import departures, shipped_recipe
 from zoo.sources.resolve import resolve
 from zoo.sources.shipped import agent_records, records_for
+from zoo.train import train
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,9 +54,7 @@ def test_an_agent_has_its_record_its_recipe_and_its_curve(record):
 
 
 def test_a_users_run_is_drawn_against_a_shipped_agent(zoo_cli, tmp_path):
-    run = zoo.train(
-        "ppo", "LunarLander", n_timesteps=1024, hyperparams={"n_envs": 2}, eval_freq=-1, log_folder=tmp_path
-    )
+    run = train("ppo", "LunarLander", n_timesteps=1024, hyperparams={"n_envs": 2}, eval_freq=-1, log_folder=tmp_path)
     groups = read_groups([run, "zoo:ppo/LunarLander", "ZOO:lunarlander"], x="time")
     assert [group.label for group in groups] == ["PPO", "zoo:ppo/LunarLander"]
     assert groups[1].end == pytest.approx(60 * records_for("LunarLander")[0]["minutes"], rel=0.1)

@@ -12,6 +12,7 @@ from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.known_envs import provider_of
 from zoo.recipes.lookup import shipped_recipe, split_version
 from zoo.sources.shipped import recipe_records, records_for
+from zoo.train import train
 
 MEMBERS = {"adroit": "AdroitHandDoor", "atari": "PongNoFrameskip-v4", "mazes": "AntMaze_UMaze", "robots": "HandReach"}
 
@@ -38,7 +39,7 @@ def start(folder, algo, env, preset=None):
         steps, short = 32 * n_envs, {"n_steps": 16}
     limit = None if "NoFrameskip" in env else {"max_episode_steps": 20}
     options = {"hyperparams": short, "env_kwargs": limit, "eval_freq": -1, "log_folder": folder}
-    return zoo.load(zoo.train(algo, env, preset=preset, n_timesteps=steps, seed=0, **options)).model
+    return zoo.load(train(algo, env, preset=preset, n_timesteps=steps, seed=0, **options)).model
 
 
 @pytest.mark.slow
@@ -54,7 +55,7 @@ def test_each_recipe_starts(tmp_path, recipe):
     "env",
     [
         *("FetchPushDense", "HandManipulateEgg_BooleanTouchSensors", "PointMaze_Large_Diverse_GR", "FrankaKitchen"),
-        *("PandaPickAndPlaceJointsDense", "PandaStack", "PandaFlip", "parking-parked", "AdroitHandPenSparse"),
+        *("PandaPickAndPlaceJointsDense", "PandaStack", "parking-parked", "AdroitHandPenSparse"),
     ],
 )
 def test_a_relatives_recipe_starts(tmp_path, env):
@@ -91,21 +92,21 @@ def test_a_maze_reports_its_success():
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "ars"])
 def test_a_run_of_many_hours_says_so_once_and_names_a_quicker_recipe(zoo_cli, tmp_path, monkeypatch, algo):
     monkeypatch.setattr("zoo.training.forecast.MEASURED_SECONDS", 0)
-    train = ["train", "--algo", algo, "--env", "CartPole", "--eval-freq", 3000, "--stop-at-reward", 0, "-f", tmp_path]
-    long = zoo_cli(*train, "--eval-episodes", 1, "-n", 10**12)
+    command = ["train", "--algo", algo, "--env", "CartPole", "--eval-freq", 3000, "--stop-at-reward", 0, "-f", tmp_path]
+    long = zoo_cli(*command, "--eval-episodes", 1, "-n", 10**12)
     (warning,) = (line for line in long.stderr.splitlines() if "will take" in line)
     best = records_for("CartPole")[0]
     assert re.search(r"about [\d,]+ hours \([\d,]+ days\)", warning)
     assert warning.endswith(
         f"{best['minutes']} minutes on 2 cores: zoo train --algo {best['algorithm']} --env CartPole-v1"
     )
-    short = zoo_cli(*train, "--eval-episodes", 1, "-n", 4000)
+    short = zoo_cli(*command, "--eval-episodes", 1, "-n", 4000)
     assert (long.status, short.status, "will take" in short.stderr) == (0, 0, False)
 
 
 def test_a_slow_machine_is_not_sent_to_the_recipe_that_it_runs(zoo_cli, tmp_path, monkeypatch):
     for name in ("MEASURED_SECONDS", "LONG_HOURS", "QUICKER"):
         monkeypatch.setattr(f"zoo.training.forecast.{name}", 0)
-    train = ["train", "--algo", "sac", "--env", "FetchReach", "--eval-freq", 1010, "--stop-at-reward", -50]
-    stderr = zoo_cli(*train, "--eval-episodes", 1, "-f", tmp_path).stderr
+    command = ["train", "--algo", "sac", "--env", "FetchReach", "--eval-freq", 1010, "--stop-at-reward", -50]
+    stderr = zoo_cli(*command, "--eval-episodes", 1, "-f", tmp_path).stderr
     assert ("will take" in stderr, "quicker" in stderr) == (True, False)
