@@ -156,14 +156,17 @@ PandaPickAndPlace:
 
 PandaSlide: *FetchSlide
 
+# Its episodes last up to 500 steps, though a good driver needs 20. The large epsilon is for the parts of the real goals
+# that never vary, which relabelled goals would otherwise drive to the clipping limit.
 parking:
   n_timesteps: 40_000
-  normalize: dict(norm_obs=True, norm_reward=False)
+  training_episode_steps: 50
+  normalize: dict(norm_obs=True, norm_reward=False, epsilon=0.1)
   gamma: 0.95
   learning_rate: lin_0.001_0.0002
-  tau: 0.02
+  tau: 0.05
   learning_starts: 1000
-  ent_coef: auto_0.1
+  ent_coef: auto_0.05
   replay_buffer_class: HerReplayBuffer
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[128, 128, 128])

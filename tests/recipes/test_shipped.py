@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -11,6 +12,7 @@ from zoo.envs.ids import register
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.known_envs import provider_of
 from zoo.recipes.lookup import shipped_recipe, split_version
+from zoo.runs.history import read_run
 from zoo.sources.shipped import recipe_records, records_for
 from zoo.train import train
 
@@ -82,6 +84,20 @@ def test_a_variant_takes_its_tasks_recipe_and_a_namesake_takes_none(capsys):
     assert capsys.readouterr().err == "note: sac has no recipe for FetchPushDense-v4; using the one for FetchPush\n"
     assert shipped_recipe("sac", "FetchPushDense-v4", "large")["batch_size"] == 2048
     assert [shipped_recipe("sac", env) for env in ("FetchCoffee-v0", "PandaBamboo-v0", "parking-lot-v0")] == [None] * 3
+
+
+def test_only_training_episodes_are_cut_and_a_resume_stays_exact(zoo_cli, tmp_path):
+    command = ["train", "--algo", "a2c", "--env", "Pendulum", "--seed", 0, "--eval-episodes", 1, "-n", 80, "--json"]
+    command += ["-f", tmp_path, "--hyperparams", "n_envs:1", "training_episode_steps:7"]
+    run = zoo_cli(*command).json["run"]
+    resumed = zoo_cli("resume", run, "-n", 16, "--json")
+    assert "not exact" not in resumed.stderr
+    for folder in (run, resumed.json["run"]):
+        lengths = read_run(Path(folder), "length")
+        assert (set(lengths.training.values), set(lengths.evaluations.values)) == ({7}, {200})
+    assert zoo.evaluate(run, episodes=1)["mean_length"] == 200
+    refused = zoo_cli(*command, "--vec-env", "native")
+    assert (refused.status, "take no training_episode_steps" in refused.stderr) == (2, True)
 
 
 def test_a_maze_reports_its_success():

@@ -9,7 +9,7 @@ from zoo.cli.options import add_json
 from zoo.cli.output import print_json
 
 _LEGEND = (
-    "Minutes are from a machine with 2 cores. An untried recipe starts, but we have not trained it to its end. "
+    "Minutes are from a machine with 2 cores. An untried recipe starts, but has no published agent or time. "
     "ENV@NAME is --preset NAME. adroit, atari, mazes and robots each serve a family of envs. Any other env gets "
     "SB3's defaults."
 )

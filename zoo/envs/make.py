@@ -146,6 +146,8 @@ def recipe_wrapped(env: gym.Env, setup: EnvSetup, training: bool, undo: ExitStac
             note(f"{missing[0][0]} goes around the env's own wrappers, though the recipe has it inside them")
     if training and setup.recipe.get("head_start"):
         env = HeadStart(env, setup.recipe["head_start"])
+    if training and setup.recipe.get("training_episode_steps"):
+        env = TimeLimit(env, setup.recipe["training_episode_steps"])
     if monitor is None:
         keywords = tuple((setup.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())) if training else ()
         added = split_layers(env)[1] if missing != wanted else []

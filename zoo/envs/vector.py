@@ -31,9 +31,10 @@ def make_vec_env(
     threads: int | None,
 ) -> VecEnv:
     """`n_envs` envs of the `--vec-env` kind. `make` builds one of Gymnasium's."""
-    if kind in ("envpool", "native") and setup.recipe.get("env_wrapper"):
+    wrapping = [key for key in ("env_wrapper", "training_episode_steps") if setup.recipe.get(key)]
+    if kind in ("envpool", "native") and wrapping:
         owner = "EnvPool's envs" if kind == "envpool" else "The compiled envs"
-        raise ZooError(f"{owner} take no env_wrapper. Use --vec-env dummy or subproc for this recipe.")
+        raise ZooError(f"{owner} take no {wrapping[0]}. Use --vec-env dummy or subproc for this recipe.")
     venv: VecEnv
     with safe_children():
         if kind == "envpool":

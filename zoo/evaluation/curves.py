@@ -161,7 +161,8 @@ def _labels(runs: list[RunHistory]) -> list[str]:
     labels = []
     for run in runs:
         settings = run.about.settings
-        apart = differing([other.about.settings for other in runs if _algorithm(other) == _algorithm(run)])
+        alike = [other.about for other in runs if _algorithm(other) == _algorithm(run)]
+        apart = differing([about.settings for about in alike if about.settings or not about.name])
         details = [f"{key.rpartition('.')[2]} {settings.get(key, 'default')}" for key in apart]
         if len(", ".join(details)) > 50:
             details = [run.about.folder.resolve().name]

@@ -58,6 +58,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("gamma", "gae_lambda", "tau", "exploration_initial_eps", "exploration_final_eps"), _FRACTION),
     **dict.fromkeys(SCHEDULE_KEYS, _SCHEDULE),
     "head_start": _FRACTION,
+    "training_episode_steps": _optional(_whole(1)),
     "batch_size": _optional(_whole(1)),
     "clip_range_vf": _optional(_SCHEDULE),
     **dict.fromkeys(("learning_starts", "n_sampled_goal"), _whole(0)),

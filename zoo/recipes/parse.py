@@ -36,6 +36,7 @@ RUN_KEYS = (
     "noise_type",
     "noise_std",
     "head_start",
+    "training_episode_steps",
 )
 """The keys that are not keyword arguments of the algorithm's class."""
 
