@@ -148,7 +148,8 @@ PandaReach:
 # From here on they are ours, sized for a CPU.
 PandaPush:
   <<: *FetchPush
-  n_timesteps: 120_000
+  n_timesteps: 220_000
+  motion_fraction: 0.5
 
 PandaPickAndPlace:
   <<: *FetchPickAndPlace

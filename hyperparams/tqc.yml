@@ -149,10 +149,12 @@ PandaReach:
 # From here on they are ours, sized for a CPU.
 PandaPush:
   <<: *FetchPush
-  n_timesteps: 120_000
+  n_timesteps: 220_000
+  motion_fraction: 0.5
 
 PandaPickAndPlace:
   <<: *FetchPickAndPlace
+  n_timesteps: 150_000
   head_start: 0.6
 
 PandaSlide: *FetchSlide
