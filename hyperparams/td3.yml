@@ -123,3 +123,18 @@ mazes:
   replay_buffer_class: HerReplayBuffer
   replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[128, 128])
+
+# Ours, after `sac`'s.
+parking:
+  n_timesteps: 40_000
+  training_episode_steps: 50
+  normalize: dict(norm_obs=True, norm_reward=False, epsilon=0.1)
+  gamma: 0.95
+  learning_rate: lin_0.001_0.0002
+  tau: 0.05
+  learning_starts: 1000
+  noise_type: normal
+  noise_std: 0.2
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
+  policy_kwargs: dict(net_arch=[128, 128, 128])

@@ -154,7 +154,8 @@ PandaPush:
 
 PandaPickAndPlace:
   <<: *FetchPickAndPlace
-  n_timesteps: 150_000
+  n_timesteps: 300_000
+  motion_fraction: 0.4
   head_start: 0.6
 
 PandaSlide: *FetchSlide
@@ -187,4 +188,19 @@ adroit:
   tau: 0.02
   learning_starts: 8000
   top_quantiles_to_drop_per_net: 1
+  policy_kwargs: dict(net_arch=[128, 128, 128], n_quantiles=12)
+
+# Ours, after `sac`'s.
+parking:
+  n_timesteps: 40_000
+  training_episode_steps: 50
+  normalize: dict(norm_obs=True, norm_reward=False, epsilon=0.1)
+  gamma: 0.95
+  learning_rate: lin_0.001_0.0002
+  tau: 0.05
+  learning_starts: 1000
+  ent_coef: auto_0.05
+  top_quantiles_to_drop_per_net: 1
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(goal_selection_strategy='future', n_sampled_goal=4)
   policy_kwargs: dict(net_arch=[128, 128, 128], n_quantiles=12)

@@ -239,7 +239,7 @@ def test_a_run_resumes_exactly_and_stock_sb3_loads_it(zoo_cli, tmp_path, monkeyp
         ("overlap:true train_freq:4", "Set train_freq to 1"),
         ("random_actions:1.5", "from 0 to 1"),
         ("still_episodes:0", "from 0.01 to 1"),
-        ("motion_bonus:0.5", "HerReplayBuffer"),
+        ("motion_bonus:0.5", "--hyperparams motion_bonus:0"),
     ],
 )
 def test_an_option_that_cannot_work_is_refused(zoo_cli, tmp_path, hyperparams, advice):

@@ -83,21 +83,44 @@ def test_a_variant_takes_its_tasks_recipe_and_a_namesake_takes_none(capsys):
     assert shipped_recipe("sac", "FetchPushDense-v4") == shipped_recipe("sac", "FetchPush-v4")
     assert capsys.readouterr().err == "note: sac has no recipe for FetchPushDense-v4; using the one for FetchPush\n"
     assert shipped_recipe("sac", "FetchPushDense-v4", "large")["batch_size"] == 2048
+    assert {shipped_recipe(algo, "parking-v0")["training_episode_steps"] for algo in ("tqc", "td3", "ddpg")} == {50}
     assert [shipped_recipe("sac", env) for env in ("FetchCoffee-v0", "PandaBamboo-v0", "parking-lot-v0")] == [None] * 3
 
 
 def test_only_training_episodes_are_cut_and_a_resume_stays_exact(zoo_cli, tmp_path):
     command = ["train", "--algo", "a2c", "--env", "Pendulum", "--seed", 0, "--eval-episodes", 1, "-n", 80, "--json"]
     command += ["-f", tmp_path, "--hyperparams", "n_envs:1", "training_episode_steps:7"]
+    command += ["learning_rate:0.001"]
     run = zoo_cli(*command).json["run"]
-    resumed = zoo_cli("resume", run, "-n", 16, "--json")
-    assert "not exact" not in resumed.stderr
-    for folder in (run, resumed.json["run"]):
+    resumed = zoo_cli("resume", run, "-n", 16, "--json").json["run"]
+    whole = zoo_cli(*command, "-n", 96).json["run"]
+    ours, theirs = (zoo.load(folder).model.policy.parameters_to_vector() for folder in (resumed, whole))
+    assert ours.tobytes() == theirs.tobytes()
+    for folder in (run, resumed):
         lengths = read_run(Path(folder), "length")
         assert (set(lengths.training.values), set(lengths.evaluations.values)) == ({7}, {200})
     assert zoo.evaluate(run, episodes=1)["mean_length"] == 200
     refused = zoo_cli(*command, "--vec-env", "native")
     assert (refused.status, "take no training_episode_steps" in refused.stderr) == (2, True)
+
+
+def test_a_time_feature_counts_alike_in_cut_and_whole_episodes(tmp_path):
+    seen = []
+    recipe = {"training_episode_steps": 7, "env_wrapper": "sb3_contrib.common.wrappers.TimeFeatureWrapper"}
+    options = {"hyperparams": recipe | {"n_envs": 1, "normalize": False}, "eval_freq": -1, "log_folder": tmp_path}
+    train("a2c", "Pendulum", n_timesteps=8, callback=lambda at, _: seen.append(at["new_obs"][0, -1]) or True, **options)
+    assert seen[:8] == pytest.approx([1 - step % 7 / 200 for step in range(1, 9)])
+
+
+def test_a_run_that_ends_in_its_warm_up_says_so(zoo_cli, tmp_path):
+    command = ["train", "--algo", "sac", "--env", "Pendulum", "--eval-freq", -1, "-f", tmp_path, "-n"]
+    assert ["made no update" in zoo_cli(*command, steps).stderr for steps in (100, 101)] == [True, False]
+
+
+def test_the_remedy_for_a_robots_recipe_on_an_env_without_goals_works(zoo_cli, tmp_path):
+    command = ["train", "--like", "zoo:sac/FetchPush", "--env", "Pendulum", "-n", 8, "--eval-freq", -1, "-f", tmp_path]
+    refused = zoo_cli(*command)
+    assert (refused.status, zoo_cli(*command, *refused.stderr.rpartition("as in")[2].split()).status) == (2, 0)
 
 
 def test_a_maze_reports_its_success():

@@ -98,6 +98,15 @@ def test_the_shipped_lander_gets_its_own_counters_and_schedule(zoo_cli, tmp_path
     assert {int(state["step"]) for state in model.policy.optimizer.state.values()} == {4}
 
 
+def test_an_off_policy_agent_goes_on_acting_and_learns_at_once(tmp_path):
+    options = {"log_folder": tmp_path, **QUICK}
+    run = zoo.finetune("zoo:sac/FetchReach", 100, **options)
+    model = zoo.load(zoo.resume(run, 10, progress=False)).model
+    assert (model._n_updates, all(model.ep_success_buffer), len(model.ep_success_buffer)) == (110, True, 2)
+    asked = zoo.finetune("zoo:sac/FetchReach", 100, hyperparams={"learning_starts": 90}, **options)
+    assert zoo.load(asked).model._n_updates == 10
+
+
 def test_frozen_layers_stay_as_they_are_across_a_resume(zoo_cli, ppo_run, tmp_path):
     flags = ["-n", 256, "-f", tmp_path, "--eval-freq", -1, "--json"]
     tuned = zoo_cli("finetune", ppo_run, *flags, "--freeze", "policy_net.0", "value_net.*.bias").json["run"]

@@ -17,6 +17,7 @@ from zoo.agents.hindsight import MotionSampler
 from zoo.agents.probes import replaced_methods
 from zoo.errors import ZooError
 
+NO_MOTION = {"still_episodes": 1, "still_goals": 1, "motion_bonus": 0}  # the values that leave HER as it is
 _LEAST_SHARES = {
     "random_actions": 0,
     "still_episodes": 0.01,
@@ -76,7 +77,7 @@ class OffPolicyOptions(OffPolicyAlgorithm):
             raise ZooError("overlap runs the updates beside each step. Set train_freq to 1, or overlap to false.")
 
     def _favours_motion(self) -> bool:
-        return (self.still_episodes, self.still_goals, self.motion_bonus) != (1, 1, 0)
+        return any(getattr(self, key) != neutral for key, neutral in NO_MOTION.items())
 
     def sampler(self) -> Any:
         """What minibatches are drawn from."""

@@ -49,7 +49,9 @@ def build_env(
         venv: VecEnv
         if first is not None and not isinstance(first, gym.Env):
             if training and setup.recipe.get("training_episode_steps"):
-                raise ZooError("training_episode_steps can't cut a vector env's episodes. Pass one env, or unset it.")
+                raise ZooError(
+                    "training_episode_steps can't cut a vector env's episodes. Pass one env, or leave it out."
+                )
             venv = _given_vec_env(as_vec_env(first), setup, render_mode, undo, borrowed)
         elif first is not None and borrowed:
             venv = _given_env(first, setup, n_envs, training, vec_env, render_mode, undo)

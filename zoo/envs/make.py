@@ -113,8 +113,9 @@ def wrapped(env: gym.Env, setup: EnvSetup, training: bool, undo: ExitStack) -> g
     _refuse_blind(env)
     endless = not any(isinstance(layer, TimeLimit) for layer in env_layers(env))
     env, monitor = recipe_wrapped(env, setup, training, undo)
-    if not training and endless:
-        env = TimeLimit(env, EPISODE_CAP)  # outermost, since TimeFeatureWrapper would read it
+    limit = setup.recipe.get("training_episode_steps") if training else EPISODE_CAP * endless
+    if limit:
+        env = TimeLimit(env, limit)  # outermost, since TimeFeatureWrapper would read it
     if env is not monitor:
         env = _ReportEarlyEnds(env, monitor)
     if isinstance(env.observation_space, gym.spaces.Tuple):
@@ -146,8 +147,6 @@ def recipe_wrapped(env: gym.Env, setup: EnvSetup, training: bool, undo: ExitStac
             note(f"{missing[0][0]} goes around the env's own wrappers, though the recipe has it inside them")
     if training and setup.recipe.get("head_start"):
         env = HeadStart(env, setup.recipe["head_start"])
-    if training and setup.recipe.get("training_episode_steps"):
-        env = TimeLimit(env, setup.recipe["training_episode_steps"])
     if monitor is None:
         keywords = tuple((setup.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())) if training else ()
         added = split_layers(env)[1] if missing != wanted else []

@@ -41,7 +41,7 @@ _RELATIVES = (  # an env without its version, and the shipped entries that suit 
     (rf"((?:Fetch|Panda)(?:Reach|Push|Slide|PickAndPlace)){_ARM}", r"\1 robots"),
     (rf"Panda(?:Stack|Flip){_ARM}", "robots"),
     (r"Hand(?:Reach|Manipulate(?:Block|Egg|Pen)\w*?)(?:Dense)?", "robots"),
-    (r"parking(?:-ActionRepeat|-parked)?", "parking robots"),
+    (r"parking(?:-ActionRepeat|-parked)?", "parking"),
     (r"(?:Point|Ant)Maze_(?:UMaze|Open|Medium|Large)\w*", "mazes"),
     (r"AdroitHand(?:Door|Hammer|Pen|Relocate)(?:Sparse)?|FrankaKitchen", "adroit"),
 )

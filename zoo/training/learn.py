@@ -67,6 +67,8 @@ def _train(run: Run, on_point: OnPoint | None) -> dict[str, Any]:
             raise
         if callback.signals and run.from_script:  # it came during the last rollout, and the script must still end
             leave_by(callback.signals[0])
+        if model.num_timesteps <= (warm_up := getattr(model, "learning_starts", -1)):
+            note(f"the agent has made no update, since learning_starts is {warm_up:,}. Train longer, or lower that.")
         if uploader:
             uploader.close(finished=True)
     return {

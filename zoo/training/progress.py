@@ -37,6 +37,8 @@ class ProgressBar:
         now, steps = time.monotonic(), self.model.num_timesteps
         (then, steps_then), self._ticked = self._ticked, (now, steps)
         self.next_step = steps + (steps - steps_then) * min(2.0, _LIVE_SECONDS / max(now - then, 1e-9))
+        if steps_then <= (warm_up := getattr(self.model, "learning_starts", -1)):  # updates will slow it down
+            self.next_step = min(self.next_step, max(warm_up, steps) + 1)
         if now >= self._due:
             self._show()
 

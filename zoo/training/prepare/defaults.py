@@ -5,6 +5,7 @@ import math
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.build import default_policy
+from zoo.agents.off_policy import NO_MOTION
 from zoo.envs.setup import EnvSetup
 from zoo.envs.spaces import is_goal_space
 from zoo.errors import ZooError
@@ -16,12 +17,16 @@ from zoo.recipes.values import Recipe, uses_her
 _HER = full_name("HerReplayBuffer")
 
 
+def _is_goal_env(venv: VecEnv) -> bool:
+    return is_goal_space(venv.observation_space) and venv.has_attr("compute_reward")
+
+
 def recipe_for_any_env(algorithm: Algorithm, venv: VecEnv) -> Recipe:
     """Where SB3's own defaults would learn nothing on this kind of env, or fill the memory."""
     recipe: Recipe = {}
     if algorithm.name in ("td3", "ddpg"):
         recipe |= {"noise_type": "normal", "noise_std": 0.1}
-    if algorithm.off_policy and is_goal_space(venv.observation_space) and venv.has_attr("compute_reward"):
+    if algorithm.off_policy and _is_goal_env(venv):
         recipe |= {"replay_buffer_class": _HER, "gamma": 0.95, "learning_rate": 0.001, "learning_starts": 1000}
     if algorithm.off_policy and default_policy(algorithm, venv.observation_space) == "CnnPolicy":
         recipe["buffer_size"] = 50_000
@@ -34,14 +39,17 @@ def completed(algorithm: Algorithm, recipe: Recipe, venv: VecEnv, setup: EnvSetu
     settings = recipe.get("replay_buffer_kwargs") or {}
     if "n_sampled_goal" in settings or "goal_selection_strategy" in settings:
         recipe.setdefault("replay_buffer_class", _HER)
-    if not uses_her(recipe):
-        return recipe
-    if not (is_goal_space(venv.observation_space) and venv.has_attr("compute_reward")):
+    without = [f"{key}:{neutral}" for key, neutral in NO_MOTION.items() if recipe.get(key, neutral) != neutral]
+    without += ["replay_buffer_class:None", "replay_buffer_kwargs:None"] * uses_her(recipe)
+    if without and not _is_goal_env(venv):
         raise ZooError(
             f"HER needs goal observations and a compute_reward(), and {setup.id} lacks them. "
-            "Take replay_buffer_class and its kwargs out of the recipe."
+            f"Train without it, as in --hyperparams {' '.join(without)}"
         )
-    first_episode = (setup.max_episode_steps or 0) * venv.num_envs
+    if not uses_her(recipe):
+        return recipe
+    limits = filter(None, (setup.max_episode_steps, recipe.get("training_episode_steps")))
+    first_episode = min(limits, default=0) * venv.num_envs
     if recipe.get("buffer_size", math.inf) < 2 * first_episode:
         raise ZooError(f"HER needs room for two episodes of each env. Set buffer_size to {2 * first_episode} or more.")
     if recipe.get("learning_starts", 100) < first_episode:

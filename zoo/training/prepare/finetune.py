@@ -36,10 +36,13 @@ def prepare_finetune(stack: ExitStack, source: Source, parent: Checkpoint, reque
     if trained.observation_space.shape != model.observation_space.shape and model.observation_space.shape:
         note("the observations have another shape, and are taken to have gained or lost values at their end")
     _transfer_statistics(parent, run, changed=trained.observation_space != model.observation_space)
-    if isinstance(model, OffPolicyAlgorithm):
-        refill(model, min(parent.num_timesteps or 0, run.horizon))
+    recipe = run.manifest.recipe
+    if isinstance(model, OffPolicyAlgorithm) and parent.num_timesteps:
+        refill(model, min(parent.num_timesteps, run.horizon))
+        if "learning_starts" not in request.overrides():  # those steps stand in for the random ones of a new agent
+            model.learning_starts, recipe = 0, recipe | {"learning_starts": 0}
     parents = (parent_record(source, parent), *parent.manifest.parents)
-    return replace(run, manifest=replace(run.manifest, parents=parents))
+    return replace(run, manifest=replace(run.manifest, recipe=recipe, parents=parents))
 
 
 def _frames(old: Recipe, new: Recipe) -> tuple[int, int]:
