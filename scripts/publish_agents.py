@@ -147,7 +147,7 @@ def table(records: list[dict[str, Any]]) -> str:
             "" if r["success_rate"] is None else success.format(**r),
             f"{r['num_timesteps']:,}",
             f"{r['minutes']:.1f}",
-            f"{r['bytes'] / 1e6:.1f}",
+            f"{r['bytes'] / 1e6:.2f}",
             f"`{r['command']}`",
         ]
         lines.append(f"| {' | '.join(cells)} |")

@@ -149,3 +149,13 @@ def test_a_slow_machine_is_not_sent_to_the_recipe_that_it_runs(zoo_cli, tmp_path
     command = ["train", "--algo", "sac", "--env", "FetchReach", "--eval-freq", 1010, "--stop-at-reward", -50]
     stderr = zoo_cli(*command, "--eval-episodes", 1, "-f", tmp_path).stderr
     assert ("will take" in stderr, "quicker" in stderr) == (True, False)
+
+
+def test_the_quicker_command_stays_one_line_in_a_narrow_terminal(zoo_cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("zoo.training.forecast.MEASURED_SECONDS", 0)
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "30"}.items():
+        monkeypatch.setenv(name, value)
+    command = ["train", "--algo", "ppo", "--env", "CartPole", "--eval-freq", 3000, "--stop-at-reward", 0]
+    stderr = zoo_cli(*command, "--eval-episodes", 1, "-n", 10**12, "-f", tmp_path).stderr
+    assert "\x1b[?25l" in stderr  # the live bar hides the cursor
+    assert records_for("CartPole")[0]["command"].partition(" --seed")[0] in stderr

@@ -21,7 +21,7 @@ class ProgressBar:
     def __init__(self, model: BaseAlgorithm, start: int, stop: int, shown: bool) -> None:
         self.model, self.start, self.stop = model, start, stop
         self._bar: Progress | None = None
-        console = Console(file=sys.stderr)
+        console = Console(file=sys.stderr, soft_wrap=True)  # a command in a note stays one line, for copying
         if shown and console.is_terminal and not model.verbose:  # SB3's tables would tear it
             columns = BarColumn(None), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
             self._bar = Progress(*columns, console=console, auto_refresh=False, expand=True)
