@@ -74,7 +74,7 @@ def store_normalized_as_floats(model: BaseAlgorithm) -> None:
     if buffer is None or normalize is None or not normalize.norm_obs:
         return
     space = buffer.observation_space
-    parts = dict(space) if isinstance(space, spaces.Dict) else {None: space}
+    parts: dict[Any, spaces.Space] = dict(space) if isinstance(space, spaces.Dict) else {None: space}
     floats = {
         key: spaces.Box(-np.inf, np.inf, parts[key].shape)
         for key in normalize.norm_obs_keys or parts

@@ -76,4 +76,4 @@ def shipped_history(text: str, metric: str) -> RunHistory:
     record = next(record for record in agent_records() if record["source"] == source)
     about = RunDescription(Path(source), record["algorithm"], record["env"], {}, {}, {"name": source})
     curve = read_progress(path, metric)
-    return RunHistory(about, 0, curve and curve.series, False, None, curve.columns if curve else [])
+    return RunHistory(about, 0, curve.series if curve else None, False, None, curve.columns if curve else [])
