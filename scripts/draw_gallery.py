@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import zoo
+from zoo.evaluation.video import following
 from zoo.recipes.lookup import split_version
 from zoo.sources.shipped import agent_records
 
@@ -30,7 +31,8 @@ def frame_of(name: str) -> np.ndarray:
         env.reset(seed=2)
         for action in actions[: math.ceil(SHARE * len(actions))]:
             env.step(action)
-        return np.asarray(env.render())[..., :3]
+        with following(env):
+            return np.asarray(env.render())[..., :3]
 
 
 def main() -> None:

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import gymnasium as gym
 import imageio_ffmpeg
@@ -41,6 +43,21 @@ def test_videos(zoo_cli, ppo_run, tmp_path):
     assert imageio_ffmpeg.count_frames_and_secs(mp4)[0] == plain["mean_length"] - 1
     assert "--force" in zoo_cli("eval", ppo_run, "--video", mp4).stderr
     assert ".mp4 or .gif" in zoo_cli("eval", ppo_run, "--video", tmp_path / "out.avi").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("chosen", "in_sight"), [([], True), (["camera_id:-1"], False)])
+def test_the_camera_follows_a_walker(tmp_path, chosen, in_sight):
+    video, small = tmp_path / "out.gif", ["max_episode_steps:200", "width:48", "height:48"]
+    words = ["eval", "zoo:Walker2d", "--episodes", "1", "--video", video, "--env-kwargs", *small, *chosen]
+    # In a process of its own, since PyOpenGL can choose its platform only once.
+    outcome = subprocess.run([sys.executable, "-m", "zoo", *words], capture_output=True, text=True, check=False)
+    if "OpenGL library" in outcome.stderr:
+        pytest.skip("no OpenGL library")
+    with Image.open(video) as frames:
+        frames.seek(frames.n_frames - 1)
+        red, green, _ = np.asarray(frames.convert("RGB"), int).T
+    assert (red > green + 15).any() == in_sight  # the walker is brown and purple, on green and grey
 
 
 def test_a_missing_gl_library_is_named(zoo_cli, her_run, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +103,23 @@ def _gl_works(backend: str) -> bool:
     return probe.returncode == 0
 
 
+@contextmanager
+def following(env: gym.Env | None) -> Iterator[None]:
+    """Draw with a MuJoCo model's `track` camera, unless one was chosen. Gymnasium 1.4's own lets a walker out of sight.
+
+    Hold it only around `render`, so that pixel observations stay as they were.
+    """
+    base: Any = env and env.unwrapped
+    with ExitStack() as undo:
+        if hasattr(base, "mujoco_renderer") and getattr(base, "camera_name", "") is None and base.camera_id is None:
+            chosen = base.spec and "default_camera_config" in base.spec.kwargs
+            names = [base.model.camera(index).name for index in range(base.model.ncam)]
+            if "track" in names and not chosen:
+                undo.callback(setattr, base.mujoco_renderer, "camera_id", base.mujoco_renderer.camera_id)
+                base.mujoco_renderer.camera_id = names.index("track")
+        yield
+
+
 ENOUGH_SECONDS = 6  # no further episode starts after this much video
 MAX_FRAMES = 1000
 _ENCODERS = {
@@ -150,7 +167,8 @@ def _frames(venv: VecEnv, steps: Iterator[list[dict]], episodes: int, enough: fl
         if count and "episode" in info and (episodes <= 0 or count >= enough):
             return  # the env already shows the next episode
         try:
-            frame = venv.get_images()[0]
+            with following(getattr(venv.unwrapped, "envs", [None])[0]):
+                frame = venv.get_images()[0]
         except Exception as error:  # whatever an env's own drawing code raises
             raise RenderError(f"The env failed to draw a frame: {error!r}. Leave the video out.") from error
         if np.ndim(frame) != 3:  # type: ignore[arg-type]
