@@ -110,7 +110,7 @@ BipedalWalkerHardcore:
 
 # Ours. RL Zoo's, with one env and a million steps, reaches 5,819.
 HalfCheetah:
-  n_timesteps: 4_000_000
+  n_timesteps: 10_000_000
   n_envs: 16
   normalize: true
   n_steps: 256
