@@ -234,16 +234,16 @@ def test_a_run_resumes_exactly_and_stock_sb3_loads_it(zoo_cli, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("hyperparams", "advice"),
+    ("env", "hyperparams", "advice"),
     [
-        ("overlap:true train_freq:4", "Set train_freq to 1"),
-        ("random_actions:1.5", "from 0 to 1"),
-        ("still_episodes:0", "from 0.01 to 1"),
-        ("motion_bonus:0.5", "--hyperparams motion_bonus:0"),
+        ("Pendulum", "overlap:true train_freq:4", "Set train_freq to 1"),
+        ("Pendulum", "random_actions:1.5", "from 0 to 1"),
+        ("FetchReach", "still_episodes:0", "from 0.01 to 1"),
+        ("Pendulum", "motion_bonus:0.5", "--hyperparams motion_bonus:0"),
     ],
 )
-def test_an_option_that_cannot_work_is_refused(zoo_cli, tmp_path, hyperparams, advice):
-    train = ["train", "--algo", "sac", "--env", "Pendulum", "-f", tmp_path, "--hyperparams", *hyperparams.split()]
+def test_an_option_that_cannot_work_is_refused(zoo_cli, tmp_path, env, hyperparams, advice):
+    train = ["train", "--algo", "sac", "--env", env, "-f", tmp_path, "--hyperparams", *hyperparams.split()]
     outcome = zoo_cli(*train)
     assert (outcome.status, advice in outcome.stderr) == (2, True)
 
