@@ -75,6 +75,7 @@ def test_each_published_score_is_true(record):
         pytest.importorskip(provider.module)
     score = zoo.evaluate(record["source"], episodes=record["episodes"], seed=record["eval_seed"])
     # Exact on the machine that published it. Another processor rounds otherwise, and episodes then drift apart.
-    noise = 3 * record["std_reward"] / record["episodes"] ** 0.5
+    # A walker's rare fall may be in only one of the two samples, so the wider spread counts.
+    noise = 3 * max(record["std_reward"], score["std_reward"]) / record["episodes"] ** 0.5
     assert score["mean_reward"] == pytest.approx(record["mean_reward"], abs=noise + 0.01)
     assert score["success_rate"] == pytest.approx(record["success_rate"], abs=0.05)
