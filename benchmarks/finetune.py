@@ -7,7 +7,7 @@ import statistics
 import tempfile
 
 import zoo
-from zoo.train import train
+from zoo.api import train
 
 AGENT, STEPS, SEEDS, EPISODES = "zoo:ppo/LunarLander", 200_000, (1, 2, 3), 50
 WIND = {"enable_wind": True, "wind_power": 20.0, "turbulence_power": 2.0}

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from zoo.agents.buffers import fill_buffer, storage
-from zoo.runs.folder import RunFolder
+from zoo.run_folder.folder import RunFolder
 from zoo.training.callback import POINT_SECONDS
 from zoo.training.options import Options, Request
 from zoo.training.prepare.fresh import prepare_fresh

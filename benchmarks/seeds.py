@@ -27,7 +27,7 @@ EPISODES = 100
 def train(workload: Workload, engine: str, seed: int, threads: int) -> Any:
     env = None
     if engine == "envpool":
-        from zoo.envs.envpool import make_envpool
+        from zoo.envs.vec.envpool import make_envpool
 
         env = make_envpool(workload.env, workload.n_envs, seed, {}, threads)
     model = make_model(workload, seed, env=env)

@@ -16,10 +16,12 @@ from zoo.cli.main import main
 from zoo.training.callback import RunCallback
 
 WITHOUT = {  # what to replace in order to take a device away
-    "second_process": ("zoo.envs.movable.WORTH_SPLITTING", float("inf")),
     "whole_rollouts": ("zoo.fast.on_policy.runs_compiled", lambda _: False),
-    "lean_step": ("zoo.envs.vector.step_serially", DummyVecEnv.step_wait),
-    "own_lean_step": ("zoo.envs.split.step_serially", DummyVecEnv.step_wait),  # in envs that `zoo train` builds
+    "lean_step": ("zoo.envs.vec.serial.step_serially", DummyVecEnv.step_wait),
+    "own_lean_step": (
+        "zoo.envs.vec.serial.SerialVecEnv.step_wait",
+        DummyVecEnv.step_wait,
+    ),  # in envs that `zoo train` builds
 }
 
 

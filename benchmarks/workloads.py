@@ -246,7 +246,6 @@ DEVICES = [  # its name, the run that has it, and the same run without
     (_OWN_PRODUCT, Variant("rltools_ppo", _NATIVE), Variant("rltools_ppo", _NATIVE, "own_product")),
     ("the second thread", Variant("sac"), Variant("sac", "--num-threads 1")),
     ("the second thread", Variant("rltools_ppo", _NATIVE), Variant("rltools_ppo", f"{_NATIVE} --num-threads 1")),
-    ("the second process", Variant("wrapped"), Variant("wrapped", without="second_process")),
     ("compiled envs", Variant("rltools_ppo", _NATIVE), Variant("rltools_ppo")),
     ("one call for a rollout", Variant("rltools_ppo", _NATIVE), Variant("rltools_ppo", _NATIVE, "whole_rollouts")),
     ("no Python between EnvPool's steps", Variant("lunar", _ENVPOOL), Variant("lunar", _ENVPOOL, "whole_rollouts")),

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import zoo
-from zoo.evaluation.video import following
+from zoo.envs.families import video_view
 from zoo.recipes.lookup import split_version
 from zoo.sources.shipped import agent_records
 
@@ -31,7 +31,7 @@ def frame_of(name: str) -> np.ndarray:
         env.reset(seed=2)
         for action in actions[: math.ceil(SHARE * len(actions))]:
             env.step(action)
-        with following(env):
+        with video_view(env):
             return np.asarray(env.render())[..., :3]
 
 

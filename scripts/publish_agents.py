@@ -19,7 +19,7 @@ from zoo.evaluation.curves import Points, smoothed
 from zoo.evaluation.intervals import mean_interval, rate_interval
 from zoo.files import atomic, write_text
 from zoo.recipes.lookup import departures, shipped_recipe, split_version
-from zoo.runs.history import describe_run, read_run
+from zoo.run_folder.history import describe_run, read_run
 from zoo.sources.resolve import resolve
 from zoo.sources.shipped import RECORDS, agent_records
 

@@ -5,8 +5,6 @@ The names in `__all__` and `zoo.train.train` are public. Each is imported on fir
 """
 
 import importlib
-import sys
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from zoo.errors import ZooError
@@ -16,14 +14,14 @@ if TYPE_CHECKING:
     from zoo.agents.migrate import migrate
     from zoo.agents.save import save
     from zoo.api import finetune, learn, resume
-    from zoo.envs.gym_vector import GymVecEnv
+    from zoo.envs.vec.gym_vector import GymVecEnv
     from zoo.evaluation.compare import compare
     from zoo.evaluation.evaluate import evaluate
     from zoo.evaluation.plot import plot
-    from zoo.export.export import export
+    from zoo.exporting.export import export
     from zoo.fast.engine import accelerate
     from zoo.publishing.push import push
-    from zoo.runs.overview import runs
+    from zoo.run_folder.overview import runs
     from zoo.sources.pull import pull
     from zoo.sources.resolve import inspect
 
@@ -49,14 +47,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GymVecEnv": "zoo.envs.gym_vector",
+    "GymVecEnv": "zoo.envs.vec.gym_vector",
     "accelerate": "zoo.fast.engine",
     "compare": "zoo.evaluation.compare",
-    "export": "zoo.export.export",
+    "export": "zoo.exporting.export",
     "finetune": "zoo.api",
     "learn": "zoo.api",
     "plot": "zoo.evaluation.plot",
-    "runs": "zoo.runs.overview",
+    "runs": "zoo.run_folder.overview",
     "save": "zoo.agents.save",
     "evaluate": "zoo.evaluation.evaluate",
     "inspect": "zoo.sources.resolve",
@@ -66,16 +64,6 @@ _HOMES = {
     "push": "zoo.publishing.push",
     "resume": "zoo.api",
 }
-
-
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Importing the subpackage `zoo.runs` or `zoo.export` must not hide the function of that name."""
-        if not (name in _HOMES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package
 
 
 def __getattr__(name: str) -> Any:

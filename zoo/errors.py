@@ -16,6 +16,10 @@ class FailureError(ZooError):
     exit_status = 1
 
 
+class RenderError(ZooError):
+    """The env can't be drawn here."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return " Did you mean ...?" with the nearest choices, or "" when none is near."""
     by_lowercase = {choice.lower(): choice for choice in choices}

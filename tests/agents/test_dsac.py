@@ -4,7 +4,7 @@ import pytest
 import torch
 from sb3_contrib import TQC
 
-from zoo.agents.dsac import DSAC, lower_distribution
+from zoo.algorithms.dsac import DSAC, lower_distribution
 
 
 def make(cls=DSAC, n_critics=2, **options):

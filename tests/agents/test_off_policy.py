@@ -17,8 +17,8 @@ import zoo
 from tests.fast.toys import CLASSES, assert_close, learn, random_model, state_of
 from tests.support import user_code
 from tests.support.runs import MISHAPS, USER_CODE, differing, final_zip, only_run
-from zoo.agents import off_policy
 from zoo.agents.classes import accepted_keys
+from zoo.algorithms import off_policy
 from zoo.fast.engine import use_engine
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
 

@@ -7,7 +7,7 @@ from gymnasium.wrappers import TransformObservation
 from stable_baselines3.common.env_util import make_vec_env
 
 from zoo.agents.classes import algorithm_class
-from zoo.agents.ppo import PPO, adapt_rate, smoothly_clamped
+from zoo.algorithms.ppo import PPO, adapt_rate, smoothly_clamped
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from tests.fast.toys import state_of
 from zoo.agents.probes import probed
-from zoo.agents.vpg import VPG
+from zoo.algorithms.vpg import VPG
 
 SMALL = {"buffer_size": 100, "learning_starts": 10, "batch_size": 8}
 GRADIENT = {"train/grad_norm", "train/grad_max", "train/td_error"}

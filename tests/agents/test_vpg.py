@@ -5,7 +5,7 @@ import pytest
 import torch
 from stable_baselines3.common.utils import LinearSchedule
 
-from zoo.agents.vpg import VPG
+from zoo.algorithms.vpg import VPG
 
 
 def make(env="Pendulum-v1", **options):

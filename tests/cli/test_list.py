@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 import zoo
+from zoo.api import train
 from zoo.evaluation.plot import read_groups
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.known_envs import provider_of
 from zoo.recipes.lookup import departures, shipped_recipe
 from zoo.sources.resolve import resolve
 from zoo.sources.shipped import agent_records, records_for
-from zoo.train import train
 
 ROOT = Path(__file__).parents[2]
 

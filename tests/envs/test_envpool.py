@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from stable_baselines3 import SAC, HerReplayBuffer
 
-from zoo.envs.envpool import make_envpool
+from zoo.envs.vec.envpool import make_envpool
 from zoo.errors import ZooError
 from zoo.fast.engine import use_engine
 
@@ -15,16 +15,16 @@ pytest.importorskip("envpool")
 
 def test_every_transition_is_one_that_gymnasium_makes_from_the_same_state():
     env = make_envpool("CartPole-v1", 5, 0, {"max_episode_steps": 15}, threads=2)
-    twin = gym.make("CartPole-v1").unwrapped
-    assert (env.observation_space, env.action_space) == (twin.observation_space, twin.action_space)
+    reference = gym.make("CartPole-v1").unwrapped
+    assert (env.observation_space, env.action_space) == (reference.observation_space, reference.action_space)
     observations, lengths, endings = env.reset(), np.zeros(5), set()
     for actions in np.random.default_rng(0).integers(2, size=(150, 5)):
         following, rewards, dones, infos = env.step(actions)
         lengths += 1
         for i, info in enumerate(infos):
-            twin.reset()
-            twin.state = observations[i].astype(float)
-            expected, reward, terminated, _, _ = twin.step(actions[i])
+            reference.reset()
+            reference.state = observations[i].astype(float)
+            expected, reward, terminated, _, _ = reference.step(actions[i])
             np.testing.assert_allclose(info["terminal_observation"] if dones[i] else following[i], expected, atol=1e-5)
             assert (rewards[i], dones[i]) == (reward, terminated or lengths[i] == 15)
             assert ("episode" in info) == dones[i]
@@ -66,7 +66,7 @@ def test_her_gets_its_rewards_from_the_gymnasium_env():
 def test_only_the_simulators_in_use_are_loaded_until_someone_imports_envpool():
     script = """
 import sys
-from zoo.envs.envpool import make_envpool
+from zoo.envs.vec.envpool import make_envpool
 for env_id in ("LunarLander-v3", "Pendulum-v1"):
     make_envpool(env_id, 2, 0, {}).reset()
 assert "envpool.atari" not in sys.modules

@@ -7,7 +7,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from zoo.envs.gym_vector import GymVecEnv
+from zoo.envs.vec.gym_vector import GymVecEnv
 from zoo.errors import ZooError
 
 

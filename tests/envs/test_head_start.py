@@ -3,15 +3,15 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from zoo.envs.build import build_env
-from zoo.envs.setup import EnvSetup
+from zoo.envs.build.vectorize import build_env
+from zoo.envs.spec import EnvSpec
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_only_training_starts_at_the_block(training):
     pytest.importorskip("panda_gym")
-    setup = EnvSetup("PandaPickAndPlace-v3", recipe={"head_start": 1})
-    with closing(build_env(setup, seed=0, training=training)) as venv:
+    spec = EnvSpec("PandaPickAndPlace-v3", recipe={"head_start": 1})
+    with closing(build_env(spec, seed=0, training=training)) as venv:
         starts = np.concatenate([venv.reset()["observation"] for _ in range(8)])
     gripper, block = starts[:, :3], starts[:, 7:10]
     assert (np.abs(gripper - block)[:, :2].max() < 0.01) == training

@@ -4,10 +4,10 @@ from contextlib import closing
 import pytest
 
 from zoo import ZooError
-from zoo.envs.build import build_env
+from zoo.envs.build.vectorize import build_env
 from zoo.envs.ids import resolve_env_id
-from zoo.envs.setup import EnvSetup
 from zoo.envs.spaces import shape_of
+from zoo.envs.spec import EnvSpec
 from zoo.recipes.known_envs import SPACES, matching_envs
 
 
@@ -39,7 +39,7 @@ def test_a_missing_package_gives_its_install_command(monkeypatch):
 def test_the_table_of_spaces_is_true(env_id):
     if env_id not in matching_envs(*SPACES[env_id]):
         pytest.skip("its package isn't installed")
-    with closing(build_env(EnvSetup(resolve_env_id(env_id)))) as venv:
+    with closing(build_env(EnvSpec(resolve_env_id(env_id)))) as venv:
         assert (shape_of(venv.observation_space), shape_of(venv.action_space)) == SPACES[env_id]
 
 
@@ -48,4 +48,4 @@ def test_a_missing_box2d_has_a_remedy_without_its_wheel(monkeypatch):
     for module in [name for name in sys.modules if name.startswith("gymnasium.envs.box2d")]:
         monkeypatch.delitem(sys.modules, module)
     with pytest.raises(ZooError, match="pip install --no-build-isolation box2d-py"):
-        build_env(EnvSetup("LunarLander-v3"))
+        build_env(EnvSpec("LunarLander-v3"))

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 
-from zoo.envs.build import build_env
-from zoo.envs.native import make_native
-from zoo.envs.setup import EnvSetup
+from zoo.envs.build.vectorize import build_env
+from zoo.envs.spec import EnvSpec
 from zoo.errors import FailureError, ZooError
+from zoo.fast.envs import make_native
 from zoo.recipes.parse import parse_recipe
 
 # Each env with its options, and the bounds of the states that it is tried from.
@@ -30,7 +30,7 @@ def random_actions(generator, space, *shape):
 @pytest.mark.parametrize(("env_id", "kwargs", "bounds"), CASES)
 def test_each_step_is_gymnasiums_from_the_same_state_and_action(env_id, kwargs, bounds):
     n, generator = 600, np.random.default_rng(0)
-    venv, twin = make_native(env_id, n, kwargs), gym.make(env_id, **kwargs).unwrapped
+    venv, reference = make_native(env_id, n, kwargs), gym.make(env_id, **kwargs).unwrapped
     states = generator.uniform(-1, 1, (n, len(bounds))) * bounds
     states[:, 0] -= 0.3 * env_id.startswith("MountainCar")
     saved = venv.state_dict()
@@ -39,14 +39,14 @@ def test_each_step_is_gymnasiums_from_the_same_state_and_action(env_id, kwargs, 
     actions = random_actions(generator, venv.action_space, n)
     observations, rewards, dones, infos = venv.step(actions)
     following = venv.get_attr("state")
-    twin.reset()
+    reference.reset()
     for i in range(n):
-        twin.state, twin.steps_beyond_terminated = states[i].copy(), None
-        expected, reward, terminated, _, _ = twin.step(actions[i])
+        reference.state, reference.steps_beyond_terminated = states[i].copy(), None
+        expected, reward, terminated, _, _ = reference.step(actions[i])
         np.testing.assert_allclose(infos[i].get("terminal_observation", observations[i]), expected, 1e-6, 2e-7)
         assert (rewards[i], dones[i]) == (pytest.approx(reward, rel=1e-6), terminated)
         if not terminated:
-            np.testing.assert_allclose(following[i], twin.state, 2e-7, 2e-7)
+            np.testing.assert_allclose(following[i], reference.state, 2e-7, 2e-7)
     assert not dones.all()
     assert dones.any() == ("Pendulum" not in env_id)
 
@@ -95,7 +95,7 @@ def test_the_saved_state_carries_on_exactly_and_a_wrong_one_is_refused():
 )
 def test_what_the_compiled_envs_cannot_do_is_explained(env_id, kwargs, recipe, message):
     with pytest.raises(ZooError, match=message):
-        build_env(EnvSetup(env_id, kwargs, recipe=parse_recipe(recipe, "")), training=True, vec_env="native")
+        build_env(EnvSpec(env_id, kwargs, recipe=parse_recipe(recipe, "")), training=True, vec_env="native")
 
 
 def test_a_gymnasium_with_other_physics_is_noticed(monkeypatch):

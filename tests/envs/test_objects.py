@@ -15,13 +15,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 
 from tests.support.user_code import Doors, ScaledReward
 from zoo import ZooError, evaluate
-from zoo.envs.build import build_env
-from zoo.envs.describe import describe_env
-from zoo.envs.setup import named_setup
-from zoo.envs.statistics import statistics_of
-from zoo.envs.vector import close_env, layer
+from zoo.api import train
+from zoo.envs.build.vectorize import build_env, close_env
+from zoo.envs.layers import find_wrapper
+from zoo.envs.naming import named_spec
+from zoo.envs.record.describe import describe_env
+from zoo.envs.vec.normalize import statistics_of
 from zoo.recipes.serialize import serialize_recipe
-from zoo.train import train
 
 FEATURE = "sb3_contrib.common.wrappers.TimeFeatureWrapper"
 
@@ -86,23 +86,23 @@ def stack(venv, first):
     ],
 )
 def test_each_way_to_give_an_env_is_recorded_and_builds(env, recorded, kwargs):
-    setup = named_setup(env)
-    assert (setup.id, setup.kwargs, setup.gaps) == (recorded, kwargs, ())
-    with closing(build_env(setup)) as venv:
+    spec = named_spec(env)
+    assert (spec.id, spec.kwargs, spec.gaps) == (recorded, kwargs, ())
+    with closing(build_env(spec)) as venv:
         assert len(venv.reset()) == venv.num_envs
 
 
 @pytest.mark.parametrize("env", [3, None, ["CartPole-v1"], dict, lambda: "CartPole-v1", "json:nothing", "os:sep"])
 def test_anything_else_is_refused(env):
     with pytest.raises(ZooError):
-        build_env(named_setup(env))
+        build_env(named_spec(env))
 
 
 @pytest.mark.parametrize("mode", ["sync", "vector_entry_point"])
 def test_a_gymnasium_vector_env_is_taken(mode):
-    setup = named_setup(gym.make_vec("CartPole-v1", 3, mode, max_episode_steps=4))
-    venv = build_env(setup)
-    assert (setup.id, setup.max_episode_steps, venv.num_envs, play(venv)[1][0][0]) == ("CartPole-v1", 4, 3, 4)
+    spec = named_spec(gym.make_vec("CartPole-v1", 3, mode, max_episode_steps=4))
+    venv = build_env(spec)
+    assert (spec.id, spec.max_episode_steps, venv.num_envs, play(venv)[1][0][0]) == ("CartPole-v1", 4, 3, 4)
 
 
 @pytest.mark.parametrize("first", [False, True])
@@ -121,10 +121,10 @@ def test_a_gymnasium_vector_env_is_taken(mode):
 def test_an_evaluation_env_shows_what_training_showed_and_the_true_reward(first, eval_env):
     trained = stack(DummyVecEnv([short_cartpole]), first)
     play(trained)
-    layer(trained, VecNormalize).training = False
-    described, statistics = describe_env(trained), statistics_of(layer(trained, VecNormalize))
-    for setup in (described, replace(named_setup(eval_env(first)), recipe=described.recipe)):
-        with closing(build_env(setup, statistics=statistics)) as venv:
+    find_wrapper(trained, VecNormalize).training = False
+    described, statistics = describe_env(trained), statistics_of(find_wrapper(trained, VecNormalize))
+    for spec in (described, replace(named_spec(eval_env(first)), recipe=described.recipe)):
+        with closing(build_env(spec, statistics=statistics)) as venv:
             seen, episodes = play(venv)
         np.testing.assert_array_equal(seen, play(trained)[0])
         assert episodes == [(7, 7)] * 2
@@ -145,7 +145,7 @@ def test_worker_processes_are_described_and_left_running():
             {FEATURE: {"max_steps": 7}},
             {"tests.support.user_code.ScaledReward": {"scale": 3}},
         ]
-        filmed = build_env(named_setup(venv), render_mode="rgb_array")
+        filmed = build_env(named_spec(venv), render_mode="rgb_array")
         filmed.reset()
         assert filmed.get_images()[0].shape == (400, 600, 3)
         close_env(filmed)
@@ -172,10 +172,10 @@ def test_a_wrapper_that_is_not_data_is_never_left_out():
 
     recipe = describe_env(DummyVecEnv([make])).recipe
     with pytest.raises(ZooError, match="TransformObservation, whose func could not be recorded"):
-        build_env(replace(named_setup(Corridor), recipe=recipe))
+        build_env(replace(named_spec(Corridor), recipe=recipe))
     with pytest.raises(ZooError, match="lack the wrapper"):
-        build_env(replace(named_setup(DummyVecEnv([Corridor])), recipe=recipe))
-    assert play(build_env(replace(named_setup(make), recipe=recipe)), 2)[0].ravel().tolist() == [0, 0.5, 1]
+        build_env(replace(named_spec(DummyVecEnv([Corridor])), recipe=recipe))
+    assert play(build_env(replace(named_spec(make), recipe=recipe)), 2)[0].ravel().tolist() == [0, 0.5, 1]
 
 
 def test_make_atari_env_is_recorded_as_one_wrapper():
@@ -191,24 +191,24 @@ def test_make_atari_env_is_recorded_as_one_wrapper():
 def test_an_instance_comes_back_as_it_was(hand_over):
     bare = Corridor()
     env = ScaledReward(bare, 10)
-    venv = build_env(named_setup(hand_over(env)), n_envs=5, render_mode="rgb_array")
+    venv = build_env(named_spec(hand_over(env)), n_envs=5, render_mode="rgb_array")
     assert (venv.num_envs, bare.render_mode, play(venv, 5)[1]) == (1, "rgb_array", [(5, 5)])
     close_env(venv)
     assert (env.env, bare.closed, bare.render_mode) == (bare, False, None)
 
 
 def test_training_copies_an_instance_only_where_that_is_safe(tmp_path):
-    venv = build_env(named_setup(TimeLimit(Corridor(9), 4)), n_envs=3, training=True)
+    venv = build_env(named_spec(TimeLimit(Corridor(9), 4)), n_envs=3, training=True)
     assert (venv.get_attr("length"), play(venv, 4)[1]) == ([9] * 3, [(4, 4)])
-    assert build_env(named_setup(gym.make("LunarLander-v3")), n_envs=2, training=True).num_envs == 2
+    assert build_env(named_spec(gym.make("LunarLander-v3")), n_envs=2, training=True).num_envs == 2
     with closing(Monitor(Corridor(), str(tmp_path))) as env, pytest.raises(ZooError, match="n_envs to 1"):
-        build_env(named_setup(env), n_envs=2, training=True)
+        build_env(named_spec(env), n_envs=2, training=True)
 
 
 def test_an_env_that_is_made_takes_no_arguments():
     with pytest.raises(ZooError, match="already made"):
-        build_env(replace(named_setup(Corridor()), kwargs={"length": 3}))
-    assert play(build_env(replace(named_setup(Corridor), kwargs={"max_episode_steps": 2})), 2)[1] == [(2, 2)]
+        build_env(replace(named_spec(Corridor()), kwargs={"length": 3}))
+    assert play(build_env(replace(named_spec(Corridor), kwargs={"max_episode_steps": 2})), 2)[1] == [(2, 2)]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import zoo
-from zoo.envs.setup import setup_for
+from zoo.envs.recorded import recorded_spec
 from zoo.recipes.trust import Trust
 from zoo.sources.resolve import resolve
 
@@ -45,8 +45,8 @@ def recording(plain_zip, tmp_path):
     return write
 
 
-def setup(path, *trust, **how):
-    return setup_for(resolve(path).read(Trust.of(trust)), **how)
+def spec(path, *trust, **how):
+    return recorded_spec(resolve(path).read(Trust.of(trust)), **how)
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,8 @@ def setup(path, *trust, **how):
 def test_a_setting_past_the_limits_needs_trust(recording, fields, name):
     path = recording(**fields)
     with pytest.raises(zoo.ZooError, match=f"--trust {name}"):
-        setup(path, overrides={})
-    assert setup(path, name, overrides={}).trust.names == (name,)
+        spec(path, overrides={})
+    assert spec(path, name, overrides={}).trust.names == (name,)
 
 
 def test_a_huge_frame_stack_is_refused_by_name(zoo_cli, recording):
@@ -83,27 +83,27 @@ def test_a_huge_frame_stack_is_refused_by_name(zoo_cli, recording):
 def test_harmless_settings_and_the_users_own_values_need_none(recording):
     kwargs = {"map_name": "8x8", "is_slippery": False, "healthy_z_range": [0.2, 1e9], "max_episode_steps": 5000}
     path = recording(env_kwargs={**kwargs, "render_mode": "human", "xml_file": "/a.xml"}, recipe={"n_envs": 4096})
-    assert setup(path, env_kwargs={"xml_file": "mine.xml"}).kwargs == {**kwargs, "xml_file": "mine.xml"}
-    assert setup(recording(recipe={"n_envs": 4096}), overrides={"n_envs": 2}).id == "CartPole-v1"
+    assert spec(path, env_kwargs={"xml_file": "mine.xml"}).kwargs == {**kwargs, "xml_file": "mine.xml"}
+    assert spec(recording(recipe={"n_envs": 4096}), overrides={"n_envs": 2}).id == "CartPole-v1"
 
 
 def test_trust_in_a_module_covers_its_env_classes_only(recording):
-    assert setup(recording(f"{USER_CODE}:Line"), USER_CODE).id == f"{USER_CODE}:Line"  # not Line-v0, with its limit
+    assert spec(recording(f"{USER_CODE}:Line"), USER_CODE).id == f"{USER_CODE}:Line"  # not Line-v0, with its limit
     with pytest.raises(zoo.ZooError, match=f"--trust {USER_CODE}.crash"):
-        setup(recording(f"{USER_CODE}:crash"), USER_CODE)
+        spec(recording(f"{USER_CODE}:crash"), USER_CODE)
 
 
 def test_trust_in_a_setting_imports_no_module_of_its_name(recording, tmp_path, monkeypatch):
     (tmp_path / "n_envs.py").write_text("raise SystemExit('imported')")
     monkeypatch.chdir(tmp_path)
-    assert setup(recording(gym_packages=["n_envs"], recipe={"n_envs": 999}), "n_envs", overrides={}).packages == ()
+    assert spec(recording(gym_packages=["n_envs"], recipe={"n_envs": 999}), "n_envs", overrides={}).packages == ()
 
 
 def test_a_scripts_env_needs_a_stand_in(recording):
     path = recording("__main__:Line", env_kwargs={"size": 3})
     with pytest.raises(zoo.ZooError, match=r"--trust your_module\.Line"):
-        setup(path)
-    found = setup(path, f"{USER_CODE}.Line")
+        spec(path)
+    found = spec(path, f"{USER_CODE}.Line")
     assert (found.id, found.target.__module__, found.kwargs) == ("__main__:Line", USER_CODE, {"size": 3})
 
 
@@ -152,13 +152,13 @@ def test_a_bare_zip_that_stacked_before_normalising_is_recognised(tmp_path):
 def test_a_zip_whose_tuples_were_flattened_without_a_record_still_plays(tmp_path):
     env = gym.wrappers.FlattenObservation(gym.make("Blackjack-v1"))
     A2C("MlpPolicy", env, policy_kwargs={"net_arch": [4]}).save(tmp_path / "Blackjack-v1.zip")
-    assert [str(name) for name, _ in setup(tmp_path).recipe["env_wrapper"]] == ["gymnasium.wrappers.FlattenObservation"]
+    assert [str(name) for name, _ in spec(tmp_path).recipe["env_wrapper"]] == ["gymnasium.wrappers.FlattenObservation"]
     assert zoo.evaluate(tmp_path, episodes=2)["episodes"] == 2
 
 
 def test_a_misspelt_env_is_refused_without_torch():
     code = (
-        "import sys, zoo; from zoo.envs.setup import named_setup\n"
+        "import sys, zoo; from zoo.envs.recorded import named_setup\n"
         "try: named_setup('CartPol')\n"
         "except zoo.ZooError as error: print(error, {'torch', 'stable_baselines3'} & set(sys.modules))"
     )

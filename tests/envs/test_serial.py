@@ -4,7 +4,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from tests.fast.toys import Toy, box
-from zoo.envs.serial import SerialVecEnv
+from zoo.envs.vec.serial import SerialVecEnv
 
 
 class Thrifty(Toy):

@@ -15,7 +15,7 @@ from torch import nn
 import zoo
 from tests.support.checkpoints import PPO, old
 from tests.support.export import IMAGE, LOPSIDED, MIXED, VECTOR, Noise, build, normalizing, raw_batch
-from zoo.export.export import export
+from zoo.exporting.export import export
 from zoo.recipes.algorithms import ALGORITHMS
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

@@ -11,10 +11,10 @@ from stable_baselines3 import PPO
 
 import zoo
 from tests.support.runs import USER_CODE, final_zip
-from zoo.envs.build import build_env
-from zoo.envs.setup import EnvSetup
+from zoo.api import train
+from zoo.envs.build.vectorize import build_env
+from zoo.envs.spec import EnvSpec
 from zoo.recipes.parse import parse_recipe
-from zoo.train import train
 
 
 def test_the_score_is_that_of_playing_by_hand(ppo_run):
@@ -88,7 +88,7 @@ def test_the_cap_on_endless_episodes_does_not_show_in_observations():
     gym.register("EndlessLine-v0", entry_point=f"{USER_CODE}:Line")
     seen = []
     for training in (True, False):
-        venv = build_env(EnvSetup("EndlessLine-v0", recipe=wrappers), seed=0, training=training)
+        venv = build_env(EnvSpec("EndlessLine-v0", recipe=wrappers), seed=0, training=training)
         venv.reset()
         seen.append(venv.step(np.zeros((1, 2), np.float32))[0].tolist())
     assert seen[0] == seen[1]

@@ -185,6 +185,6 @@ def test_an_agent_that_lost_its_statistics_is_refused(zoo_cli, tmp_path):
 
 def test_it_says_how_to_install_onnx(zoo_cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    monkeypatch.delitem(sys.modules, "zoo.export.export", raising=False)
+    monkeypatch.delitem(sys.modules, "zoo.exporting.export", raising=False)
     outcome = zoo_cli("export", OLD / "2.6.0-closures")
     assert (outcome.status, "pip install '.[onnx]'" in outcome.stderr) == (2, True)

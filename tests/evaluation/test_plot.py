@@ -13,7 +13,7 @@ from tests.support.checkpoints import PPO
 from zoo.errors import ZooError
 from zoo.evaluation.plot import plot, read_groups
 from zoo.recipes.yaml_files import dump_yaml
-from zoo.runs.history import find_runs, read_run
+from zoo.run_folder.history import find_runs, read_run
 
 
 def write_run(folder, rewards, *, algo="ppo", env="Maze-v0", length=10, ranks=1, header=None, success=None, **recipe):

@@ -10,11 +10,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from tests.fast.toys import assert_close, state_of
-from zoo.agents import ppo
-from zoo.envs.envpool import make_envpool
-from zoo.envs.finite_check import NotFiniteError, checked
-from zoo.envs.native import make_native
+from zoo.algorithms import ppo
+from zoo.envs.vec.envpool import make_envpool
+from zoo.envs.vec.finite_check import NotFiniteError, finite_checked
 from zoo.fast.engine import use_engine
+from zoo.fast.envs import make_native
 
 SDE = {"use_sde": True, "sde_sample_freq": 7, "policy_kwargs": {"squash_output": True, "net_arch": [8]}}
 CASES = [  # algorithm, env, number of envs, VecNormalize's arguments, the algorithm's
@@ -62,7 +62,7 @@ def run(case, engine, callback):
     def on_episode(rank, info):
         episodes.append([model.num_timesteps, rank, info["episode"]["r"], info["episode"]["l"]])
 
-    with use_engine(model, engine, 1), checked(model.env, on_episode):
+    with use_engine(model, engine, 1), finite_checked(model.env, on_episode):
         model.learn(90 * model.n_envs, callback)
     left = {"torch": torch.rand(3).numpy(), "starts": model._last_episode_starts, "episodes": np.array(episodes)}
     left["logged"] = np.array([episode["r"] for episode in model.ep_info_buffer])
@@ -89,6 +89,10 @@ def test_it_is_sb3s_rollout_wherever_a_callback_cuts_it(case, monkeypatch):
 def test_a_nan_is_reported_before_it_reaches_the_statistics(case):
     model = make_model(*case)
     model.policy.action_net.bias.data[:] = math.nan
-    with use_engine(model, "fast"), checked(model.env, print), pytest.raises(NotFiniteError, match="action of env 0"):
+    with (
+        use_engine(model, "fast"),
+        finite_checked(model.env, print),
+        pytest.raises(NotFiniteError, match="action of env 0"),
+    ):
         model.learn(1)
     assert np.isfinite(model.env.obs_rms.mean).all()

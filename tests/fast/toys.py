@@ -21,8 +21,8 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
-from zoo.agents import ppo
-from zoo.agents.dsac import DSAC
+from zoo.algorithms import ppo
+from zoo.algorithms.dsac import DSAC
 from zoo.fast.engine import use_engine
 
 CLASSES = {"ppo": PPO, "ppo+": ppo.PPO, "sac": SAC, "tqc": TQC, "dsac": DSAC, "td3": TD3, "ddpg": DDPG, "dqn": DQN}

@@ -10,8 +10,7 @@ import pytest
 import zoo
 from tests.support.cards import blocks, card_of, run_without_zoo
 from tests.support.repos import huggingface_sb3_repo, rl_zoo_repo, rl_zoo_run, stock_zip, write_files
-from zoo.errors import FailureError, ZooError
-from zoo.evaluation.video import RenderError
+from zoo.errors import FailureError, RenderError, ZooError
 from zoo.sources.hints import split_card
 from zoo.sources.resolve import resolve
 

@@ -10,10 +10,10 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.her import GoalSelectionStrategy
 
 import zoo
+from zoo.api import train
 from zoo.recipes.parse import parse_literal, parse_recipe, with_overrides
 from zoo.recipes.values import Linear, Name, merge_recipes
 from zoo.sources.resolve import resolve
-from zoo.train import train
 
 RELU = Name("torch.nn.ReLU")
 BASE = {"policy_kwargs": {"net_arch": {"pi": [8], "vf": [9]}, "activation_fn": RELU}}

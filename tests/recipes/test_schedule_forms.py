@@ -8,6 +8,7 @@ from stable_baselines3 import PPO
 
 import zoo
 from zoo.agents.schedules import sb3_schedule
+from zoo.api import train
 from zoo.checkpoint.formats.schedules import read_schedule
 from zoo.checkpoint.formats.unpickle import unpickle
 from zoo.checkpoint.read import read_checkpoint
@@ -16,7 +17,6 @@ from zoo.recipes.parse import parse_recipe
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.tables import tabulate
 from zoo.recipes.values import Linear, Name
-from zoo.train import train
 
 FORMS = {  # the value by the share of the run that is done
     "cos_1e-3": lambda x: 5e-4 * (1 + math.cos(math.pi * x)),

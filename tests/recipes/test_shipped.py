@@ -8,13 +8,13 @@ import gymnasium as gym
 import pytest
 
 import zoo
+from zoo.api import train
 from zoo.envs.ids import register
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.known_envs import provider_of
 from zoo.recipes.lookup import shipped_recipe, split_version
-from zoo.runs.history import read_run
+from zoo.run_folder.history import read_run
 from zoo.sources.shipped import recipe_records, records_for
-from zoo.train import train
 
 MEMBERS = {"adroit": "AdroitHandDoor", "atari": "PongNoFrameskip-v4", "mazes": "AntMaze_UMaze", "robots": "HandReach"}
 

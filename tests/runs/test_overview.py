@@ -11,7 +11,7 @@ import pytest
 import zoo
 from tests.support.checkpoints import PPO
 from tests.support.repos import rl_zoo_run, stock_zip, write_files
-from zoo.runs.folder import locked
+from zoo.run_folder.folder import locked
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from tests.support.repos import CARD, huggingface_sb3_repo, rl_zoo_run, stock_statistics, stock_zip, write_files
 from zoo.errors import ZooError
 from zoo.sources.address import Address, is_safe_path, parse_address
-from zoo.sources.resolve import find_sources, resolve
+from zoo.sources.local import find_sources
+from zoo.sources.resolve import resolve
 from zoo.sources.shipped import agent_records
 
 

@@ -12,7 +12,7 @@ import pytest
 from tests.support import user_code
 from tests.support.checkpoints import changed, members_of, write_zip
 from tests.support.runs import MISHAPS, USER_CODE, final_zip, only_run
-from zoo.train import train
+from zoo.api import train
 from zoo.training import options
 
 ZOO = Path(sys.executable).with_name("zoo")

@@ -9,7 +9,7 @@ import torch
 
 import zoo
 from tests.support.runs import final_zip, progress
-from zoo.train import train
+from zoo.api import train
 
 QUICK = {"eval_freq": -1, "progress": False, "seed": 1}
 SMALL = {"policy_kwargs": {"net_arch": [16]}}

@@ -7,7 +7,7 @@ import pytest
 
 import zoo
 from tests.support.runs import final_zip
-from zoo.train import train
+from zoo.api import train
 
 pytestmark = pytest.mark.slow
 

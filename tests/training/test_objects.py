@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 import zoo
 from tests.support.runs import USER_CODE, differing, final_zip, progress
 from tests.support.user_code import Restful
-from zoo.train import train
+from zoo.api import train
 
 RECIPE = {"n_envs": 1, "n_steps": 32, "batch_size": 32, "n_epochs": 1, "policy_kwargs": {"net_arch": [8]}}
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import zoo
 from tests.support.runs import differing, final_zip, progress
-from zoo.train import train
+from zoo.api import train
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format1"
 QUICK = {"eval_freq": -1, "progress": False}

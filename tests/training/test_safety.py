@@ -16,7 +16,7 @@ import torch
 import zoo
 from tests.support import user_code
 from tests.support.runs import MISHAPS, USER_CODE, differing, final_zip, logs_of, only_run
-from zoo.runs.folder import claim_folder
+from zoo.run_folder.folder import claim_folder
 
 SAC = ["learning_starts:50", "batch_size:16", "policy_kwargs:dict(net_arch=[16])"]
 ROOT = Path(__file__).parents[2]

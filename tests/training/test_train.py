@@ -13,9 +13,9 @@ from torch import nn
 
 import zoo
 from tests.support.runs import USER_CODE, differing, final_zip, only_run, progress
+from zoo.api import train
 from zoo.checkpoint.manifest import Manifest, dump_manifest, parse_manifest
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.train import train
 
 NEEDS_A_PARENT = {"stable_baselines3.common.callbacks.StopTrainingOnRewardThreshold": {"reward_threshold": 9}}
 TINY_PPO = ["n_envs:1", "n_steps:64", "batch_size:64", "n_epochs:1"]

@@ -68,8 +68,8 @@ class Agent:
         :param env: An id, class, factory or env to use instead of the recorded one. It gets the wrappers that it lacks.
         :param env_kwargs: Arguments for the env, on top of the recorded ones.
         """
-        from zoo.envs.setup import setup_for
-        from zoo.envs.single import single_env
+        from zoo.envs.build.single import single_env
+        from zoo.envs.recorded import recorded_spec
 
         if self._checkpoint is None:
             raise ZooError("This agent has no record of its env. Get it from zoo.load.")
@@ -77,7 +77,7 @@ class Agent:
             raise ZooError(f"render_mode is a word such as 'rgb_array', not {render_mode!r}. An env goes in env=.")
         with recording():
             require_trust(self._checkpoint, env=env is None, wrappers=isinstance(env, str))
-            return single_env(setup_for(self._checkpoint, env=env, env_kwargs=env_kwargs), self.model, render_mode)
+            return single_env(recorded_spec(self._checkpoint, env=env, env_kwargs=env_kwargs), self.model, render_mode)
 
 
 def load(

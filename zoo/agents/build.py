@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from zoo.agents.classes import accepted_keys, algorithm_class
 from zoo.agents.global_state import torch_threads
 from zoo.agents.instantiate import instantiate
-from zoo.envs.checks import check_spaces
+from zoo.envs.build.checks import check_spaces
 from zoo.envs.spaces import shape_of
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note

@@ -12,7 +12,7 @@ from zoo.agents.schedules import schedules_of
 from zoo.checkpoint.formats.inert import Instance, is_number, leaves
 from zoo.checkpoint.hyperparameters import NOISES, argument_keys, hyperparameters
 from zoo.checkpoint.manifest import Manifest
-from zoo.envs.describe import describe_env
+from zoo.envs.record.describe import describe_env
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm

@@ -1,7 +1,6 @@
 """What a whole process shares: its random generators, as data, and torch's thread count."""
 
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,23 +55,3 @@ def torch_threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-@contextmanager
-def without_dynamo() -> Iterator[None]:
-    """Build, load and save optimizers without importing torch's compiler, which takes over a second.
-
-    torch imports it only to hide those methods from `torch.compile`, and nothing is being compiled if it isn't loaded.
-    """
-    hidden = {
-        name: method
-        for name, method in vars(torch.optim.Optimizer).items()
-        if "torch._dynamo" not in sys.modules and getattr(method, "__globals__", {}).get("__name__") == "torch._compile"
-    }
-    for name, method in hidden.items():
-        setattr(torch.optim.Optimizer, name, method.__wrapped__)
-    try:
-        yield
-    finally:
-        for name, method in hidden.items():
-            setattr(torch.optim.Optimizer, name, method)

@@ -59,7 +59,7 @@ def migrate(
         manifest = rewrite(checkpoint, out, env_id=env, overrides=overrides)
         if beside and checkpoint.statistics:
             from zoo.envs.spaces import build_space
-            from zoo.envs.statistics import write_vecnormalize
+            from zoo.envs.vec.normalize import write_vecnormalize
 
             spaces = (build_space(checkpoint.data[key]) for key in ("observation_space", "action_space"))
             write_vecnormalize(checkpoint.statistics, next(spaces), next(spaces), beside)

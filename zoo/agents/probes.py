@@ -6,7 +6,7 @@ The gradient is the critic's for an off-policy algorithm and the whole policy's 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -16,14 +16,8 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
 
 from zoo.agents.stock import is_checked
-from zoo.envs.vector import replaced
 from zoo.notes import note
-
-
-def replaced_methods(model: Any, **methods: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Give one model other methods for a while. They stay out of what it saves."""
-    excluded, names = model._excluded_save_params, [*methods, "_excluded_save_params", "__getstate__"]
-    return replaced(model, **methods, _excluded_save_params=lambda: [*excluded(), *names])
+from zoo.patching import patched
 
 
 def record_gradients(logger: Logger, steps: float, sum_of_norms: float, largest_entry: float) -> None:
@@ -145,5 +139,5 @@ def probed(model: Any) -> Iterator[None]:
     if not (isinstance(_main_optimizer(model), torch.optim.Optimizer) and hasattr(model, "train")):  # as for ARS
         yield
         return
-    with replaced_methods(model, train=Probe(model, model.train).train):
+    with patched(model, train=Probe(model, model.train).train):
         yield

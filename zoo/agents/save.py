@@ -20,7 +20,7 @@ from zoo.checkpoint import manifest as manifests
 from zoo.checkpoint.formats import statistics as stored_statistics
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
-from zoo.envs.statistics import detached, statistics_of
+from zoo.envs.vec.normalize import detached, statistics_of
 from zoo.errors import ZooError
 from zoo.files import atomic, refuse_overwrite
 from zoo.notes import note, recording

@@ -15,6 +15,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from zoo.patching import unpatched_vars
+
 _METHODS = {
     "algorithms": "train collect_rollouts predict _sample_action _store_transition _on_step _step enforce_bounds",
     "policies": """__call__ forward forward_actor forward_critic q1_forward extract_features evaluate_actions _predict
@@ -81,9 +83,9 @@ def own_methods(thing: Any, known: type = object, allowed: Collection[str] = ())
 
 
 def _is_foreign(thing: Any, name: str) -> bool:
-    """Whether an attribute of the object itself is other than a stand-in of ours, or its class's own method."""
-    function = getattr(vars(thing)[name], "__func__", None)
-    return not function or not (function is getattr(type(thing), name, None) or function.__module__.startswith("zoo."))
+    """Whether an attribute of the object itself is other than a patch of ours, or its class's own method."""
+    original = unpatched_vars(thing)
+    return name in original and getattr(original[name], "__func__", None) is not getattr(type(thing), name, True)
 
 
 if __name__ == "__main__":

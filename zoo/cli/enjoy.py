@@ -8,8 +8,8 @@ from typing import Any
 from zoo.cli.options import whole_number
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.runs import layout
-from zoo.runs.listing import folders
+from zoo.run_folder import layout
+from zoo.run_folder.listing import folders
 
 PRETRAINED = "rl-trained-agents"  # RL Zoo's default folder, which it fills from the Hub's `sb3` account
 _NO_EFFECT = {  # the flags, whether they take a value, and what `zoo` does instead

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from zoo.export.export import export
+    from zoo.exporting.export import export
 
     names = ("prefix", "env", "env_kwargs", "gym_packages", "trust", "load_best", "statistics", "force")
     result = export(args.source, args.out, **{name: getattr(args, name) for name in names})

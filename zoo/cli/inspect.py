@@ -52,7 +52,7 @@ def _show(summaries: list[dict[str, Any]]) -> None:
 
 
 def _expand(source: str) -> list[str]:
-    from zoo.sources.resolve import find_path, find_sources
+    from zoo.sources.local import find_path, find_sources
 
     path = find_path(source) if source.strip() and "\0" not in source else None
     found = find_sources(path) if path and path.is_dir() else []

@@ -102,17 +102,17 @@ def _episodes(recent: Summary) -> str | None:
 
 
 def _environment(summary: Summary) -> list[tuple[str, str | None]]:
-    normalization, setup = summary["normalization"], dict(summary["env_setup"])
+    normalization, spec = summary["normalization"], dict(summary["env_setup"])
     if normalization:
         parts = [name for name, key in (("observations", "norm_obs"), ("rewards", "norm_reward")) if normalization[key]]
-        setup["normalize"] = f"{' and '.join(parts) or 'nothing'}, with the statistics in {summary['statistics']}"
+        spec["normalize"] = f"{' and '.join(parts) or 'nothing'}, with the statistics in {summary['statistics']}"
     matches = ", ".join(summary["matching_envs"])
     return [
         ("env", f"not recorded; its spaces match {matches}" if matches else None),
         *_space_rows("observation", summary["observation_space"]),
         *_space_rows("action", summary["action_space"]),
         ("env_kwargs", text_of(summary["env_kwargs"]) if summary["env_kwargs"] else None),
-        *((key, ", ".join(map(text_of, v)) if isinstance(v, list) else text_of(v)) for key, v in setup.items()),
+        *((key, ", ".join(map(text_of, v)) if isinstance(v, list) else text_of(v)) for key, v in spec.items()),
     ]
 
 

@@ -10,7 +10,7 @@ from zoo.cli.output import print_json, print_text
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.checks import VEC_ENVS
-from zoo.runs.trackers import TRACKERS
+from zoo.run_folder.trackers import TRACKERS
 from zoo.training.options import Options, Request
 
 _SEARCH_FLAGS = (

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from zoo.runs.overview import runs
+    from zoo.run_folder.overview import runs
 
     if args.yes and not args.clean:
         raise ZooError("--yes only answers the question of --clean. Add --clean, or leave it out.")
@@ -93,7 +93,7 @@ def _age(seconds: float) -> str:
 def _clean(top: Path, rows: list[dict[str, Any]], args: argparse.Namespace) -> None:
     from zoo.checkpoint.formats.damage import size_text
     from zoo.cli.layout import headed_table, show
-    from zoo.runs.overview import remove, spare_files
+    from zoo.run_folder.overview import remove, spare_files
 
     spare = spare_files(top, rows)
     sizes = {str(path): path.stat().st_size for paths in spare.values() for path in paths}

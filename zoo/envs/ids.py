@@ -17,6 +17,7 @@ from zoo.notes import note
 from zoo.recipes.known_envs import PROVIDERS, SPACES, Provider, provider_of
 from zoo.recipes.lookup import split_version
 from zoo.recipes.trust import NO_TRUST, Trust
+from zoo.recipes.values import name_of
 
 
 @safe_children()
@@ -140,3 +141,11 @@ def _runs(env_id: str) -> bool:
 def _suggestion(name: str) -> str:
     names = {split_version(env_id)[0] for env_id in (*gym.registry, *SPACES)}
     return did_you_mean(name, sorted(names))
+
+
+def id_of(creator: Any) -> str:
+    """`module:Name`. What no module holds is named as a script's is."""
+    path, module = name_of(creator).path, module_of(creator)
+    if path.startswith(f"{module}."):
+        return f"{module}:{path.removeprefix(f'{module}.')}"
+    return f"__main__:{path.rpartition('.')[2]}"

@@ -2,14 +2,14 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import gymnasium as gym
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
 _SLOT = "_zoo_call"
+Layer = TypeVar("Layer", bound=VecEnv)
 
 
 def env_layers(env: gym.Env) -> list[Any]:
@@ -17,16 +17,15 @@ def env_layers(env: gym.Env) -> list[Any]:
     return [*env_layers(env.env), env] if isinstance(env, gym.Wrapper) else [env]
 
 
-def change(target: object, name: str, value: Any, undo: ExitStack) -> None:
-    """Set an attribute. It stays set unless `undo` is closed."""
-    undo.callback(setattr, target, name, getattr(target, name))
-    setattr(target, name, value)
-
-
 def simulators(env: Any) -> set[int]:
     """The identities of what is stepped at the bottom of an env or a VecEnv."""
     base = getattr(env, "unwrapped", env)
     return {id(base), *(id(each.unwrapped) for each in getattr(base, "envs", ()) if isinstance(each, gym.Env))}
+
+
+def local_envs(venv: VecEnv) -> list[gym.Env]:
+    """The Gymnasium envs that `venv` steps in this process."""
+    return venv.unwrapped.envs if isinstance(venv.unwrapped, DummyVecEnv) else []
 
 
 def on_each_env(venv: VecEnv, function: Callable[..., Any], *args: Any) -> list[Any]:
@@ -55,3 +54,13 @@ class _Call:
             return cloudpickle.dumps(function(env, *args))
         except Exception as error:  # raised here, it would end the worker
             return cloudpickle.dumps(error)
+
+
+def vec_layers(venv: VecEnv) -> list[VecEnv]:
+    """`venv` and all that it wraps, outermost first."""
+    return [venv, *vec_layers(venv.venv)] if isinstance(venv, VecEnvWrapper) else [venv]
+
+
+def find_wrapper(venv: VecEnv, kind: type[Layer]) -> Layer | None:
+    """The wrapper of this kind in `venv`, if it has one."""
+    return next((each for each in vec_layers(venv) if isinstance(each, kind)), None)

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from zoo.envs.setup import EnvSetup
+from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.evaluation.player import EvalRequest, Player, find_player, undisturbed
 from zoo.files import refuse_overwrite
 from zoo.notes import note
 from zoo.recipes.lookup import split_version
 from zoo.recipes.serialize import plain
-from zoo.runs import layout
+from zoo.run_folder import layout
 from zoo.sources.local import find_path
 from zoo.sources.pairing import one_for_each
 from zoo.sources.resolve import locate
@@ -72,8 +72,8 @@ def compare(
         if not all(map(math.isfinite, each.rewards)):
             raise ZooError(f"{player.name} got a reward that is not a finite number. `zoo inspect` may show why.")
     result = {
-        "env": players[0].setup.id,
-        "env_kwargs": plain(players[0].setup.kwargs),
+        "env": players[0].spec.id,
+        "env_kwargs": plain(players[0].spec.kwargs),
         "episodes": request.episodes,
         "seed": request.seed,
         "agents": [
@@ -104,22 +104,22 @@ def _checkpoints_of(sources: list[Any]) -> list[Any]:
 def _on_one_env(sources: list[Any], statistics: list[Any], request: EvalRequest) -> list[Player]:
     """Each agent keeps its own wrappers and statistics, around the env and the arguments of the first."""
     first = find_player(sources[0], replace(request, statistics=statistics[0]))
-    env = next(env for env in (request.env, first.setup.target, first.setup.id) if env is not None)
-    shared = replace(request, env=env, gym_packages=(*request.gym_packages, *first.setup.packages))
+    env = next(env for env in (request.env, first.spec.target, first.spec.id) if env is not None)
+    shared = replace(request, env=env, gym_packages=(*request.gym_packages, *first.spec.packages))
     players = [first]
     for source, named in zip(sources[1:], statistics[1:], strict=True):
         player = find_player(source, replace(shared, statistics=named))
-        if request.env is None and player.trained_on and _env_name(player.trained_on) != _env_name(first.setup.id):
+        if request.env is None and player.trained_on and _env_name(player.trained_on) != _env_name(first.spec.id):
             raise ZooError(
-                f"{first.name} plays {first.setup.id} and {player.name} plays {player.trained_on}. "
+                f"{first.name} plays {first.spec.id} and {player.name} plays {player.trained_on}. "
                 "Pass --env to compare them on one env."
             )
-        if player.setup.kwargs != first.setup.kwargs:
-            own, used = (plain(each.setup.kwargs) for each in (player, first))
+        if player.spec.kwargs != first.spec.kwargs:
+            own, used = (plain(each.spec.kwargs) for each in (player, first))
             note(f"{player.name} has the env arguments {own}, and plays with those of the first: {used}")
-        players.append(replace(player, setup=replace(player.setup, kwargs=first.setup.kwargs)))
+        players.append(replace(player, spec=replace(player.spec, kwargs=first.spec.kwargs)))
     return [replace(p, name=f"{p.name} #{rank + 1}") if p.live else p for rank, p in enumerate(players)]
 
 
 def _env_name(env_id: str) -> str:
-    return split_version(EnvSetup(env_id).name)[0].lower()
+    return split_version(EnvSpec(env_id).name)[0].lower()

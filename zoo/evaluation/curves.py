@@ -10,8 +10,8 @@ import numpy as np
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.runs.history import RunHistory, differing
-from zoo.runs.logs import Series
+from zoo.run_folder.history import RunHistory, differing
+from zoo.run_folder.logs import Series
 
 POINTS = 250
 CELLS = 1000

@@ -48,14 +48,14 @@ def _play(player: Player, seeds: range, deterministic: bool) -> Scores:
             while seeds:
                 batch, seeds = seeds[: venv.num_envs], seeds[venv.num_envs :]
                 scores.extend(score(player.model, venv, len(batch), batch[0], deterministic))
-                if player.setup.recipe.get("env_wrapper"):
+                if player.spec.recipe.get("env_wrapper"):
                     break
     return scores
 
 
 def _can_fork(player: Player) -> bool:
     """CUDA and OpenGL don't outlive a fork, and an env that the user made may be tied to this process."""
-    made_here = player.setup.target is None or callable(player.setup.target)
+    made_here = player.spec.target is None or callable(player.spec.target)
     can_have_children = sys.platform == "linux" and not multiprocessing.current_process().daemon
     return can_have_children and made_here and player.model.device.type == "cpu" and "OpenGL" not in sys.modules
 

@@ -64,8 +64,8 @@ def film(player: Player, request: EvalRequest, path: Path) -> None:
     """Its env is closed before any other is made: closing one that draws can blank what the others see."""
     from zoo.evaluation import video
 
-    if player.setup.target is None:
-        video.check_drawable(player.setup.id)
+    if player.spec.target is None:
+        video.check_drawable(player.spec.id)
     with player.playing(render_mode="rgb_array") as venv:
         video.record_video(
             player.model, venv, path, episodes=request.episodes, seed=request.seed, deterministic=request.deterministic
@@ -73,8 +73,8 @@ def film(player: Player, request: EvalRequest, path: Path) -> None:
 
 
 def score_of(player: Player, request: EvalRequest, *, render: bool = False) -> dict[str, Any]:
+    from zoo.envs.families.mujoco import has_display
     from zoo.evaluation.scores import MAX_ENVS, score
-    from zoo.evaluation.video import has_display
 
     if render and not has_display():
         raise ZooError("--render needs a display, and this machine has none. Use --video FILE instead.")
@@ -82,8 +82,8 @@ def score_of(player: Player, request: EvalRequest, *, render: bool = False) -> d
         scores = score(player.model, venv, request.episodes, request.seed, request.deterministic)
     return {
         "source": player.name,
-        "env": player.setup.id,
-        "env_kwargs": plain(player.setup.kwargs),
+        "env": player.spec.id,
+        "env_kwargs": plain(player.spec.kwargs),
         **scores.summary(),
         "returns": scores.rewards,
         "deterministic": request.deterministic,

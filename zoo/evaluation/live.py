@@ -9,78 +9,72 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.checkpoint.formats.statistics import Statistics
-from zoo.envs.borrowed import with_copies
-from zoo.envs.build import build_env
-from zoo.envs.describe import describe_env, describe_single
-from zoo.envs.layers import simulators
-from zoo.envs.setup import HOW_TO_PASS, EnvSetup, named_setup, with_own_wrappers
-from zoo.envs.statistics import statistics_of
-from zoo.envs.vector import layer
+from zoo.envs.build.borrowed import with_copies
+from zoo.envs.build.vectorize import build_env
+from zoo.envs.layers import find_wrapper, simulators
+from zoo.envs.naming import named_spec
+from zoo.envs.record.describe import describe_env, describe_single
+from zoo.envs.spec import HOW_TO_PASS, EnvSpec, with_own_wrappers
+from zoo.envs.vec.normalize import statistics_of
 from zoo.errors import ZooError
 from zoo.notes import note
 
 
 def live_setup(
     model: BaseAlgorithm, env: Any, env_kwargs: Mapping[str, Any], gym_packages: Sequence[str]
-) -> tuple[EnvSetup, Statistics | None, str | None]:
+) -> tuple[EnvSpec, Statistics | None, str | None]:
     """`env` or the model's own, with the model's wrappers; a copy of its statistics; and the id of its own env."""
-    named = None if env is None else named_setup(env, gym_packages)
+    named = None if env is None else named_spec(env, gym_packages)
     if model.env is None:
         if named is None:
             raise ZooError("This model has no env. Pass one as env=: an id, a class, a function, an env or a VecEnv.")
-        setup = replace(named, kwargs={**named.kwargs, **env_kwargs})
-        return setup, statistics_in(setup), None
+        spec = replace(named, kwargs={**named.kwargs, **env_kwargs})
+        return spec, statistics_in(spec), None
 
     own = describe_env(model.env)
     if named is None or simulators(named.target) & simulators(model.env):
-        twin = _twin(model.env, own)
-        if twin is None and named is None:
+        duplicate = _duplicate(model.env, own)
+        if duplicate is None and named is None:
             raise ZooError(f"Can't make the model's env again. {' '.join(own.gaps)} {HOW_TO_PASS}")
-        if twin is None:
+        if duplicate is None:
             note("the model's own env is played, so its open episodes end and its monitor logs the new ones")
             model._last_obs = None  # SB3 then resets the env before it trains on
-        named = twin or named
+        named = duplicate or named
     assert named is not None
     inherited = own.kwargs if named.name == own.name and named.described is None else {}
     gaps = named.gaps if named.described else (*named.gaps, *_wrapper_gaps(model.env, own))
     kwargs = {**named.kwargs, **inherited, **env_kwargs}
-    setup = with_own_wrappers(replace(named, kwargs=kwargs, recipe=own.recipe, gaps=gaps))
+    spec = with_own_wrappers(replace(named, kwargs=kwargs, recipe=own.recipe, gaps=gaps))
     vec_normalize = model.get_vec_normalize_env()
-    return setup, statistics_of(vec_normalize) if vec_normalize else statistics_in(setup), own.id
+    return spec, statistics_of(vec_normalize) if vec_normalize else statistics_in(spec), own.id
 
 
-def statistics_in(setup: EnvSetup) -> Statistics | None:
+def statistics_in(spec: EnvSpec) -> Statistics | None:
     """Those of a VecNormalize in an env that the user passed."""
-    if (
-        setup.target is None
-        or isinstance(setup.target, type)
-        or (setup.described and not setup.recipe.get("normalize"))
-    ):
+    if spec.target is None or isinstance(spec.target, type) or (spec.described and not spec.recipe.get("normalize")):
         return None
-    with closing(build_env(setup)) as venv:
-        vec_normalize = layer(venv, VecNormalize)
+    with closing(build_env(spec)) as venv:
+        vec_normalize = find_wrapper(venv, VecNormalize)
         return statistics_of(vec_normalize) if vec_normalize else None
 
 
-def _wrapper_gaps(venv: VecEnv, own: EnvSetup) -> list[str]:
+def _wrapper_gaps(venv: VecEnv, own: EnvSpec) -> list[str]:
     """Those that remain when the user names the env itself."""
     bare = [gap for env in getattr(venv.unwrapped, "envs", ())[:1] for gap in describe_single(env.unwrapped).gaps]
     return [gap for gap in own.gaps if gap not in bare]
 
 
-def _twin(venv: VecEnv, own: EnvSetup) -> EnvSetup | None:
+def _duplicate(venv: VecEnv, own: EnvSpec) -> EnvSpec | None:
     """Another env like those in `venv`: made from its description, or else a copy where that is safe."""
     envs = getattr(venv.unwrapped, "envs", None)
     if not own.gaps:
         return (
-            replace(own, target=type(envs[0].unwrapped))
-            if envs and ":" in own.id
-            else named_setup(own.id, own.packages)
+            replace(own, target=type(envs[0].unwrapped)) if envs and ":" in own.id else named_spec(own.id, own.packages)
         )
     with suppress(ZooError):
         if envs:
-            twin = named_setup(with_copies(envs[0], 2)[1])
-            for gap in (gap for gap in own.gaps if gap not in twin.gaps):
+            duplicate = named_spec(with_copies(envs[0], 2)[1])
+            for gap in (gap for gap in own.gaps if gap not in duplicate.gaps):
                 note(f"the env is made again, and may differ. {gap}")
-            return replace(twin, gaps=own.gaps)
+            return replace(duplicate, gaps=own.gaps)
     return None

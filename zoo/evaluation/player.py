@@ -17,7 +17,8 @@ from zoo.agents.loadable import require_trust
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.cores import safe_children
-from zoo.envs.setup import EnvSetup, missing_statistics, setup_for
+from zoo.envs.recorded import missing_statistics, recorded_spec
+from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note, recording
 from zoo.recipes.trust import Trust
@@ -70,7 +71,7 @@ def undisturbed(request: EvalRequest) -> Iterator[None]:
 @dataclass(frozen=True)
 class Player:
     name: str  # the SOURCE as typed, or a live model's class
-    setup: EnvSetup
+    spec: EnvSpec
     statistics: Statistics | None
     trained_on: str | None  # an env id
     checkpoint: Checkpoint | None = None
@@ -105,14 +106,14 @@ class Player:
     @contextmanager
     def playing(self, n_envs: int = 1, render_mode: str | None = None) -> Iterator["VecEnv"]:
         """The env as the model saw it, with its statistics frozen. An env of the user's stays open afterwards."""
-        from zoo.envs.build import build_env
+        from zoo.envs.build.vectorize import build_env
         from zoo.envs.spaces import check_fit
 
         model = self.model
         if self.missing_statistics:  # only a note: VecNormalize may have been for the rewards alone
             note(f"{self.missing_statistics}, or expect a poor score.")
-        with closing(build_env(self.setup, n_envs=n_envs, statistics=self.statistics, render_mode=render_mode)) as venv:
-            check_fit(model, venv, self.setup.id)
+        with closing(build_env(self.spec, n_envs=n_envs, statistics=self.statistics, render_mode=render_mode)) as venv:
+            check_fit(model, venv, self.spec.id)
             yield venv
 
 
@@ -136,8 +137,8 @@ def find_player(source: Any, request: EvalRequest) -> Player:
     if isinstance(source, Agent) and source._checkpoint and model.env is None:
         trust = source._checkpoint.trust.plus([*Trust.of(request.trust).names, *request.gym_packages])
         return replace(_player_of(name, replace(source._checkpoint, trust=trust), request), live=model)
-    setup, statistics, trained_on = live_setup(model, request.env, request.env_kwargs or {}, request.gym_packages)
-    return Player(name, setup, statistics or getattr(source, "_statistics", None), trained_on, live=model)
+    spec, statistics, trained_on = live_setup(model, request.env, request.env_kwargs or {}, request.gym_packages)
+    return Player(name, spec, statistics or getattr(source, "_statistics", None), trained_on, live=model)
 
 
 def stored_player(source: Source, request: EvalRequest) -> Player:
@@ -148,11 +149,11 @@ def stored_player(source: Source, request: EvalRequest) -> Player:
 def _player_of(name: str, checkpoint: Checkpoint, request: EvalRequest) -> Player:
     # An env that comes as an object may have the recorded wrappers already.
     require_trust(checkpoint, env=request.env is None, wrappers=isinstance(request.env, str))
-    setup = setup_for(checkpoint, env=request.env, env_kwargs=request.env_kwargs, gym_packages=request.gym_packages)
+    spec = recorded_spec(checkpoint, env=request.env, env_kwargs=request.env_kwargs, gym_packages=request.gym_packages)
     trained_on = checkpoint.manifest.env_id if checkpoint.manifest else None
     statistics = checkpoint.statistics
-    if statistics is None and setup.target is not None:
+    if statistics is None and spec.target is not None:
         from zoo.evaluation.live import statistics_in
 
-        statistics = statistics_in(setup)
-    return Player(name, setup, statistics, trained_on, checkpoint, device=request.device)
+        statistics = statistics_in(spec)
+    return Player(name, spec, statistics, trained_on, checkpoint, device=request.device)

@@ -18,7 +18,7 @@ from zoo.errors import ZooError
 from zoo.evaluation.curves import LearningCurve, SeedGroup, seed_groups
 from zoo.files import atomic, refuse_overwrite
 from zoo.notes import printable, recording
-from zoo.runs.logs import column_name
+from zoo.run_folder.logs import column_name
 from zoo.sources.logs import read_histories
 
 METRICS = {"reward": "Episode return", "success": "Success rate", "length": "Episode length"}

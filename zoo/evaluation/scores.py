@@ -13,9 +13,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.global_state import own_randomness, torch_threads
-from zoo.envs.build import EPISODE_CAP
-from zoo.envs.vector import replaced
+from zoo.envs.build.base import EPISODE_CAP
 from zoo.notes import note
+from zoo.patching import patched
 
 MAX_ENVS = 5  # played side by side, to share the cost of a prediction
 
@@ -53,7 +53,7 @@ def acting(model: BaseAlgorithm, seed: int) -> Iterator[None]:
     actions.seed(seed)
     try:
         # More threads gain nothing here, and stall on a busy machine.
-        with own_randomness(seed), torch_threads(1), replaced(model, action_space=actions):
+        with own_randomness(seed), torch_threads(1), patched(model, action_space=actions):
             yield
     finally:
         for module, training in modes.items():

@@ -1,12 +1,9 @@
 """Recording an agent as an MP4 or a GIF, on a machine without a display too."""
 
-import functools
 import itertools
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +13,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.cores import safe_children
-from zoo.errors import FailureError, ZooError
+from zoo.envs.families import families_of, video_view
+from zoo.envs.layers import local_envs
+from zoo.errors import FailureError, RenderError
 from zoo.evaluation.scores import acting, play
 from zoo.files import atomic
-
-_PROBE = """
-import mujoco
-context = mujoco.GLContext(8, 8)
-context.make_current()
-mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 50).free()
-context.free()
-"""
-
-
-class RenderError(ZooError):
-    """The env can't be drawn here."""
-
-
-def has_display() -> bool:
-    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
 
 
 def check_drawable(env_id: str) -> None:
@@ -53,71 +36,18 @@ def _drawing(venv: VecEnv) -> Iterator[None]:
 
     SDL's video driver is left alone: it finds an offscreen one by itself, and highway-env draws nothing under `dummy`.
     """
-    homes = " ".join(
-        base.__module__ for env in getattr(venv.unwrapped, "envs", ()) for base in type(env.unwrapped).__mro__
-    )
-    if "highway_env" in homes and os.environ.get("SDL_VIDEODRIVER") == "dummy":
-        raise RenderError(
-            "Under SDL_VIDEODRIVER=dummy, highway-env's frames and pixel observations are black. Unset it."
-        )
     before = dict(os.environ)
     try:
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         with safe_children():
-            if sys.platform == "linux" and ("mujoco" in homes or "gymnasium_robotics" in homes):
-                _choose_gl()
+            for family in {family for env in local_envs(venv) for family in families_of(env)}:
+                family.before_drawing()
             yield
     finally:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
-
-
-def _choose_gl() -> None:
-    chosen = os.environ.get("MUJOCO_GL")
-    backends = [chosen] if chosen else ["glfw"] * has_display() + ["egl", "osmesa"]
-    backend = next(filter(_gl_works, backends), None)
-    if backend is None:
-        raise RenderError(
-            f"MuJoCo needs an OpenGL library to draw, and {' or '.join(backends)} doesn't work here. Install one, "
-            "on Debian or Ubuntu with `apt install libegl1 libgl1-mesa-dri` or `apt install libosmesa6`"
-            + (", or unset MUJOCO_GL." if chosen else ".")
-        )
-    os.environ["MUJOCO_GL"] = backend
-
-
-@functools.cache
-def _gl_works(backend: str) -> bool:
-    # In a process of its own: a broken driver aborts, and PyOpenGL can choose its platform only once.
-    try:
-        probe = subprocess.run(
-            [sys.executable, "-P", "-c", _PROBE],
-            env={**os.environ, "MUJOCO_GL": backend},
-            cwd=sys.prefix,  # where a search for a library finds nothing of a stranger's
-            capture_output=True,
-            timeout=60,
-        )
-    except subprocess.TimeoutExpired:
-        return False
-    return probe.returncode == 0
-
-
-@contextmanager
-def following(env: gym.Env | None) -> Iterator[None]:
-    """Draw with a MuJoCo model's `track` camera, unless one was chosen. Gymnasium 1.4's own lets a walker out of sight.
-
-    Hold it only around `render`, so that pixel observations stay as they were.
-    """
-    base: Any = env and env.unwrapped
-    with ExitStack() as undo:
-        if hasattr(base, "mujoco_renderer") and getattr(base, "camera_name", "") is None and base.camera_id is None:
-            chosen = base.spec and "default_camera_config" in base.spec.kwargs
-            names = [base.model.camera(index).name for index in range(base.model.ncam)]
-            if "track" in names and not chosen:
-                undo.callback(setattr, base.mujoco_renderer, "camera_id", base.mujoco_renderer.camera_id)
-                base.mujoco_renderer.camera_id = names.index("track")
-        yield
 
 
 ENOUGH_SECONDS = 6  # no further episode starts after this much video
@@ -167,7 +97,7 @@ def _frames(venv: VecEnv, steps: Iterator[list[dict]], episodes: int, enough: fl
         if count and "episode" in info and (episodes <= 0 or count >= enough):
             return  # the env already shows the next episode
         try:
-            with following(getattr(venv.unwrapped, "envs", [None])[0]):
+            with video_view(envs[0]) if (envs := local_envs(venv)) else nullcontext():
                 frame = venv.get_images()[0]
         except Exception as error:  # whatever an env's own drawing code raises
             raise RenderError(f"The env failed to draw a frame: {error!r}. Leave the video out.") from error

@@ -12,11 +12,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
-from zoo.envs.finite_check import VecFiniteCheck, check_on, require_finite
-from zoo.envs.twin import TwinVecEnv
+from zoo.envs.vec.compiled import CompiledVecEnv
+from zoo.envs.vec.ends import ENDING
+from zoo.envs.vec.finite_check import VecFiniteCheck, check_on, require_finite
 from zoo.fast.actor_critic import Acting, ActorCritic
 from zoo.fast.kernels import rollouts
-from zoo.fast.kernels.envs import ENDING
 from zoo.fast.native.plan import Lane, Plan, WorkerThread, single
 from zoo.fast.normalization import Normalizer, empty_moments, is_stock
 
@@ -28,14 +28,14 @@ _FEW_ENVS = range(2, 9)
 
 def runs_compiled(env: Any) -> bool:
     base = env.venv if is_stock(env, VecNormalize) else env
-    return isinstance(base, TwinVecEnv) and base.has_tables
+    return isinstance(base, CompiledVecEnv) and base.has_tables
 
 
 class CompiledRollout:
     def __init__(self, model: Any, env: Any, policy: ActorCritic, worker: WorkerThread | None) -> None:
         self._model, self._policy, self._worker = model, policy, worker
         self._acting, self._acting_once = Acting(policy, env.num_envs, worker), Acting(policy, 1, None)
-        self._envs: TwinVecEnv = env.unwrapped
+        self._envs: CompiledVecEnv = env.unwrapped
         self._normalizer = Normalizer(env) if isinstance(env, VecNormalize) else None
         self._returns = np.zeros(env.num_envs)  # VecNormalize's
         self._counter = np.zeros(2, np.int64)

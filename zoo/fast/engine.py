@@ -12,12 +12,13 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from zoo.agents.global_state import torch_threads
-from zoo.agents.probes import Probe, probed, replaced_methods
+from zoo.agents.probes import Probe, probed
 from zoo.agents.stock import is_sb3
 from zoo.cores import usable_cores
-from zoo.envs.vector import quickened
+from zoo.envs.vec.serial import lean_stepping
 from zoo.errors import ZooError
 from zoo.notes import note
+from zoo.patching import patched
 
 ENGINES = ("auto", "fast", "sb3")
 _REPLACED = ("collect_rollouts", "train")
@@ -133,13 +134,13 @@ def use_engine(model: Any, engine: str = "auto", threads: int | None = None, *, 
     with ExitStack() as stack:
         if isinstance(getattr(vars(model).get("train"), "__self__", None), _Supervisor):  # the inner block decides
             stock = {name: getattr(type(model), name).__get__(model) for name in _REPLACED}
-            stack.enter_context(replaced_methods(model, **stock))
+            stack.enter_context(patched(model, **stock))
         reason = None if engine == "sb3" else why_not_fast(model)
         if engine != "sb3" and not reason:
             supervisor = _Supervisor(model, threads, stack)
             if not (reason := supervisor.adopt()):
                 stack.enter_context(torch_threads(1))  # little is left to torch, and its idle threads would spin
-                stack.enter_context(replaced_methods(model, **{name: getattr(supervisor, name) for name in _REPLACED}))
+                stack.enter_context(patched(model, **{name: getattr(supervisor, name) for name in _REPLACED}))
                 yield "fast"
                 return
         if reason and engine == "fast":
@@ -168,5 +169,5 @@ def accelerate(model: BaseAlgorithm, *, engine: str = "auto", num_threads: int |
         raise ZooError(f"num_threads is a whole number or None, not {num_threads!r}.")
     with use_engine(model, engine, num_threads, probe=False) as chosen, ExitStack() as stack:
         if model.env is not None and engine != "sb3":
-            stack.enter_context(quickened(model.env, num_threads))
+            stack.enter_context(lean_stepping(model.env))
         yield chosen

@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from zoo.agents.off_policy import OffPolicyOptions
+from zoo.algorithms.off_policy import OffPolicyOptions
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import Features, apply
 from zoo.fast.native.plan import Plan, WorkerThread, aligned

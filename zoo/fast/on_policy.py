@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from zoo.agents.ppo import PPO
+from zoo.algorithms.ppo import PPO
 from zoo.fast.actor_critic import Acting, ActorCritic
 from zoo.fast.compiled_rollout import CompiledRollout, runs_compiled
 from zoo.fast.features import apply

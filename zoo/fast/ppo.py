@@ -1,4 +1,4 @@
-"""The updates of PPO, with masks or the options of `zoo.agents.ppo`, and of A2C."""
+"""The updates of PPO, with masks or the options of `zoo.algorithms.ppo`, and of A2C."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import explained_variance
 
-from zoo.agents.ppo import adapt_rate
 from zoo.agents.probes import rollout_td_error
+from zoo.algorithms.ppo import adapt_rate
 from zoo.fast.actor_critic import ActorCritic
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import apply

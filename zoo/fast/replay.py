@@ -10,8 +10,8 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from zoo.agents.hindsight import MotionSampler
-from zoo.agents.off_policy import OffPolicyOptions
+from zoo.algorithms.hindsight import MotionSampler
+from zoo.algorithms.off_policy import OffPolicyOptions
 from zoo.fast.features import Features, apply
 from zoo.fast.kernels import replay as kernels
 from zoo.fast.kernels.rollouts import normalize

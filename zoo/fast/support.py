@@ -17,8 +17,8 @@ from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-from zoo.agents import dsac, off_policy, ppo
 from zoo.agents.stock import changed_in_sb3, is_listed, is_sb3, own_methods
+from zoo.algorithms import dsac, off_policy, ppo
 from zoo.fast.actor_critic import policy_layers
 from zoo.fast.distributions import DISTRIBUTIONS
 from zoo.fast.dqn import FastDQN

@@ -17,10 +17,10 @@ from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.checkpoint.formats.statistics import MEMBER as STATISTICS_MEMBER
 from zoo.checkpoint.manifest import MEMBER, Manifest, dump_manifest
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
-from zoo.envs.describe import describe_product
-from zoo.envs.setup import EnvSetup, with_own_wrappers
+from zoo.envs.build.base import describe_product
 from zoo.envs.spaces import build_space
-from zoo.envs.statistics import write_vecnormalize
+from zoo.envs.spec import EnvSpec, with_own_wrappers
+from zoo.envs.vec.normalize import write_vecnormalize
 from zoo.errors import ZooError
 from zoo.evaluation.player import Player
 from zoo.evaluation.plot import plot
@@ -30,28 +30,28 @@ from zoo.publishing.names import manifest_of
 from zoo.recipes.parse import ENV_KEYS, names_in
 from zoo.recipes.values import Recipe
 from zoo.recipes.yaml_files import dump_yaml
-from zoo.runs import layout
-from zoo.runs.folder import write_companions
-from zoo.runs.listing import entries, is_folder
+from zoo.run_folder import layout
+from zoo.run_folder.folder import write_companions
+from zoo.run_folder.listing import entries, is_folder
 from zoo.sources import peek
 from zoo.sources.source import Source
 
 
 def write_agent(player: Player, folder: Path, *, overrides: Recipe | None) -> Checkpoint:
     """Write the zip to upload, and read it back. One that is old, foreign or changed by a flag is rewritten."""
-    checkpoint, setup = player.checkpoint, _as_recorded(player.setup)
+    checkpoint, spec = player.checkpoint, _as_recorded(player.spec)
     recorded = manifest_of(checkpoint) if checkpoint else describe_model(player.model)
     recipe = {key: value for key, value in recorded.recipe.items() if key not in ENV_KEYS or key == "env_kwargs"}
     wanted = replace(
         recorded,
-        env_id=setup.id,
-        env_kwargs=setup.kwargs,
-        gym_packages=setup.packages,
-        env_gaps=setup.gaps,
-        recipe=recipe | setup.recipe,
+        env_id=spec.id,
+        env_kwargs=spec.kwargs,
+        gym_packages=spec.packages,
+        env_gaps=spec.gaps,
+        recipe=recipe | spec.recipe,
     )
-    out = folder / names.zip_name(wanted.algorithm, setup.id)
-    trust = setup.trust.plus([*setup.packages, *names_in(overrides or {})])
+    out = folder / names.zip_name(wanted.algorithm, spec.id)
+    trust = spec.trust.plus([*spec.packages, *names_in(overrides or {})])
     if player.live is not None:
         trust = trust.plus(trust_of(player.live, wanted).names)
         save_model(player.live, out, wanted, player.statistics)
@@ -62,7 +62,7 @@ def write_agent(player: Player, folder: Path, *, overrides: Recipe | None) -> Ch
     if not whole or _has_foreign_names(checkpoint) or checkpoint.changes or overrides:
         note(f"{checkpoint.path.name} is rewritten for today's libraries before it is published.")
         changed = replace(checkpoint, manifest=wanted, statistics=player.statistics, trust=trust)
-        rewrite(changed, out, env_id=setup.id, overrides=overrides)
+        rewrite(changed, out, env_id=spec.id, overrides=overrides)
     elif wanted != recorded or any(map(_is_state, members)):
         _copy_without_state(checkpoint.path, out, wanted)
     else:
@@ -70,11 +70,11 @@ def write_agent(player: Player, folder: Path, *, overrides: Recipe | None) -> Ch
     return read_checkpoint(out, trust=trust)
 
 
-def _as_recorded(setup: EnvSetup) -> EnvSetup:
+def _as_recorded(spec: EnvSpec) -> EnvSpec:
     """A visitor lacks the user's factory, so what it makes is recorded where that says it all."""
-    if inspect.isfunction(setup.target) and setup.described is None and not (made := describe_product(setup)).gaps:
-        return with_own_wrappers(replace(made, recipe=setup.recipe, described=made, trust=setup.trust))
-    return setup
+    if inspect.isfunction(spec.target) and spec.described is None and not (made := describe_product(spec)).gaps:
+        return with_own_wrappers(replace(made, recipe=spec.recipe, described=made, trust=spec.trust))
+    return spec
 
 
 def _has_foreign_names(checkpoint: Checkpoint) -> bool:

@@ -5,7 +5,7 @@ import re
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
 from zoo.errors import ZooError
-from zoo.runs.layout import METRICS_ZIP
+from zoo.run_folder.layout import METRICS_ZIP
 from zoo.sources.address import parse_address
 from zoo.sources.pull import COMPANION_NAMES
 

@@ -20,7 +20,7 @@ from zoo.publishing import names, repo
 from zoo.publishing.card import Card, make_card
 from zoo.publishing.names import manifest_of
 from zoo.recipes.parse import ENV_KEYS, parse_recipe
-from zoo.runs.layout import REPO_POINT
+from zoo.run_folder.layout import REPO_POINT
 from zoo.sources.client import call, require_token
 from zoo.sources.pull import place
 from zoo.sources.resolve import resolve
@@ -140,11 +140,11 @@ def _as_published(player: Player, agent: Checkpoint) -> Player:
     if player.live is not None:
         return player
     recipe = {key: value for key, value in manifest_of(agent).recipe.items() if key in ENV_KEYS}
-    return replace(player, checkpoint=agent, setup=replace(player.setup, recipe=recipe, trust=agent.trust))
+    return replace(player, checkpoint=agent, spec=replace(player.spec, recipe=recipe, trust=agent.trust))
 
 
 def _score(player: Player, request: EvalRequest, video: Path | None) -> dict[str, Any]:
-    from zoo.evaluation.video import RenderError
+    from zoo.errors import RenderError
 
     try:
         if video:

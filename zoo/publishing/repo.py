@@ -16,9 +16,9 @@ from zoo.files import decode_text
 from zoo.notes import printable
 from zoo.publishing.card import is_ours
 from zoo.publishing.names import AGENT_FILES, CARD, zip_name
-from zoo.runs import layout
-from zoo.runs.listing import entries
-from zoo.runs.sidecars import sidecar_files
+from zoo.run_folder import layout
+from zoo.run_folder.listing import entries
+from zoo.run_folder.sidecars import sidecar_files
 from zoo.sources.client import NoRepoError, NoRevisionError, call
 from zoo.sources.snapshot import Snapshot, fetch_snapshot, worth_a_bar
 

@@ -16,7 +16,7 @@ from zoo.errors import ZooError
 from zoo.notes import say
 from zoo.publishing import repo
 from zoo.publishing.names import target_repo
-from zoo.runs.layout import REPO_POINT
+from zoo.run_folder.layout import REPO_POINT
 from zoo.sources.client import OutageError, call, pause_for, require_token, supervised
 
 CHECK_SECONDS = 5.0

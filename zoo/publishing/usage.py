@@ -24,7 +24,7 @@ from zoo.publishing.names import STATISTICS, VIDEO, manifest_of
 from zoo.recipes.env_settings import class_name, env_trust_names
 from zoo.recipes.known_envs import PROVIDERS, SPACES, provider_of
 from zoo.recipes.trust import NO_TRUST, package_of
-from zoo.runs.layout import REPO_POINT
+from zoo.run_folder.layout import REPO_POINT
 
 _NEED_OPENCV = {"AtariPreprocessing", "AtariWrapper", "ResizeObservation", "WarpFrame"}
 _IS_REGISTERED = """

@@ -34,7 +34,7 @@ class Algorithm:
 
 def _actor_critic(name: str, library: str) -> Algorithm:
     """An off-policy one, for continuous actions."""
-    stock, ours = (f"{module}.{name.upper()}" for module in (library, "zoo.agents.off_policy"))
+    stock, ours = (f"{module}.{name.upper()}" for module in (library, "zoo.algorithms.off_policy"))
     return Algorithm(name, stock, ("Box",), off_policy=True, options=_OFF_POLICY_OPTIONS, extended_path=ours)
 
 
@@ -48,13 +48,13 @@ ALGORITHMS = {
         Algorithm("dqn", "stable_baselines3.DQN", ("Discrete",), off_policy=True),
         Algorithm(
             "dsac",
-            "zoo.agents.dsac.DSAC",
+            "zoo.algorithms.dsac.DSAC",
             ("Box",),
             off_policy=True,
             loads_as="sb3_contrib.TQC",
             options=("max_ent_coef",),
         ),
-        Algorithm("ppo", "stable_baselines3.PPO", _ANY, options=_PPO_OPTIONS, extended_path="zoo.agents.ppo.PPO"),
+        Algorithm("ppo", "stable_baselines3.PPO", _ANY, options=_PPO_OPTIONS, extended_path="zoo.algorithms.ppo.PPO"),
         Algorithm("ppo_lstm", "sb3_contrib.RecurrentPPO", _ANY, recurrent=True),
         Algorithm("ppo_mask", "sb3_contrib.MaskablePPO", _ANY[1:], masked=True),
         Algorithm("qrdqn", "sb3_contrib.QRDQN", ("Discrete",), off_policy=True),
@@ -64,7 +64,7 @@ ALGORITHMS = {
         Algorithm("trpo", "sb3_contrib.TRPO", _ANY),
         Algorithm(
             "vpg",
-            "zoo.agents.vpg.VPG",
+            "zoo.algorithms.vpg.VPG",
             _ANY,
             loads_as="stable_baselines3.A2C",
             options=("vf_learning_rate", "vf_steps"),

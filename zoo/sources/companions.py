@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from zoo.checkpoint.companions import Companions
 from zoo.checkpoint.manifest import MEMBER
-from zoo.checkpoint.read import Companions
 from zoo.notes import note
-from zoo.runs.layout import stem
-from zoo.runs.sidecars import SidecarFiles
+from zoo.run_folder.layout import stem
+from zoo.run_folder.sidecars import SidecarFiles
 from zoo.sources import peek
 from zoo.sources.hints import env_in_card, env_in_name
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from zoo.errors import ZooError
 from zoo.files import leads_outside
 from zoo.notes import note, printable
-from zoo.runs import layout
-from zoo.runs.layout import is_snapshot
-from zoo.runs.listing import E, child, entries, is_folder
-from zoo.runs.sidecars import sidecar_files
+from zoo.run_folder import layout
+from zoo.run_folder.layout import is_snapshot
+from zoo.run_folder.listing import E, child, entries, is_folder
+from zoo.run_folder.sidecars import sidecar_files
 from zoo.sources import peek
 from zoo.sources.companions import companions_of
 from zoo.sources.source import Source, read_origin

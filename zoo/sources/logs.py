@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from zoo.errors import ZooError
-from zoo.runs.history import RunHistory, find_runs, is_log, read_run
-from zoo.runs.layout import ARGS, CONFIG, EVALUATIONS, METRICS_ZIP, MONITOR, PROGRESS
+from zoo.run_folder.history import RunHistory, find_runs, is_log, read_run
+from zoo.run_folder.layout import ARGS, CONFIG, EVALUATIONS, METRICS_ZIP, MONITOR, PROGRESS
 from zoo.sources.address import Address, is_explicit, is_repo_id, parse_address
 from zoo.sources.local import find_path
 from zoo.sources.shipped import PREFIX, shipped_history

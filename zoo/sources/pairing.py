@@ -14,7 +14,7 @@ from zoo.checkpoint.formats.statistics import MEMBER, Statistics, read_statistic
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
-from zoo.runs.layout import is_snapshot
+from zoo.run_folder.layout import is_snapshot
 from zoo.sources import peek
 from zoo.sources.source import Source
 

@@ -8,7 +8,7 @@ from typing import IO
 from zoo.checkpoint.formats.archive import check_sizes, open_zip
 from zoo.checkpoint.formats.damage import MB
 from zoo.files import decode_text
-from zoo.runs.layout import RESUME_FOLDER
+from zoo.run_folder.layout import RESUME_FOLDER
 
 MAX_GUESSED_BYTES = 8 * MB  # of a pickle that may or may not be the statistics
 _CHUNK = 1 << 20

@@ -9,9 +9,9 @@ from zoo.checkpoint.companions import Claim
 from zoo.checkpoint.formats.damage import MB
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
-from zoo.runs import layout
-from zoo.runs.listing import child, entries
-from zoo.runs.sidecars import sidecar_files
+from zoo.run_folder import layout
+from zoo.run_folder.listing import child, entries
+from zoo.run_folder.sidecars import sidecar_files
 from zoo.sources import peek
 from zoo.sources.address import Address
 from zoo.sources.companions import companions_of

@@ -8,7 +8,7 @@ from zoo.checkpoint.findings import ambiguous_statistics
 from zoo.checkpoint.summary import summarize
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import recording
-from zoo.runs.listing import entries
+from zoo.run_folder.listing import entries
 from zoo.sources.address import is_explicit, is_repo_id, parse_address
 from zoo.sources.local import find_path, find_sources, resolve_path
 from zoo.sources.pairing import paired

@@ -9,8 +9,8 @@ from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.lookup import shipped_entries, shipped_folder, split_version
-from zoo.runs.history import RunDescription, RunHistory
-from zoo.runs.logs import read_progress
+from zoo.run_folder.history import RunDescription, RunHistory
+from zoo.run_folder.logs import read_progress
 
 PREFIX = "zoo:"
 RECORDS = "records.json"

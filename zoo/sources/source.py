@@ -5,7 +5,8 @@ import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from zoo.checkpoint.read import Checkpoint, Companions, read_checkpoint
+from zoo.checkpoint.companions import Companions
+from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.files import write_text
 from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.sources import peek

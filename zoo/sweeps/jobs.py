@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from zoo.errors import ZooError
 from zoo.files import decode_text, refuse_links, write_text
-from zoo.runs.overview import MAX_RECORD
+from zoo.run_folder.overview import MAX_RECORD
 
 FORMAT = 1
 

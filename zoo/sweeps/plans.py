@@ -10,7 +10,7 @@ from typing import Any
 
 from zoo.agents.build import check_recipe
 from zoo.agents.loadable import LIMITS
-from zoo.envs.setup import named_setup
+from zoo.envs.naming import named_spec
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.env_settings import check_recorded, env_trust_names
@@ -140,6 +140,6 @@ def _is_excessive(key: str, value: Any) -> bool:
 
 def resolve_envs(envs: Sequence[str], settings: Settings) -> tuple[list[str], Settings]:
     """The envs' registered ids, and `settings` with the modules that ids such as `module:Env` name."""
-    setups = [named_setup(env, settings.gym_packages) for env in envs]
-    packages = tuple(dict.fromkeys(package for setup in setups for package in setup.packages))
-    return [setup.id for setup in setups], replace(settings, gym_packages=packages)
+    specs = [named_spec(env, settings.gym_packages) for env in envs]
+    packages = tuple(dict.fromkeys(package for spec in specs for package in spec.packages))
+    return [spec.id for spec in specs], replace(settings, gym_packages=packages)

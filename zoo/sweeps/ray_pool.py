@@ -20,7 +20,7 @@ from zoo import __version__
 from zoo.errors import FailureError, ZooError
 from zoo.files import atomic
 from zoo.notes import say
-from zoo.runs.layout import resume_points
+from zoo.run_folder.layout import resume_points
 from zoo.sweeps.jobs import Job, Report
 from zoo.sweeps.work import work
 

@@ -17,8 +17,8 @@ from zoo.recipes.algorithms import ALGORITHMS, find_algorithm
 from zoo.recipes.parse import names_in
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.yaml_files import dump_yaml
-from zoo.runs.folder import env_name
-from zoo.runs.overview import STUDY, SUMMARY
+from zoo.run_folder.folder import env_name
+from zoo.run_folder.overview import STUDY, SUMMARY
 from zoo.sweeps.aggregate import estimate
 from zoo.sweeps.jobs import Job, opened, require_same, write_record
 from zoo.sweeps.plans import Settings, resolve_envs

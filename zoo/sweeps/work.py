@@ -11,9 +11,9 @@ import numpy as np
 from zoo.api import execute
 from zoo.errors import ZooError
 from zoo.notes import recording
-from zoo.runs.folder import clear
-from zoo.runs.layout import EVALUATIONS, finals, resume_points
-from zoo.runs.logs import read_evaluations
+from zoo.run_folder.folder import clear
+from zoo.run_folder.layout import EVALUATIONS, finals, resume_points
+from zoo.run_folder.logs import read_evaluations
 from zoo.sweeps.jobs import LOG, Job, Report, store_score
 from zoo.training.callback import OnPoint
 from zoo.training.options import Options, Request

@@ -10,9 +10,9 @@ from sb3_contrib import ARS
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from zoo.agents.save import save_model
-from zoo.envs.statistics import statistics_of, write_vecnormalize
+from zoo.envs.vec.normalize import statistics_of, write_vecnormalize
 from zoo.files import atomic
-from zoo.runs.folder import RunFolder, read_status, write_status
+from zoo.run_folder.folder import RunFolder, read_status, write_status
 from zoo.training.evaluator import PeriodicEvaluator
 from zoo.training.forecast import Forecast
 from zoo.training.guard import Guard
@@ -66,9 +66,9 @@ class RunCallback(BaseCallback):
         options = run.options
         length = run.horizon - run.start_steps
         eval_freq = max(length // 10, 1000) if options.eval_freq is None else options.eval_freq
-        self.evaluations = _Every(eval_freq if run.eval_setup else None, steps)
+        self.evaluations = _Every(eval_freq if run.eval_spec else None, steps)
         self.checkpoints = _Every(options.save_freq, steps)
-        self.videos = _Every(options.video_freq if run.eval_setup else None, steps)
+        self.videos = _Every(options.video_freq if run.eval_spec else None, steps)
         self.rows = _Every(None if self.logs.interval else min(max(length // 200, 100), 10_000), steps)
         self.point_due = not run.in_place or run.evaluates != run.log_offsets.get("evaluates", True)
         self.point_time = time.monotonic() + POINT_SECONDS
@@ -157,7 +157,7 @@ class RunCallback(BaseCallback):
 
     def save(self, path: Path) -> None:
         self.guard.check_weights()
-        save_model(self.model, path, self.run.manifest, trust=self.run.setup.trust)
+        save_model(self.model, path, self.run.manifest, trust=self.run.spec.trust)
 
     def write_point(self, keep: int = KEPT, moment: Moment = "rollout start") -> None:
         began = time.monotonic()

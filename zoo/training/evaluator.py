@@ -8,14 +8,15 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.agents.global_state import own_randomness
-from zoo.envs.build import build_env
-from zoo.envs.statistics import statistics_of
-from zoo.envs.vector import layer
+from zoo.envs.build.vectorize import build_env
+from zoo.envs.layers import find_wrapper
+from zoo.envs.vec.normalize import statistics_of
+from zoo.errors import RenderError
 from zoo.evaluation.scores import MAX_ENVS, Scores, score
-from zoo.evaluation.video import RenderError, record_video
+from zoo.evaluation.video import record_video
 from zoo.notes import note, say
-from zoo.runs.folder import RunFolder
-from zoo.runs.writers import write_evaluations
+from zoo.run_folder.folder import RunFolder
+from zoo.run_folder.writers import write_evaluations
 from zoo.training.run import Run
 
 _SEEDS = 2**31  # evaluations draw their seeds from here up, away from those that people and runs choose
@@ -55,7 +56,7 @@ class PeriodicEvaluator:
         latest, options = self.latest or {}, self.run.options
         for key, goal in (("mean_reward", options.stop_at_reward), ("success_rate", options.stop_at_success)):
             if goal is not None and latest[key] is None:
-                note(f"--stop-at-success has no effect, since {self.run.setup.name} reports no is_success")
+                note(f"--stop-at-success has no effect, since {self.run.spec.name} reports no is_success")
             elif goal is not None and latest[key] >= goal:
                 say(f"The evaluation's {key} is {latest[key]:,.4g}, which reaches {goal:g}, so the run ends.")
                 return True
@@ -82,17 +83,17 @@ class PeriodicEvaluator:
 
     def _env(self, render_mode: str | None) -> VecEnv:
         """A Gymnasium env, whatever the run trains on, that shares the run's statistics without updating them."""
-        assert self.run.eval_setup is not None
+        assert self.run.eval_spec is not None
         trained = self.run.model.get_vec_normalize_env()
         if render_mode not in self._envs:
             with own_randomness(0):  # an env's constructor may draw from a global generator
                 self._envs[render_mode] = build_env(
-                    self.run.eval_setup,
+                    self.run.eval_spec,
                     n_envs=1 if render_mode else min(self.episodes, MAX_ENVS),
                     statistics=statistics_of(trained) if trained else None,
                     render_mode=render_mode,
                 )
-        frozen = layer(self._envs[render_mode], VecNormalize)
+        frozen = find_wrapper(self._envs[render_mode], VecNormalize)
         if frozen and trained and trained.norm_obs:
             frozen.obs_rms = trained.obs_rms
         return self._envs[render_mode]

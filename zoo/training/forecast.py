@@ -36,7 +36,7 @@ class Forecast:
 
     def _advice(self, hours: float) -> str:
         advice = "Ctrl-C loses nothing, and -n sets a run's length."
-        for record in records_for(self._run.setup.id):
+        for record in records_for(self._run.spec.id):
             if QUICKER * record["minutes"] <= 60 * hours and not self._follows(record):
                 score = record["success_rate"]
                 reached = f"a reward of {record['mean_reward']:,.0f}" if score is None else f"{score:.0%} success"

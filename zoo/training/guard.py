@@ -10,7 +10,7 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch.distributions import Distribution
 
-from zoo.envs.finite_check import NotFiniteError
+from zoo.envs.vec.finite_check import NotFiniteError
 
 _HISTORY = 5
 

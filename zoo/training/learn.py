@@ -13,13 +13,13 @@ from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from zoo.agents.probes import replaced_methods
-from zoo.envs.checks import store_normalized_as_floats
-from zoo.envs.vector import quickened, replaced
+from zoo.envs.build.checks import store_normalized_as_floats
+from zoo.envs.vec.serial import lean_stepping
 from zoo.errors import FailureError, ZooError
 from zoo.fast.engine import use_engine
 from zoo.notes import note, recording, say
-from zoo.runs.folder import RunFolder, read_status, write_status
+from zoo.patching import patched
+from zoo.run_folder.folder import RunFolder, read_status, write_status
 from zoo.training.callback import OnPoint, RunCallback, StopError, WithUserCallbacks
 from zoo.training.opening import open_folder
 from zoo.training.resume import state
@@ -46,19 +46,16 @@ def _train(run: Run, on_point: OnPoint | None) -> dict[str, Any]:
             uploader = stack.enter_context(closing(Uploader(options.push_to, options.private)))
             uploader.check(run.manifest)
         store_normalized_as_floats(model)
-        on_two_cores = stack.enter_context(quickened(run.venv, options.threads))
+        stack.enter_context(lean_stepping(run.venv))
         engine = stack.enter_context(use_engine(model, options.engine or "auto", options.threads))
         if run.algorithm.masked and not is_masking_supported(run.venv):
-            note(f"{run.setup.id} has no action_masks(), so every action is allowed")
+            note(f"{run.spec.id} has no action_masks(), so every action is allowed")
         run = _with_notes(run)
         folder = open_folder(run, stack)
         callback = RunCallback(run, folder, stack, uploader.offer if uploader else on_point)
         span = f"from step {run.first_step:,} to" if run.first_step else "to step"
         how = [f"seed {run.manifest.seed}"] * (run.manifest.seed is not None) + [f"{engine} engine"]
-        how += ["half of the envs in a second process"] * on_two_cores
-        say(
-            f"Training {run.algorithm.name} on {run.setup.name} {span} {run.stop:,} ({', '.join(how)}) in {folder.path}"
-        )
+        say(f"Training {run.algorithm.name} on {run.spec.name} {span} {run.stop:,} ({', '.join(how)}) in {folder.path}")
         try:
             _learn(run, callback)
             callback.finish()
@@ -75,7 +72,7 @@ def _train(run: Run, on_point: OnPoint | None) -> dict[str, Any]:
         "run": str(folder.path),
         "checkpoint": str(folder.final),
         "algorithm": run.algorithm.name,
-        "env": run.setup.id,
+        "env": run.spec.id,
         "num_timesteps": model.num_timesteps,
         "seed": run.manifest.seed,
         "engine": engine,
@@ -89,7 +86,7 @@ def _restore_result(run: Run) -> dict[str, Any]:
     assert run.restore and run.rng_state
     model = run.model
     silent = {} if model._custom_logger else {"_logger": Logger(None, []), "_custom_logger": True}
-    with replaced(model, **silent):  # or SB3 would start another TensorBoard run
+    with patched(model, **silent):  # or SB3 would start another TensorBoard run
         model._setup_learn(0, None, reset_num_timesteps=False)
         run.restore()
     vars(model).setdefault("_logger", Logger(None, []))
@@ -134,7 +131,7 @@ def _learn(run: Run, ours: RunCallback) -> None:
             _learn_ars(model, run, ours, set_up(0, callback)[1])
         else:
             with undo:
-                undo.enter_context(replaced_methods(model, _setup_learn=set_up))
+                undo.enter_context(patched(model, _setup_learn=set_up))
                 model.learn(run.horizon - run.first_step, callback=callback, **arguments)  # type: ignore[arg-type]
     except StopError:
         callback.on_training_end()
@@ -189,11 +186,11 @@ def _publish(run: Run, folder: Path, repo_id: str) -> dict[str, Any] | None:
     status, private = read_status(folder), run.options.private
     if run.script and run.script.is_done and status.get("pushed_to") == repo_id:
         return None
-    env: Any = run.eval_setup and run.eval_setup.target
+    env: Any = run.eval_spec and run.eval_spec.target
     if env is None:
-        env = run.venv if run.from_script and (run.setup.gaps or ":" in run.setup.id) else run.setup.target
+        env = run.venv if run.from_script and (run.spec.gaps or ":" in run.spec.id) else run.spec.target
     try:
-        pushed = push(folder, repo_id, private=private, env=env, trust=run.setup.trust.names)
+        pushed = push(folder, repo_id, private=private, env=env, trust=run.spec.trust.names)
     except ZooError as error:
         command = shlex.join(["zoo", "push", str(folder), repo_id, *["--private"] * private])
         remedy = "run this again." if run.from_script and run.options.folder else f"run: {command}"

@@ -14,14 +14,14 @@ from sb3_contrib import ARS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import CSVOutputFormat, HumanOutputFormat, KVWriter, Logger
 
-from zoo.agents.probes import replaced_methods
-from zoo.envs.finite_check import checked
-from zoo.envs.snapshot import as_data, from_data
 from zoo.envs.spaces import is_goal_space
+from zoo.envs.vec.finite_check import finite_checked
 from zoo.notes import note
-from zoo.runs.folder import claim_folder, env_name
-from zoo.runs.layout import PROGRESS
-from zoo.runs.writers import MonitorFiles, ProgressCsv, has_other_monitors
+from zoo.patching import patched
+from zoo.run_folder.folder import claim_folder, env_name
+from zoo.run_folder.layout import PROGRESS
+from zoo.run_folder.writers import MonitorFiles, ProgressCsv, has_other_monitors
+from zoo.state.snapshot import as_data, from_data
 from zoo.training.run import Run
 from zoo.training.tensorboard import TensorBoardEvents
 from zoo.training.tracking import open_tracker
@@ -35,12 +35,12 @@ class RunLogger:
         self.run, self.model = run, run.model
         self._began = time.perf_counter() - offsets.get("seconds", 0.0)
         self._acting = self._acting_since = self._aside = 0.0
-        self._check = stack.enter_context(checked(run.venv, self._on_episode))
+        self._check = stack.enter_context(finite_checked(run.venv, self._on_episode))
         self._previous = self._totals()
 
-        keywords = (run.setup.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())
+        keywords = (run.spec.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())
         extra = list(dict.fromkeys([*keywords, *["is_success"] * is_goal_space(self.model.observation_space)]))
-        header = {"env_id": run.setup.id, "start_steps": run.start_steps}
+        header = {"env_id": run.spec.id, "start_steps": run.start_steps}
         self.monitor = self.progress = None
         if not has_other_monitors(folder):
             self.monitor = MonitorFiles(folder, self.model.n_envs, header, extra, offsets.get("monitor") or ())
@@ -60,14 +60,14 @@ class RunLogger:
         self._unwritten = offsets.get("unwritten", {})
         self._attach(folder, stack)
         self._dump_logs = self.model.dump_logs
-        stack.enter_context(replaced_methods(self.model, dump_logs=self.write_row))
+        stack.enter_context(patched(self.model, dump_logs=self.write_row))
 
     def _open_events(self, folder: Path, offset: dict[str, Any] | None) -> TensorBoardEvents | None:
         run, model = self.run, self.model
         if offset and (events := TensorBoardEvents.rewound(folder, run.id, offset)):
             return events
         if run.options.tensorboard_log:
-            parent, name = Path(run.options.tensorboard_log) / env_name(run.setup.name), run.algorithm.class_name
+            parent, name = Path(run.options.tensorboard_log) / env_name(run.spec.name), run.algorithm.class_name
         elif run.from_script and model.tensorboard_log and not model._custom_logger:
             parent, name = Path(model.tensorboard_log), _default(model, "tb_log_name", run.algorithm.class_name)
         else:

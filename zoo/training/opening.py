@@ -11,8 +11,8 @@ from zoo.agents.buffers import storage
 from zoo.errors import ZooError
 from zoo.files import refuse_links
 from zoo.notes import note
-from zoo.runs.folder import STATUS, RunFolder, claim_folder, env_name, locked, read_status, write_companions
-from zoo.runs.layout import ARGS, CONFIG, EVALUATIONS, MONITOR, PROGRESS, resume_points
+from zoo.run_folder.folder import STATUS, RunFolder, claim_folder, env_name, locked, read_status, write_companions
+from zoo.run_folder.layout import ARGS, CONFIG, EVALUATIONS, MONITOR, PROGRESS, resume_points
 from zoo.training.logger import writes_progress
 from zoo.training.resume.points import KEPT
 from zoo.training.resume.state import nested_callbacks
@@ -22,7 +22,7 @@ _LARGE_POINT = 10**9  # bytes
 
 
 def open_folder(run: Run, stack: ExitStack) -> RunFolder:
-    name, options = env_name(run.setup.name), run.options
+    name, options = env_name(run.spec.name), run.options
     path = options.folder or claim_folder(Path(options.log_folder) / run.algorithm.name, name)
     folder = RunFolder(Path(path), name)
     _refuse_rival(run, folder)

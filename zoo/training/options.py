@@ -13,7 +13,7 @@ from zoo.errors import ZooError, did_you_mean
 from zoo.recipes.checks import VEC_ENVS, modernize
 from zoo.recipes.parse import parse_recipe
 from zoo.recipes.values import Recipe
-from zoo.runs.trackers import TRACKERS
+from zoo.run_folder.trackers import TRACKERS
 
 
 @dataclass(frozen=True)

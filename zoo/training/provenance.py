@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from zoo.cores import safe_children
-from zoo.envs.attributes import is_users_file
 from zoo.notes import note
+from zoo.state.attributes import is_users_file
 
 _LISTED = 5
 

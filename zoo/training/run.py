@@ -11,9 +11,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.checkpoint.manifest import Manifest
-from zoo.envs.attributes import Attributes
-from zoo.envs.setup import EnvSetup
+from zoo.envs.spec import EnvSpec
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
+from zoo.state.attributes import Attributes
 from zoo.training.options import Options
 from zoo.training.provenance import code_version
 
@@ -35,10 +35,10 @@ class Script:
 class Run:
     model: BaseAlgorithm
     manifest: Manifest
-    setup: EnvSetup
+    spec: EnvSpec
     options: Options
     callbacks: list[BaseCallback]  # the user's
-    eval_setup: EnvSetup | None  # without one, nothing is evaluated or filmed
+    eval_spec: EnvSpec | None  # without one, nothing is evaluated or filmed
     horizon: int  # the step at which the schedules end
     stop: int  # the step to train to now
     start_steps: int = 0  # the parent's step count
@@ -64,7 +64,7 @@ class Run:
 
     @property
     def evaluates(self) -> bool:
-        return self.eval_setup is not None and (self.options.eval_freq is None or self.options.eval_freq > 0)
+        return self.eval_spec is not None and (self.options.eval_freq is None or self.options.eval_freq > 0)
 
     @property
     def from_script(self) -> bool:

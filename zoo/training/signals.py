@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from zoo.envs.recorder import STOP_SIGNALS
-from zoo.envs.vector import replaced
+from zoo.patching import patched
+from zoo.state.recorder import STOP_SIGNALS
 
 
 @contextmanager
@@ -66,5 +66,5 @@ def lasting_output() -> Iterator[None]:
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "__dict__"):
                 methods = {name: guarded(stream, getattr(stream, name)) for name in ("write", "flush")}
-                stack.enter_context(replaced(stream, **methods))
+                stack.enter_context(patched(stream, **methods))
         yield

@@ -8,7 +8,7 @@ from stable_baselines3.common.logger import TensorBoardOutputFormat
 
 from zoo.files import sync, write_text
 from zoo.notes import note
-from zoo.runs.writers import truncate
+from zoo.run_folder.writers import truncate
 
 
 class TensorBoardEvents(TensorBoardOutputFormat):

@@ -30,7 +30,7 @@ class Tracker(KVWriter):
 
     def __init__(self, record: Path, name: str) -> None:
         self._name, self._lines = name, queue.SimpleQueue[str | None]()
-        command = [sys.executable, "-m", "zoo.runs.trackers", str(record)]
+        command = [sys.executable, "-m", "zoo.run_folder.trackers", str(record)]
         with safe_children():  # in a session of its own, it outlives a Ctrl-C and sends what is left
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=2, text=True, start_new_session=True
@@ -70,7 +70,7 @@ def open_tracker(run: Run, folder: Path) -> Tracker | None:
     if earlier and run.extends:  # a second run from the same end would be another line, so it gets its own
         write_text(_record(run.extends[0]), json.dumps(earlier | {"extended": True}))
     name = options.name or "-".join(
-        str(part) for part in (run.setup.name, manifest.algorithm, manifest.seed) if part is not None
+        str(part) for part in (run.spec.name, manifest.algorithm, manifest.seed) if part is not None
     )
     asked = {"project": options.track_project, "entity": options.track_entity, "group": options.track_group}
     about = {"algorithm": manifest.algorithm, "env": manifest.env_id, "seed": manifest.seed}

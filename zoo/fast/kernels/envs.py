@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from zoo.envs.vec.ends import ENDING, FINAL_LENGTH, FINAL_OBSERVATION, FINAL_RETURN, RUNNING, TERMINATED, TRUNCATED
 from zoo.fast.kernels.base import Matrix64, Vector, Vector64, clamp, f32, kernel, worker
 
 Observations = Annotated[Matrix64, "envs features"]
@@ -17,9 +18,6 @@ Generators = Annotated[np.ndarray, "int64", 2, "envs 4"]
 CART_POLE, PENDULUM, ACROBOT, MOUNTAIN_CAR, MOUNTAIN_CAR_CONTINUOUS = range(5)
 COORDINATES, LENGTH, RETURN = 4, 4, 5
 """The columns of `states`."""
-ENDING, FINAL_LENGTH, FINAL_RETURN, FINAL_OBSERVATION = range(4)
-"""The columns of `ends`. All but the first are written only when an episode ends."""
-RUNNING, TERMINATED, TRUNCATED = range(3)
 
 _PI = np.pi
 _ROUNDER = 1.5 * 2**52

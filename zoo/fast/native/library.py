@@ -12,6 +12,7 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
+from zoo.envs.vec import ends
 from zoo.errors import FailureError
 from zoo.files import atomic
 from zoo.notes import note, say
@@ -54,7 +55,7 @@ def cache_folders() -> list[Path]:
 def _cache_name(processor: Processor) -> str:
     key = hashlib.sha256(f"{processor} {llvm.get_process_triple()} {llvmlite.__version__}".encode())
     native = [_FAST / "native" / name for name in ("compiler.py", "signatures.py", "simd.py", "runtime.ll")]
-    for source in (*sorted(_FAST.glob("kernels/*.py")), *native):
+    for source in (*sorted(_FAST.glob("kernels/*.py")), *native, Path(ends.__file__)):
         key.update(source.read_bytes())
     return f"kernels-{key.hexdigest()[:24]}.bin"
 

@@ -13,24 +13,25 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.build import build_model, check_device, check_recipe
-from zoo.agents.global_state import own_randomness, seed_generators, without_dynamo
+from zoo.agents.global_state import own_randomness, seed_generators
 from zoo.agents.transfer import freeze_layers
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
-from zoo.envs.build import build_env
-from zoo.envs.checks import settled
-from zoo.envs.describe import describe_env
+from zoo.envs.build.base import ANY_ENV
+from zoo.envs.build.checks import checked_spec
+from zoo.envs.build.vectorize import build_env, close_env
 from zoo.envs.layers import simulators
-from zoo.envs.make import ANY_ENV
-from zoo.envs.recorder import recorded
-from zoo.envs.setup import EnvSetup, Wrappers, missing_wrappers, named_setup, with_own_wrappers
+from zoo.envs.naming import described_by_product, named_spec
+from zoo.envs.record.describe import describe_env
 from zoo.envs.spaces import shape_of
-from zoo.envs.vector import close_env
-from zoo.errors import ZooError
+from zoo.envs.spec import EnvSpec, Wrappers, missing_wrappers, with_own_wrappers
+from zoo.envs.vec.envpool import make_envpool
+from zoo.errors import FailureError, ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.env_settings import class_name, env_trust_names
 from zoo.recipes.serialize import serialize_recipe
+from zoo.state.recorder import recorded
 from zoo.training.options import Options, Request, choose_seed
 from zoo.training.prepare import defaults
 from zoo.training.run import Run
@@ -39,44 +40,55 @@ _NEED_A_PARENT = (stock.StopTrainingOnRewardThreshold, stock.StopTrainingOnNoMod
 
 
 def build_run(
-    stack: ExitStack, request: Request, options: Options, algorithm: Algorithm, setup: EnvSetup, has_recipe: bool
+    stack: ExitStack, request: Request, options: Options, algorithm: Algorithm, spec: EnvSpec, has_recipe: bool
 ) -> Run:
-    """A run from scratch. `setup` has its recipe, and `stack` closes its env."""
+    """A run from scratch. `spec` has its recipe, and `stack` closes its env."""
     check_device(options.device)
-    stack.enter_context(without_dynamo())
-    check_recipe(algorithm, setup.recipe)
+    check_recipe(algorithm, spec.recipe)
     seed = choose_seed(request.seed)
     seed_generators(seed)
-    setup = settled(setup)
-    venv = training_env(stack, setup, options, defaults.env_count(algorithm, setup.recipe), seed)
-    recipe = setup.recipe if has_recipe else {**defaults.recipe_for_any_env(algorithm, venv), **setup.recipe}
-    recipe = defaults.completed(algorithm, {**recipe, "n_envs": venv.num_envs}, venv, setup)
+    spec = checked_spec(described_by_product(spec))
+    venv = training_env(stack, spec, options, defaults.env_count(algorithm, spec.recipe), seed)
+    recipe = spec.recipe if has_recipe else {**defaults.recipe_for_any_env(algorithm, venv), **spec.recipe}
+    recipe = defaults.completed(algorithm, {**recipe, "n_envs": venv.num_envs}, venv, spec)
     model = on_best_device(
-        options, lambda device: build_model(algorithm, recipe, venv, seed=seed, device=device, trust=setup.trust)
+        options, lambda device: build_model(algorithm, recipe, venv, seed=seed, device=device, trust=spec.trust)
     )
     if options.freeze:
         note(f"frozen: {', '.join(freeze_layers(model, list(options.freeze)))}")
     if not has_recipe:
         settings = ", ".join(f"{key}: {value}" for key, value in serialize_recipe(recipe, brief=True).items())
-        note(f"{algorithm.name} has no recipe for {setup.id}; using SB3's defaults with {settings}")
-    setup = replace(setup, trust=setup.trust.plus(env_trust_names(setup.id, setup.kwargs, setup.packages, recipe)))
-    manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, recipe, seed, env_gaps=setup.gaps)
-    callbacks, horizon = all_callbacks(setup, request), recipe["n_timesteps"]
-    eval_setup = evaluation_setup(setup, request, venv, required=options.has_goal)
-    return Run(model, manifest, setup, options, callbacks, eval_setup, horizon, request.pause_at or horizon)
+        note(f"{algorithm.name} has no recipe for {spec.id}; using SB3's defaults with {settings}")
+    spec = replace(spec, trust=spec.trust.plus(env_trust_names(spec.id, spec.kwargs, spec.packages, recipe)))
+    manifest = Manifest(algorithm.name, spec.id, spec.kwargs, spec.packages, recipe, seed, env_gaps=spec.gaps)
+    callbacks, horizon = all_callbacks(spec, request), recipe["n_timesteps"]
+    eval_spec = evaluation_spec(spec, request, venv, required=options.has_goal)
+    return Run(model, manifest, spec, options, callbacks, eval_spec, horizon, request.pause_at or horizon)
 
 
 def training_env(
-    stack: ExitStack, setup: EnvSetup, options: Options, n_envs: int, seed: int, statistics: Statistics | None = None
+    stack: ExitStack, spec: EnvSpec, options: Options, n_envs: int, seed: int, statistics: Statistics | None = None
 ) -> VecEnv:
     seed_generators(seed)  # an env's constructor may draw from them
     kind = options.vec_env or "dummy"
+    makers = {
+        "envpool": lambda: make_envpool(spec.id, n_envs, seed, spec.kwargs, options.threads),
+        "native": lambda: _native_envs(spec, n_envs),
+    }
     venv = build_env(
-        setup, n_envs=n_envs, seed=seed, training=True, statistics=statistics, vec_env=kind, threads=options.threads
+        spec, n_envs=n_envs, seed=seed, training=True, statistics=statistics, vec_env=kind, compiled=makers.get(kind)
     )
     stack.callback(close_env, venv)
     stack.enter_context(recorded(venv))
     return venv
+
+
+def _native_envs(spec: EnvSpec, n_envs: int) -> VecEnv:
+    try:
+        from zoo.fast.envs import make_native
+    except (ImportError, OSError) as error:
+        raise FailureError(f"The compiled envs did not load ({error}). Leave out --vec-env native.") from None
+    return make_native(spec.id, n_envs, spec.kwargs)
 
 
 def on_best_device(options: Options, build: Callable[[str], BaseAlgorithm]) -> BaseAlgorithm:
@@ -95,35 +107,35 @@ def on_best_device(options: Options, build: Callable[[str], BaseAlgorithm]) -> B
     return build(options.device)
 
 
-def evaluation_setup(
-    setup: EnvSetup, request: Request, trained: VecEnv, *, required: bool, as_given: bool = False
-) -> EnvSetup | None:
+def evaluation_spec(
+    spec: EnvSpec, request: Request, trained: VecEnv, *, required: bool, as_given: bool = False
+) -> EnvSpec | None:
     """The env to score on: `eval_env` under the wrappers that the agent needs, or else another of the run's own.
 
     With `as_given`, an env that the user has put together gets no Gymnasium wrapper unless its spaces call for them.
     """
     if request.eval_env is not None:
         with own_randomness(0):  # a factory is tried, and may draw from the global generators
-            given = named_setup(request.eval_env, setup.packages)
+            given = named_spec(request.eval_env, spec.packages)
         if simulators(given.target) & simulators(trained):
             raise ZooError("eval_env is the env that trains, and scoring would upset its episodes. Pass a second one.")
-        kwargs = {**(setup.kwargs if given.id == setup.id and not given.described else {}), **given.kwargs}
-        recipe = setup.recipe
+        kwargs = {**(spec.kwargs if given.id == spec.id and not given.described else {}), **given.kwargs}
+        recipe = spec.recipe
         if as_given and recipe.get("env_wrapper") and given.target is not None and not isinstance(given.target, type):
             recipe = {**recipe, "env_wrapper": _wrappers_to_add(given, recipe["env_wrapper"], trained)}
-        setup = with_own_wrappers(replace(given, kwargs=kwargs, recipe=recipe, trust=setup.trust))
-    elif isinstance(setup.target, ANY_ENV) or (setup.target is None and (setup.gaps or ":" in setup.id)):
-        if setup.gaps or ":" in setup.id or setup.id not in gym.registry:
+        spec = with_own_wrappers(replace(given, kwargs=kwargs, recipe=recipe, trust=spec.trust))
+    elif isinstance(spec.target, ANY_ENV) or (spec.target is None and (spec.gaps or ":" in spec.id)):
+        if spec.gaps or ":" in spec.id or spec.id not in gym.registry:
             remedy = "Pass eval_env=, such as a function that makes one."
             if required:
-                raise ZooError(f"Evaluations and videos need a second {setup.name}. {remedy}")
-            note(f"the run is not evaluated, since there is no second {setup.name}. {remedy}")
+                raise ZooError(f"Evaluations and videos need a second {spec.name}. {remedy}")
+            note(f"the run is not evaluated, since there is no second {spec.name}. {remedy}")
             return None
-        setup = replace(setup, target=None, described=None)
-    return replace(setup, kwargs={**setup.kwargs, **(request.eval_env_kwargs or {})})
+        spec = replace(spec, target=None, described=None)
+    return replace(spec, kwargs={**spec.kwargs, **(request.eval_env_kwargs or {})})
 
 
-def _wrappers_to_add(given: EnvSetup, wanted: Wrappers, trained: VecEnv) -> Wrappers:
+def _wrappers_to_add(given: EnvSpec, wanted: Wrappers, trained: VecEnv) -> Wrappers:
     with own_randomness(0), closing(build_env(given)) as venv:
         own = describe_env(venv).recipe.get("env_wrapper")
         ours, theirs = (
@@ -134,14 +146,14 @@ def _wrappers_to_add(given: EnvSetup, wanted: Wrappers, trained: VecEnv) -> Wrap
     return [] if ours == theirs else wanted
 
 
-def all_callbacks(setup: EnvSetup, request: Request) -> list[BaseCallback]:
+def all_callbacks(spec: EnvSpec, request: Request) -> list[BaseCallback]:
     """The recipe's, then those passed from Python."""
     callbacks = []
-    for name, arguments in setup.recipe.get("callback") or ():
-        kind = setup.trust.resolve_names(name)
+    for name, arguments in spec.recipe.get("callback") or ():
+        kind = spec.trust.resolve_names(name)
         if not (isinstance(kind, type) and issubclass(kind, BaseCallback)):
             raise ZooError(f"The callback {name} is not a subclass of SB3's BaseCallback. Correct it in the recipe.")
-        callbacks.append(setup.trust.construct(name, **arguments))
+        callbacks.append(spec.trust.construct(name, **arguments))
     return user_callbacks([callbacks, request.made_callbacks(), request.callback])
 
 

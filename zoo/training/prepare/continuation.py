@@ -11,21 +11,21 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.buffers import fill_buffer, refill
 from zoo.agents.build import check_device
-from zoo.agents.global_state import without_dynamo
 from zoo.agents.load import load_model
 from zoo.agents.transfer import freeze_layers
 from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.setup import EnvSetup, setup_for
+from zoo.envs.recorded import recorded_spec
+from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.env_settings import MAX_PROCESSES, env_trust_names
 from zoo.recipes.parse import ENV_KEYS
-from zoo.runs.folder import is_writable
+from zoo.run_folder.folder import is_writable
 from zoo.training.options import Options, Request, choose_seed
-from zoo.training.prepare.build import all_callbacks, evaluation_setup, on_best_device, training_env
+from zoo.training.prepare.build import all_callbacks, evaluation_spec, on_best_device, training_env
 from zoo.training.prepare.from_checkpoint import Start, algorithm_of, parent_record, without_defaults
 from zoo.training.prepare.plan import Continuation, plan_continuation
 from zoo.training.provenance import note_changes
@@ -39,21 +39,20 @@ from zoo.training.run import Run, Script
 def prepare_continuation(stack: ExitStack, start: Start, request: Request, options: Options) -> Run:
     """Load the agent and rebuild all that can be rebuilt. `stack` closes the env."""
     check_device(options.device)
-    stack.enter_context(without_dynamo())
     checkpoint, point, name = start.checkpoint, start.point, start.source.name
     overrides = request.overrides()
     env_kwargs = {**(overrides.pop("env_kwargs", None) or {}), **(request.env_kwargs or {})}
     algorithm = algorithm_of(checkpoint, name, request.algo)
-    setup = setup_for(
+    spec = recorded_spec(
         checkpoint, env=request.env, env_kwargs=env_kwargs, gym_packages=request.gym_packages, overrides=overrides
     )
     plan = plan_continuation(name, checkpoint, algorithm, overrides, request.n_timesteps)
-    setup = replace(setup, recipe=plan.recipe)
+    spec = replace(spec, recipe=plan.recipe)
     options = replace(options, vec_env=options.vec_env or plan.changes.get("vec_env"))
     if point:
         with start.reading_point():
             asked, options = options.vec_env, options.inheriting(point["run"]["options"])
-            if options.vec_env == "subproc" != asked and "n_envs" not in {*overrides, *setup.trust.names}:
+            if options.vec_env == "subproc" != asked and "n_envs" not in {*overrides, *spec.trust.names}:
                 _refuse_many_processes(name, plan.recipe["n_envs"])
             _refuse_stock_class(name, point["run"].get("subclass"), algorithm, request)
     options = replace(options, vec_env=options.vec_env or plan.recipe.get("vec_env", "dummy"))
@@ -61,16 +60,16 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     parent = checkpoint.manifest
     assert parent is not None
     recorded = ((parent.env_id or "").rpartition(":")[2], parent.env_kwargs)
-    same_envs = (setup.id.rpartition(":")[2], setup.kwargs) == recorded and plan.changes.keys().isdisjoint(ENV_KEYS)
+    same_envs = (spec.id.rpartition(":")[2], spec.kwargs) == recorded and plan.changes.keys().isdisjoint(ENV_KEYS)
     same_rng = start.in_step and request.seed in (None, -1, parent.seed)
     seed = choose_seed(parent.seed if same_rng else request.seed)
-    model = _load(stack, checkpoint, algorithm, plan, setup, options, seed)
+    model = _load(stack, checkpoint, algorithm, plan, spec, options, seed)
     if options.freeze:
         freeze_layers(model, list(options.freeze))
-    setup = replace(setup, trust=setup.trust.plus(env_trust_names(setup.id, setup.kwargs, setup.packages, plan.recipe)))
-    callbacks, stop = all_callbacks(setup, request), request.pause_at or plan.stop
-    eval_setup = evaluation_setup(setup, request, model.get_env(), required=options.has_goal)  # type: ignore[arg-type]
-    run = Run(model, parent, setup, options, callbacks, eval_setup, plan.horizon, stop, start_steps=plan.done)
+    spec = replace(spec, trust=spec.trust.plus(env_trust_names(spec.id, spec.kwargs, spec.packages, plan.recipe)))
+    callbacks, stop = all_callbacks(spec, request), request.pause_at or plan.stop
+    eval_spec = evaluation_spec(spec, request, model.get_env(), required=options.has_goal)  # type: ignore[arg-type]
+    run = Run(model, parent, spec, options, callbacks, eval_spec, plan.horizon, stop, start_steps=plan.done)
     if point and same_rng:
         with start.reading_point():
             run = replace(run, rng_state=loaded(point["chance"]))
@@ -89,9 +88,9 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     start.lock.close()
     recipe = without_defaults(plan.recipe, algorithm, keep=[*parent.recipe, *plan.changes])
     parents = (parent_record(start.source, checkpoint), *parent.parents)
-    manifest = Manifest(algorithm.name, setup.id, setup.kwargs, setup.packages, recipe, seed, parents)
+    manifest = Manifest(algorithm.name, spec.id, spec.kwargs, spec.packages, recipe, seed, parents)
     extends = (point["run"]["id"], folder) if point and folder and same_rng and same_envs and not overrides else None
-    return replace(run, manifest=replace(manifest, env_gaps=setup.gaps), extends=extends)
+    return replace(run, manifest=replace(manifest, env_gaps=spec.gaps), extends=extends)
 
 
 def _refuse_many_processes(name: str, count: int) -> None:
@@ -131,12 +130,12 @@ def _load(
     checkpoint: Checkpoint,
     algorithm: Algorithm,
     plan: Continuation,
-    setup: EnvSetup,
+    spec: EnvSpec,
     options: Options,
     seed: int,
 ) -> BaseAlgorithm:
     offset_seed = (seed + plan.done) % 2**31  # envs that start afresh must not play the run's first episodes again
-    venv = training_env(stack, setup, options, plan.recipe["n_envs"], offset_seed, plan.statistics)
+    venv = training_env(stack, spec, options, plan.recipe["n_envs"], offset_seed, plan.statistics)
     how: dict[str, Any] = {"env": venv, "overrides": plan.changes, "model_class": algorithm.subclass}
     model = on_best_device(options, lambda device: load_model(checkpoint, device=device, for_training=True, **how))
     model.seed = seed

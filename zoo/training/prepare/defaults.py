@@ -5,9 +5,10 @@ import math
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.build import default_policy
-from zoo.agents.off_policy import NO_MOTION
-from zoo.envs.setup import EnvSetup
+from zoo.algorithms.off_policy import NO_MOTION
+from zoo.envs.naming import episode_limit
 from zoo.envs.spaces import is_goal_space
+from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
@@ -33,7 +34,7 @@ def recipe_for_any_env(algorithm: Algorithm, venv: VecEnv) -> Recipe:
     return recipe
 
 
-def completed(algorithm: Algorithm, recipe: Recipe, venv: VecEnv, setup: EnvSetup) -> Recipe:
+def completed(algorithm: Algorithm, recipe: Recipe, venv: VecEnv, spec: EnvSpec) -> Recipe:
     """`recipe` with its policy, and with HER able to sample by the time it is first asked."""
     recipe = {"policy": default_policy(algorithm, venv.observation_space), **recipe}
     settings = recipe.get("replay_buffer_kwargs") or {}
@@ -43,12 +44,12 @@ def completed(algorithm: Algorithm, recipe: Recipe, venv: VecEnv, setup: EnvSetu
     without += ["replay_buffer_class:None", "replay_buffer_kwargs:None"] * uses_her(recipe)
     if without and not _is_goal_env(venv):
         raise ZooError(
-            f"HER needs goal observations and a compute_reward(), and {setup.id} lacks them. "
+            f"HER needs goal observations and a compute_reward(), and {spec.id} lacks them. "
             f"Train without it, as in --hyperparams {' '.join(without)}"
         )
     if not uses_her(recipe):
         return recipe
-    limits = filter(None, (setup.max_episode_steps, recipe.get("training_episode_steps")))
+    limits = filter(None, (episode_limit(spec), recipe.get("training_episode_steps")))
     first_episode = min(limits, default=0) * venv.num_envs
     if recipe.get("buffer_size", math.inf) < 2 * first_episode:
         raise ZooError(f"HER needs room for two episodes of each env. Set buffer_size to {2 * first_episode} or more.")

@@ -11,7 +11,7 @@ from zoo.agents.global_state import own_randomness
 from zoo.agents.load import load_model
 from zoo.agents.transfer import Transfer, transfer_statistics, transfer_weights
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.setup import missing_statistics
+from zoo.envs.recorded import missing_statistics
 from zoo.errors import ZooError
 from zoo.evaluation.scores import play
 from zoo.notes import note, say

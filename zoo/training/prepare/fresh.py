@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from zoo.checkpoint.hyperparameters import argument_keys
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.setup import EnvSetup, named_setup
+from zoo.envs.naming import named_spec
+from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
@@ -17,7 +18,7 @@ from zoo.recipes.parse import RUN_KEYS, names_in, parse_recipe
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import Recipe, merge_recipes
 from zoo.training.options import Options, Request
-from zoo.training.prepare.from_checkpoint import find_parent, named_algorithm, setup_like
+from zoo.training.prepare.from_checkpoint import find_parent, named_algorithm, spec_like
 
 if TYPE_CHECKING:
     from zoo.training.run import Run
@@ -37,7 +38,7 @@ def prepare_fresh(stack: ExitStack, request: Request, options: Options, like: Ch
         if request.conf_file or request.preset:
             raise ZooError("--like brings its own recipe. Leave out --conf-file and --preset, and use --hyperparams.")
         like = find_parent(request.like, request)[1]
-    algorithm, setup, base = setup_like(like, request, overrides) if like else _named_recipe(request, trust)
+    algorithm, spec, base = spec_like(like, request, overrides) if like else _named_recipe(request, trust)
 
     steps = {"n_timesteps": 100_000 if algorithm.off_policy else 500_000}
     recipe = merge_recipes(steps | modernize(base or {}), overrides)
@@ -47,24 +48,24 @@ def prepare_fresh(stack: ExitStack, request: Request, options: Options, like: Ch
         if not recipe.get(_NEEDS[key]):
             note(f"{key} is left out, since it has no effect without {_NEEDS[key]}")
             del recipe[key]
-    kwargs = {**setup.kwargs, **(recipe.pop("env_kwargs", None) or {}), **(request.env_kwargs or {})}
+    kwargs = {**spec.kwargs, **(recipe.pop("env_kwargs", None) or {}), **(request.env_kwargs or {})}
     options = replace(options, vec_env=options.vec_env or recipe.get("vec_env", "dummy"))
     recipe |= {"vec_env": options.vec_env} if "vec_env" in recipe else {}
     from zoo.training.prepare.build import build_run
 
-    return build_run(stack, request, options, algorithm, replace(setup, kwargs=kwargs, recipe=recipe), base is not None)
+    return build_run(stack, request, options, algorithm, replace(spec, kwargs=kwargs, recipe=recipe), base is not None)
 
 
-def _named_recipe(request: Request, trust: Trust) -> tuple[Algorithm, EnvSetup, Recipe | None]:
+def _named_recipe(request: Request, trust: Trust) -> tuple[Algorithm, EnvSpec, Recipe | None]:
     conf_file, preset = request.conf_file, request.preset
     if not request.algo or request.env is None or request.env == "":
         raise ZooError("Say what to train, such as --algo ppo --env LunarLander, or pass --like SOURCE.")
-    algorithm, setup = named_algorithm(request.algo), named_setup(request.env, request.gym_packages)
+    algorithm, spec = named_algorithm(request.algo), named_spec(request.env, request.gym_packages)
     base: Recipe | None
     if request.recipe is not None:
         base = parse_recipe(request.recipe, "the recipe")
     elif conf_file:
-        base = file_recipe(Path(conf_file), setup.name, preset)
+        base = file_recipe(Path(conf_file), spec.name, preset)
     else:
-        base = shipped_recipe(algorithm.name, setup.id, preset)
-    return algorithm, replace(setup, trust=trust.plus(names_in(base or {}))), base
+        base = shipped_recipe(algorithm.name, spec.id, preset)
+    return algorithm, replace(spec, trust=trust.plus(names_in(base or {}))), base

@@ -10,7 +10,8 @@ from typing import Any
 from zoo.agents.loadable import loadable_algorithm, require_trust
 from zoo.checkpoint.needs import missing_trust, own_schedules
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
-from zoo.envs.setup import EnvSetup, envs_that_fit, setup_for
+from zoo.envs.recorded import envs_that_fit, recorded_spec
+from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm, find_algorithm
@@ -18,9 +19,10 @@ from zoo.recipes.lookup import split_version
 from zoo.recipes.parse import RUN_KEYS, names_in
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import SCHEDULE_KEYS, Recipe
-from zoo.runs.folder import LOCK, is_writable, locked
+from zoo.run_folder.folder import LOCK, is_writable, locked
 from zoo.sources.own_runs import recall_trust
-from zoo.sources.resolve import Source, resolve
+from zoo.sources.resolve import resolve
+from zoo.sources.source import Source
 from zoo.training.options import Request
 from zoo.training.resume.packing import blamed_on, read_point
 
@@ -125,7 +127,7 @@ def find_parent(source: str | os.PathLike[str], request: Request) -> tuple[Sourc
     return found, checkpoint
 
 
-def setup_like(checkpoint: Checkpoint, request: Request, overrides: Recipe) -> tuple[Algorithm, EnvSetup, Recipe]:
+def spec_like(checkpoint: Checkpoint, request: Request, overrides: Recipe) -> tuple[Algorithm, EnvSpec, Recipe]:
     """The algorithm, env and recipe for a new run like the checkpoint's."""
     source, env = request.like or request.source, request.env
     recorded = checkpoint.manifest and checkpoint.manifest.env_id
@@ -133,7 +135,7 @@ def setup_like(checkpoint: Checkpoint, request: Request, overrides: Recipe) -> t
         env = matches[0]
         note(f"{source} doesn't record its env; using {env}, the one well-known env with its spaces")
     algorithm = algorithm_of(checkpoint, str(source), request.algo)
-    setup = setup_for(checkpoint, env=env, gym_packages=request.gym_packages, overrides=overrides)
+    spec = recorded_spec(checkpoint, env=env, gym_packages=request.gym_packages, overrides=overrides)
 
     recipe = recipe_of(checkpoint)
     for key in SCHEDULE_KEYS:
@@ -145,11 +147,11 @@ def setup_like(checkpoint: Checkpoint, request: Request, overrides: Recipe) -> t
         recipe.setdefault("normalize", True)
     if isinstance(recipe.get("policy"), str) and algorithm.name != "ars":
         del recipe["policy"]  # a stock policy follows from the env, which may be another one
-    if recorded and split_version(recorded)[0] != split_version(setup.id)[0] and setup.kwargs:
-        note(f"dropped the env arguments {setup.kwargs}, which were for {recorded}")
-        setup = replace(setup, kwargs={})
+    if recorded and split_version(recorded)[0] != split_version(spec.id)[0] and spec.kwargs:
+        note(f"dropped the env arguments {spec.kwargs}, which were for {recorded}")
+        spec = replace(spec, kwargs={})
     return (
         algorithm,
-        setup,
+        spec,
         without_defaults(recipe, algorithm, keep=checkpoint.manifest.recipe if checkpoint.manifest else ()),
     )

@@ -14,18 +14,20 @@ from zoo.agents.agent import Agent
 from zoo.agents.buffers import refill
 from zoo.agents.describe import describe_model, trust_of
 from zoo.checkpoint.manifest import Manifest
-from zoo.envs.checks import check_model
-from zoo.envs.fetch import faster_fetch
-from zoo.envs.recorder import recorded
-from zoo.envs.setup import EnvSetup
+from zoo.envs.build.checks import check_model
+from zoo.envs.families import shortcuts
+from zoo.envs.layers import local_envs
+from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note
+from zoo.patching import patched
 from zoo.recipes.parse import ENV_KEYS
-from zoo.runs.folder import locked
-from zoo.runs.layout import resume_points
+from zoo.run_folder.folder import locked
+from zoo.run_folder.layout import resume_points
 from zoo.sources.local import newest_intact
+from zoo.state.recorder import recorded
 from zoo.training.options import Options, Request
-from zoo.training.prepare.build import evaluation_setup, user_callbacks
+from zoo.training.prepare.build import evaluation_spec, user_callbacks
 from zoo.training.provenance import note_changes
 from zoo.training.resume import script, state
 from zoo.training.resume.episodes import restore_episodes
@@ -47,12 +49,12 @@ def prepare_live(
         raise ZooError("This model has no env to train on. Pass env= when you build or load it, or call set_env.")
     check_model(model)
     env_recipe = {key: value for key, value in manifest.recipe.items() if key in ENV_KEYS}
-    setup = EnvSetup(str(manifest.env_id), manifest.env_kwargs, manifest.gym_packages, env_recipe)
-    setup = replace(setup, trust=trust_of(model, manifest), gaps=manifest.env_gaps)
+    spec = EnvSpec(str(manifest.env_id), manifest.env_kwargs, manifest.gym_packages, env_recipe)
+    spec = replace(spec, trust=trust_of(model, manifest), gaps=manifest.env_gaps)
     callbacks = user_callbacks(request.callback)
     asks_for_scores = options.has_goal or options.eval_episodes or max(options.eval_freq or 0, options.video_freq or 0)
-    eval_setup = (
-        evaluation_setup(setup, request, model.env, required=True, as_given=True)
+    eval_spec = (
+        evaluation_spec(spec, request, model.env, required=True, as_given=True)
         if request.eval_env is not None or (asks_for_scores or 0) > 0
         else None
     )
@@ -61,13 +63,15 @@ def prepare_live(
     own = Script(
         script.describe(model, manifest), script.follow(model, callbacks), script.weights_digest(model), resets_counters
     )
-    run = Run(model, manifest, setup, options, callbacks, eval_setup, start + steps, start + steps, start, script=own)
+    run = Run(model, manifest, spec, options, callbacks, eval_spec, start + steps, start + steps, start, script=own)
     if options.folder and resume_points(Path(options.folder)):
         stack.enter_context(locked(Path(options.folder)))
         run = _continued(run, Path(options.folder), steps)
     run = replace(run, manifest=_planned(manifest, run.horizon))
     stack.callback(_remember, run)
-    stack.enter_context(faster_fetch(model.env))
+    for env in local_envs(model.env):
+        if methods := shortcuts(env):
+            stack.enter_context(patched(env.unwrapped, **methods))
     stack.enter_context(recorded(model.env, attributes=True))
     return run
 

@@ -6,7 +6,7 @@ from numbers import Real
 from zoo.agents.build import check_recipe
 from zoo.checkpoint.formats.statistics import SETTINGS, Statistics
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.setup import missing_statistics
+from zoo.envs.recorded import missing_statistics
 from zoo.errors import ZooError
 from zoo.notes import note, say
 from zoo.recipes.algorithms import Algorithm

@@ -8,11 +8,13 @@ from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common import vec_env as vec
 from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor
 
-from zoo.envs.attributes import Shortfall
-from zoo.envs.recorder import ask, has_recorders
-from zoo.envs.snapshot import is_stateful, load_state_dicts, state_dicts
-from zoo.envs.vector import layer, layers
+from zoo.envs.build.borrowed import Borrowed
+from zoo.envs.layers import find_wrapper, vec_layers
+from zoo.envs.vec.envpool import EnvPoolVecEnv
 from zoo.notes import note
+from zoo.state.attributes import RestoreReport
+from zoo.state.recorder import ask, has_recorders
+from zoo.state.snapshot import is_stateful, load_state_dicts, state_dicts
 from zoo.training.resume.packing import loaded
 from zoo.training.run import Run
 
@@ -33,12 +35,12 @@ _KNOWN = (
 
 def capture_episodes(run: Run, *, mid_rollout: bool) -> dict[str, Any]:
     """`obstacle` is the reason that they can't be rebuilt, if there is one."""
-    normalize, monitor = run.model.get_vec_normalize_env(), layer(run.venv, VecMonitor)
+    normalize, monitor = run.model.get_vec_normalize_env(), find_wrapper(run.venv, VecMonitor)
     lstm = getattr(run.model, "_last_lstm_states", None)
     return {
         **({"obstacle": "the run was ended in the middle of a rollout"} if mid_rollout else {}),
         "records": ask(run.venv, "episode_record") if has_recorders(run.venv) else [],
-        "states": state_dicts(layers(run.venv)),
+        "states": state_dicts(vec_layers(run.venv)),
         "last": {name: getattr(run.model, name) for name in _LAST},
         "normalize": normalize and {name: getattr(normalize, name, None) for name in _NORMALIZE},
         "monitor": monitor and {name: getattr(monitor, name) for name in _TALLIES},
@@ -55,13 +57,13 @@ def restore_episodes(run: Run, episodes: dict[str, Any], inexact: dict[int, str]
     episodes = loaded(episodes)
     obstacles = [episodes.get("obstacle"), *_obstacles(run, inexact)]
     for rank, record in enumerate(episodes.get("records", ()) if has_recorders(run.venv) else ()):
-        ((obstacle, shortfall),) = ask(run.venv, "restore_episode", record, run.setup.name, rank=rank)
+        ((obstacle, report),) = ask(run.venv, "restore_episode", record, run.spec.name, rank=rank)
         obstacles.append(obstacle)
-        if shortfall:  # an obstacle names what is lost
-            note_shortfall(run.setup.name, Shortfall(shortfall.edited) if obstacle else shortfall)
+        if report:  # an obstacle names what is lost
+            note_unrestored(run.spec.name, RestoreReport(report.edited) if obstacle else report)
     if bool(episodes.get("records")) != has_recorders(run.venv):
         obstacles.append("the envs have changed")
-    load_state_dicts(layers(run.venv), episodes.get("states", ()))
+    load_state_dicts(vec_layers(run.venv), episodes.get("states", ()))
     if obstacle := next(filter(None, obstacles), None):
         if has_recorders(run.venv):
             ask(run.venv, "allow_reset")
@@ -73,7 +75,7 @@ def restore_episodes(run: Run, episodes: dict[str, Any], inexact: dict[int, str]
         setattr(run.model, name, episodes["last"][name])
     if normalize := run.model.get_vec_normalize_env():
         vars(normalize).update({name: episodes["normalize"][name] for name in _NORMALIZE})
-    if (monitor := layer(run.venv, VecMonitor)) and episodes.get("monitor"):
+    if (monitor := find_wrapper(run.venv, VecMonitor)) and episodes.get("monitor"):
         for name in _TALLIES:
             getattr(monitor, name)[:] = episodes["monitor"][name]
     for stack, frames in zip(_frame_stacks(run), episodes["frames"], strict=True):
@@ -84,15 +86,15 @@ def restore_episodes(run: Run, episodes: dict[str, Any], inexact: dict[int, str]
     return None
 
 
-def note_shortfall(owner: str, shortfall: Shortfall) -> None:
+def note_unrestored(owner: str, report: RestoreReport) -> None:
     def listed(names: list[str]) -> str:
         return ", ".join(list(dict.fromkeys(re.sub(r"^(env\.)+", "", name) for name in names))[:3])
 
-    if shortfall.edited:
-        note(f"{owner} is built with another {listed(shortfall.edited)} than when the run was saved")
-    if shortfall.lost:
+    if report.edited:
+        note(f"{owner} is built with another {listed(report.edited)} than when the run was saved")
+    if report.lost:
         note(
-            f"this resume is not exact, because {owner}'s {listed(shortfall.lost)} can't be saved as data; "
+            f"this resume is not exact, because {owner}'s {listed(report.lost)} can't be saved as data; "
             "state_dict() and load_state_dict() can keep it"
         )
 
@@ -103,18 +105,18 @@ def restore_lasting_state(run: Run, episodes: dict[str, Any]) -> None:
     if (records := episodes.get("records")) and has_recorders(run.venv):
         for rank in range(run.venv.num_envs):
             ask(run.venv, "restore_states", records[rank % len(records)], rank=rank)
-    load_state_dicts(layers(run.venv)[:-1], episodes.get("states", ()))
+    load_state_dicts(vec_layers(run.venv)[:-1], episodes.get("states", ()))
 
 
 def _obstacles(run: Run, inexact: dict[int, str] | None) -> list[str]:
     obstacles = []
-    for depth, each in enumerate(layers(run.venv)):
+    for depth, each in enumerate(vec_layers(run.venv)):
         kind = type(each)
-        if kind in _KNOWN or is_stateful(each) or getattr(kind, "borrowed", False):
+        if kind in _KNOWN or is_stateful(each) or kind is Borrowed:
             continue
         if each is run.venv.unwrapped and has_recorders(each):
             continue
-        if kind.__module__ == "zoo.envs.envpool":
+        if kind is EnvPoolVecEnv:
             obstacles.append("the state of EnvPool's simulators can't be saved or rebuilt")
         elif inexact is None or depth in inexact:
             what = f"its attribute {inexact[depth]} can't be saved as data" if inexact else "its state can't be saved"
@@ -123,5 +125,5 @@ def _obstacles(run: Run, inexact: dict[int, str] | None) -> list[str]:
 
 
 def _frame_stacks(run: Run) -> list[Any]:
-    stacks = [each.stacked_obs for each in layers(run.venv) if isinstance(each, VecFrameStack)]
+    stacks = [each.stacked_obs for each in vec_layers(run.venv) if isinstance(each, VecFrameStack)]
     return [part for stack in stacks for part in getattr(stack, "sub_stacked_observations", {None: stack}).values()]

@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from zoo.errors import ZooError
-from zoo.runs.layout import RESUME_FOLDER
+from zoo.run_folder.layout import RESUME_FOLDER
 
 FORMAT = 1
 PREFIX = f"{RESUME_FOLDER}/"

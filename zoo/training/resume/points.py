@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from zoo.agents.save import save_model
 from zoo.files import atomic
-from zoo.runs.folder import RunFolder
-from zoo.runs.layout import resume_points
+from zoo.run_folder.folder import RunFolder
+from zoo.run_folder.layout import resume_points
 from zoo.sources.own_runs import remember_trust
 from zoo.training.resume import state
 from zoo.training.resume.episodes import capture_episodes
@@ -42,7 +42,7 @@ def write_point(
     with atomic(path) as partial:
         save_model(run.model, partial, run.manifest)
         pack(tree, partial)
-        remember_trust(partial, run.setup.trust)
+        remember_trust(partial, run.spec.trust)
     # A point from later than this one is left over from before a fallback.
     earlier = [point for point in resume_points(folder.path) if point.name < path.name]
     for point in set(resume_points(folder.path)) - {path, *earlier[: keep - 1]}:

@@ -17,16 +17,15 @@ from stable_baselines3.common.vec_env import VecNormalize
 from zoo.agents.buffers import storage
 from zoo.agents.schedules import sb3_schedule, schedules_of
 from zoo.checkpoint.manifest import Manifest
-from zoo.envs.attributes import Attributes, Shortfall
-from zoo.envs.layers import env_layers
-from zoo.envs.recorder import has_recorders
-from zoo.envs.snapshot import is_stateful
-from zoo.envs.vector import layers
+from zoo.envs.layers import env_layers, vec_layers
 from zoo.errors import ZooError
 from zoo.recipes.parse import parse_value
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.values import Curve, Name, Schedule
-from zoo.training.resume.episodes import note_shortfall
+from zoo.state.attributes import Attributes, RestoreReport
+from zoo.state.recorder import has_recorders
+from zoo.state.snapshot import is_stateful
+from zoo.training.resume.episodes import note_unrestored
 from zoo.training.run import Run
 
 _LISTED = 12
@@ -125,7 +124,7 @@ def follow(model: BaseAlgorithm, callbacks: list[BaseCallback], *, as_built: boo
     Of a model that is not `as_built` by the script, all attributes are saved.
     """
     assert model.env is not None
-    stack, buffer = layers(model.env), getattr(model, "replay_buffer", None)
+    stack, buffer = vec_layers(model.env), getattr(model, "replay_buffer", None)
     envs = [layer for env in getattr(stack[-1], "envs", ()) for layer in env_layers(env)]
     in_torch_files = [name.partition(".")[0] for names in model._get_torch_save_params() for name in names]
     apart = [*stack, *envs, model.policy, buffer, getattr(model, "rollout_buffer", None)]
@@ -176,13 +175,13 @@ def restore_attributes(run: Run, saved: dict[str, Any]) -> dict[int, str]:
     inexact = {}
     for name, attributes in run.script.attributes.items():
         known = name in saved["attributes"]
-        shortfall = attributes.restore(saved["attributes"][name]) if known else Shortfall(unknown=["state"])
+        report = attributes.restore(saved["attributes"][name]) if known else RestoreReport(unknown=["state"])
         kind, _, label = name.partition(" ")
-        if kind == "vec" and (wrong := [*shortfall.lost, *shortfall.unknown]):
+        if kind == "vec" and (wrong := [*report.lost, *report.unknown]):
             inexact[int(label)] = wrong[0]
         elif not run.script.is_done and not (kind == "callback" and is_stateful(attributes.root)):
-            lost = [each for each in shortfall.lost if not re.match(r"\w*(schedule|clip_range|learning_rate)", each)]
-            note_shortfall(type(attributes.root).__name__, Shortfall(lost=lost))
+            lost = [each for each in report.lost if not re.match(r"\w*(schedule|clip_range|learning_rate)", each)]
+            note_unrestored(type(attributes.root).__name__, RestoreReport(lost=lost))
     for name, tensor in run.model.policy.named_parameters():
         tensor.requires_grad_(name not in saved["frozen"])
     now = schedules_of(run.model)

@@ -14,8 +14,8 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 
 from zoo.agents import buffers
 from zoo.agents.global_state import capture_generators, restore_generators
-from zoo.envs.snapshot import load_state_dicts, state_dicts
 from zoo.notes import note
+from zoo.state.snapshot import load_state_dicts, state_dicts
 from zoo.training.resume.packing import Stored, loaded
 
 _SDE_NOISE = ("exploration_mat", "exploration_matrices")

@@ -1,0 +1,74 @@
+"""An agent's env as one Gymnasium env, for a loop of the user's own."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from zoo.envs.build.vectorize import build_env
+from zoo.envs.spaces import check_fit
+from zoo.envs.spec import EnvSpec
+from zoo.errors import ZooError
+
+
+def single_env(spec: EnvSpec, model: BaseAlgorithm, render_mode: str | None) -> "SingleEnv":
+    """The env with all that the recipe puts around it but the normalisation."""
+    if spec.described and spec.described.recipe.get("normalize"):
+        raise ZooError("make_env gives raw observations, and this env normalises them. Pass it without VecNormalize.")
+    with ExitStack() as stack:
+        venv = build_env(spec, render_mode=render_mode)
+        stack.callback(venv.close)
+        if not isinstance(venv.unwrapped, DummyVecEnv) or venv.num_envs != 1:
+            raise ZooError(
+                "make_env gives one Gymnasium env. Pass an id, a class, an env or a function that makes one."
+            )
+        check_fit(model, venv, spec.id)
+        stack.pop_all()
+    return SingleEnv(venv)
+
+
+class SingleEnv(gym.Wrapper):
+    """Gymnasium's interface to a VecEnv of one env, so that vec wrappers act exactly as they did in training."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        self._venv, self._base = venv, venv.unwrapped
+        assert isinstance(self._base, DummyVecEnv)
+        super().__init__(self._base.envs[0])
+        self.observation_space, self.action_space = venv.observation_space, venv.action_space
+        self._base.envs[0] = self._held = _NoAutoreset(self.env)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._venv.seed(seed)
+        self._venv.set_options(options)
+        self._held.last = None
+        return _first(self._venv.reset()), self._base.reset_infos[0]
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observations, rewards, dones, (info,) = self._venv.step(np.asarray(action)[None])
+        observation = info.pop("terminal_observation") if dones[0] else _first(observations)
+        truncated = bool(info.pop("TimeLimit.truncated", False))
+        return observation, float(rewards[0]), bool(dones[0]) and not truncated, truncated, info
+
+    def close(self) -> None:
+        self._venv.close()
+
+
+class _NoAutoreset(gym.Wrapper):
+    """Ignores the reset with which a VecEnv answers an episode's end, so that the last frame can still be drawn."""
+
+    last: Any = None
+
+    def step(self, action: Any) -> Any:
+        self.last = self.env.step(action)
+        return self.last
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self.env.reset(**kwargs) if self.last is None else (self.last[0], {})
+
+
+def _first(batch: Any) -> Any:
+    return {key: _first(part) for key, part in batch.items()} if isinstance(batch, dict) else batch[0].copy()

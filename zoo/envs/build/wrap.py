@@ -1,0 +1,102 @@
+"""One Gymnasium env under the recipe's wrappers in RL Zoo's order."""
+
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+
+from zoo.envs.build.base import EPISODE_CAP
+from zoo.envs.families import families_of
+from zoo.envs.families.atari import has_lives_left
+from zoo.envs.families.panda import HeadStart
+from zoo.envs.layers import env_layers
+from zoo.envs.record.describe import describe_single, split_layers
+from zoo.envs.spec import EnvSpec, missing_wrappers
+from zoo.errors import ZooError
+from zoo.notes import note
+from zoo.patching import set_until
+from zoo.recipes.env_settings import UNKNOWN, class_name
+from zoo.recipes.values import Name
+
+
+def wrap_env(env: gym.Env, spec: EnvSpec, training: bool, undo: ExitStack) -> gym.Env:
+    """`env` ready for a VecEnv. `undo` takes back any change to `env` itself."""
+    endless = not any(isinstance(layer, TimeLimit) for layer in env_layers(env))
+    env, monitor = recipe_wrapped(env, spec, training, undo)
+    limit = spec.recipe.get("training_episode_steps") if training else EPISODE_CAP * endless
+    if limit:
+        env = TimeLimit(env, limit)  # outermost, since TimeFeatureWrapper would read it
+    if env is not monitor:
+        env = _ReportEarlyEnds(env, monitor)
+    if isinstance(env.observation_space, gym.spaces.Tuple):
+        env = gym.wrappers.FlattenObservation(env)  # zoo 0.1 did this without recording it
+    for family in families_of(env):
+        env = family.wrap(env)
+    return env
+
+
+def recipe_wrapped(env: gym.Env, spec: EnvSpec, training: bool, undo: ExitStack) -> tuple[gym.Env, Monitor]:
+    """`env` with a monitor and the recipe's wrappers above that, bar those that it has."""
+    wanted = list(spec.recipe.get("env_wrapper") or ())
+    missing, monitor = wanted, None
+    if spec.target is not None:
+        missing = missing_wrappers(wanted, describe_single(env).recipe.get("env_wrapper")) if wanted else []
+        monitor = next((layer for layer in reversed(env_layers(env)) if isinstance(layer, Monitor)), None)
+        if missing and missing != wanted[-len(missing) :]:
+            note(f"{missing[0][0]} goes around the env's own wrappers, though the recipe has it inside them")
+    if training and spec.recipe.get("head_start"):
+        env = HeadStart(env, spec.recipe["head_start"])
+    if monitor is None:
+        keywords = tuple((spec.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())) if training else ()
+        added = split_layers(env)[1] if missing != wanted else []
+        if added and not any(isinstance(layer, RecordEpisodeStatistics) for layer in added):
+            monitor = Monitor(added[0].env, info_keywords=keywords)
+            set_until(undo, added[0], "env", monitor)
+        else:
+            env = monitor = Monitor(env, info_keywords=keywords)
+    for name, arguments in missing:
+        env = add_wrapper(env, name, arguments, spec, training)
+    return env, monitor
+
+
+def add_wrapper(env: Any, name: Name, arguments: dict[str, Any], spec: EnvSpec, training: bool) -> Any:
+    """One of the recipe's wrappers around an env or a VecEnv."""
+    if unknown := [key for key, value in arguments.items() if isinstance(value, str) and value == UNKNOWN]:
+        if not training and issubclass(spec.trust.resolve_names(name), gym.RewardWrapper):
+            return env  # scores are the env's own rewards
+        raise ZooError(
+            f"The agent needs the wrapper {name}, whose {', '.join(unknown)} could not be recorded. Pass an env that "
+            "has this wrapper already, or a function that makes one."
+        )
+    if class_name(name) == "RecordEpisodeStatistics" and arguments.get("stats_key", "episode") == "episode":
+        return env  # the monitor fills that entry of `info`, and this wrapper fails if it finds it filled
+    kind, key = (VecEnv, "vec_env_wrapper") if isinstance(env, VecEnv) else (gym.Env, "env_wrapper")
+    try:
+        result = spec.trust.construct(name, env, **arguments)
+    except (AttributeError, LookupError, TypeError, NotImplementedError, gym.error.Error) as error:
+        raise ZooError(f"The {key} {name} doesn't fit {spec.id}: {error!r}. Correct it in the recipe.") from error
+    if not isinstance(result, kind):
+        raise ZooError(f"The {key} {name} gives a {type(result).__name__}, not a {kind.__name__}. Correct the recipe.")
+    return result
+
+
+class _ReportEarlyEnds(gym.Wrapper):
+    """The monitor sits under the recipe's wrappers to see true rewards, so it misses episodes that they end."""
+
+    added_by_zoo = True
+
+    def __init__(self, env: gym.Env, monitor: Monitor) -> None:
+        super().__init__(env)
+        self._monitor = monitor
+
+    def step(self, action: Any) -> Any:
+        result = _, _, terminated, truncated, info = self.env.step(action)
+        lost_a_life = terminated and has_lives_left(info)
+        if (terminated or truncated) and "episode" not in info and not lost_a_life:
+            rewards = self._monitor.rewards
+            info["episode"] = {"r": round(sum(rewards), 6), "l": len(rewards), "t": time.time() - self._monitor.t_start}
+        return result

@@ -1,0 +1,55 @@
+"""Atari games, which are known by their wrappers and their infos rather than by their simulator."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common import atari_wrappers as atari
+
+from zoo.envs.spec import EnvSpec
+from zoo.notes import note
+from zoo.recipes.env_settings import frames_skipped
+
+_ATARI_PARTS = (  # from the outside in
+    atari.ClipRewardEnv,
+    atari.WarpFrame,
+    atari.FireResetEnv,
+    atari.EpisodicLifeEnv,
+    atari.MaxAndSkipEnv,
+    atari.NoopResetEnv,
+    atari.StickyActionEnv,
+)
+
+
+def take_wrapper_arguments(layers: list[Any]) -> dict[str, Any]:
+    """AtariWrapper keeps none of its arguments, but the wrappers that it made do. Pop those off `layers`."""
+    parts = {part: layers.pop() for part in _ATARI_PARTS if layers and type(layers[-1]) is part}
+    values = {
+        "noop_max": getattr(parts.get(atari.NoopResetEnv), "noop_max", 0),
+        "frame_skip": getattr(parts.get(atari.MaxAndSkipEnv), "_skip", 1),
+        "screen_size": parts[atari.WarpFrame].width,
+        "terminal_on_life_loss": atari.EpisodicLifeEnv in parts,
+        "clip_reward": atari.ClipRewardEnv in parts,
+        "action_repeat_probability": getattr(parts.get(atari.StickyActionEnv), "action_repeat_probability", 0.0),
+    }
+    defaults = inspect.signature(atari.AtariWrapper).parameters
+    return {key: value for key, value in values.items() if value != defaults[key].default}
+
+
+def skipping_frames_once(spec: EnvSpec) -> EnvSpec:
+    """`ALE/*-v5` skips frames itself, and so do the Atari wrappers."""
+    own = gym.registry[spec.id].kwargs.get("frameskip", 1) if spec.id in gym.registry else 1
+    skipped = frames_skipped(spec.recipe)
+    if spec.kwargs.get("frameskip", own) == 1 or skipped == 1:
+        return spec
+    if "frameskip" in spec.kwargs or spec.target is not None:
+        note(f"{spec.id} skips frames, and its wrappers repeat that {skipped} times; frameskip=1 leaves it to them")
+        return spec
+    note(f"{spec.id} gets frameskip: 1, since the recipe's wrappers skip {skipped} frames an action")
+    return replace(spec, kwargs={**spec.kwargs, "frameskip": 1})
+
+
+def has_lives_left(info: dict[str, Any]) -> bool:
+    """EpisodicLifeEnv ends an episode with each life, though the game goes on."""
+    return info.get("lives", 0) > 0

@@ -1,0 +1,67 @@
+"""Drawing MuJoCo's simulators."""
+
+import functools
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from zoo.envs.families.family import Family
+from zoo.errors import RenderError
+from zoo.patching import set_until
+
+_PROBE = """
+import mujoco
+context = mujoco.GLContext(8, 8)
+context.make_current()
+mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 50).free()
+context.free()
+"""
+
+
+def has_display() -> bool:
+    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def _choose_gl() -> None:
+    if sys.platform != "linux":
+        return
+    chosen = os.environ.get("MUJOCO_GL")
+    backends = [chosen] if chosen else ["glfw"] * has_display() + ["egl", "osmesa"]
+    backend = next(filter(_gl_works, backends), None)
+    if backend is None:
+        raise RenderError(
+            f"MuJoCo needs an OpenGL library to draw, and {' or '.join(backends)} doesn't work here. Install one, "
+            "on Debian or Ubuntu with `apt install libegl1 libgl1-mesa-dri` or `apt install libosmesa6`"
+            + (", or unset MUJOCO_GL." if chosen else ".")
+        )
+    os.environ["MUJOCO_GL"] = backend
+
+
+@functools.cache
+def _gl_works(backend: str) -> bool:
+    # In a process of its own: a broken driver aborts, and PyOpenGL can choose its platform only once.
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-P", "-c", _PROBE],
+            env={**os.environ, "MUJOCO_GL": backend},
+            cwd=sys.prefix,  # where a search for a library finds nothing of a stranger's
+            capture_output=True,
+            timeout=60,
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return probe.returncode == 0
+
+
+def _follow(simulator: Any, undo: ExitStack) -> None:
+    """Draw with the model's `track` camera, unless one was chosen. Gymnasium 1.4's own lets a walker out of sight."""
+    if getattr(simulator, "camera_name", "") is None and simulator.camera_id is None:
+        chosen = simulator.spec and "default_camera_config" in simulator.spec.kwargs
+        names = [simulator.model.camera(index).name for index in range(simulator.model.ncam)]
+        if "track" in names and not chosen:
+            set_until(undo, simulator.mujoco_renderer, "camera_id", names.index("track"))
+
+
+FAMILY = Family("mujoco|gymnasium_robotics", before_drawing=_choose_gl, around_render=_follow)

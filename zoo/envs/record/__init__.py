@@ -1,0 +1,1 @@
+"""From a live env to the spec that builds it again."""

@@ -1,0 +1,201 @@
+"""The env that a checkpoint records, and how much of that the checkpoint may decide."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from zoo.checkpoint.formats.spaces import Space
+from zoo.checkpoint.manifest import Manifest
+from zoo.checkpoint.read import Checkpoint
+from zoo.envs.ids import (
+    env_creator,
+    import_packages,
+    is_well_known,
+    resolve_in_module,
+)
+from zoo.envs.naming import named_spec
+from zoo.envs.spec import FLATTEN, HOW_TO_PASS, EnvSpec, with_own_wrappers
+from zoo.errors import ZooError
+from zoo.notes import note
+from zoo.recipes.env_settings import check_recorded, env_import, env_trust_names
+from zoo.recipes.known_envs import PROVIDERS, SPACES, matching_envs, provider_of
+from zoo.recipes.names import trust_flags
+from zoo.recipes.parse import ENV_KEYS
+from zoo.recipes.trust import Trust
+from zoo.recipes.values import Recipe, merge_recipes
+
+_IMPORTS_ITS_ARGUMENT = ("gymv21environment", "gymv26environment")
+
+
+def recorded_spec(
+    checkpoint: Checkpoint,
+    *,
+    env: Any = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    gym_packages: Sequence[str] = (),
+    overrides: Recipe | None = None,
+) -> EnvSpec:
+    """The env that `checkpoint` was trained on, with the user's changes. Training passes its recipe `overrides`."""
+    manifest = checkpoint.manifest
+    if manifest is None:
+        raise ZooError(f"Can't tell which algorithm wrote {checkpoint.path}. `zoo inspect` shows what it holds.")
+    if not isinstance(env_kwargs, Mapping | None):
+        raise ZooError(f"env_kwargs takes a dict, such as {{'size': 5}}, not {env_kwargs!r}.")
+    env = None if isinstance(env, str) and not env else env
+    if manifest.env_gaps and env is None and not env_kwargs:
+        raise ZooError(f"{checkpoint.path} doesn't record all of its env. {' '.join(manifest.env_gaps)} {HOW_TO_PASS}")
+    named = _source_env(checkpoint, manifest, env, gym_packages)
+
+    recipe = {key: value for key, value in manifest.recipe.items() if key in ENV_KEYS}
+    kwargs = {**(recipe.pop("env_kwargs", None) or {}), **manifest.env_kwargs}
+    same_name = named.name == EnvSpec(manifest.env_id or "").name
+    if named.described or (named.target is not None and not same_name):
+        kwargs = {}  # they were for another constructor
+    kwargs = {key: value for key, value in kwargs.items() if isinstance((env_kwargs or {}).get(key, {}), dict)}
+    if kwargs.get("render_mode") not in (None, "rgb_array"):
+        note(f"dropped the recorded env argument render_mode: {kwargs.pop('render_mode')}")
+    # Code that the user vouches for gets its own arguments, as a trusted wrapper does.
+    vouched = kwargs and (named.packages or named.target is not None) and not is_well_known(_creator(named))
+    stored = {"n_envs": checkpoint.data.get("n_envs"), **manifest.recipe}
+    unused = ["n_envs"] if overrides is None else list(overrides)
+    stored = {key: value for key, value in stored.items() if key not in unused}
+    check_recorded(str(checkpoint.path), named.id, {} if vouched else kwargs, stored, checkpoint.trust)
+
+    gaps = named.gaps
+    if manifest.env_gaps and (named.target is None or isinstance(named.target, type)):
+        note(f"check that {named.id} is the env that the agent was trained on. {' '.join(manifest.env_gaps)}")
+        gaps = () if env_kwargs and not recipe.get("env_wrapper") else manifest.env_gaps
+    kwargs = merge_recipes({**named.kwargs, **kwargs}, dict(env_kwargs or {}))
+    spec = with_own_wrappers(replace(named, kwargs=kwargs, recipe=recipe, trust=checkpoint.trust, gaps=gaps))
+    return spec if spec.target is not None else _with_unrecorded(spec, checkpoint, manifest)
+
+
+def _creator(spec: EnvSpec) -> Any:
+    """The class or function that makes the env."""
+    if ":" not in spec.id and (spec.target is None or spec.id in gym.registry):
+        return env_creator(spec.id)
+    return spec.target if callable(spec.target) else type(spec.target and spec.target.unwrapped)
+
+
+def _source_env(checkpoint: Checkpoint, manifest: Manifest, env: Any, gym_packages: Sequence[str]) -> EnvSpec:
+    """The user's `env`, or else the recorded one, with those of the recorded packages that are trusted."""
+    module, _, name = (part.strip() for part in (manifest.env_id or "").rpartition(":"))
+    if env is None and not name:
+        raise ZooError(f"{checkpoint.path} doesn't record its env. {ask_for_env(checkpoint)}")
+    if env is None and name.lower().startswith(_IMPORTS_ITS_ARGUMENT):
+        raise ZooError(f"{name} imports whatever its arguments name. Pass the env itself with --env.")
+    allowed = {*gym_packages, *checkpoint.trust.names, *([module] if manifest.env_id in checkpoint.trust.names else [])}
+    needed = env_import(manifest.env_id)
+    kwargs = {**(manifest.recipe.get("env_kwargs") or {}), **manifest.env_kwargs}
+    allowed -= set(env_trust_names(None, kwargs, (), manifest.recipe))  # `--trust n_envs` is for no module of that name
+    if env is None and needed and needed != module:
+        packages = dict.fromkeys([*gym_packages, *(package for package in manifest.gym_packages if package in allowed)])
+        return _recorded_class(checkpoint.trust.plus(gym_packages), module, name, tuple(packages))
+
+    recorded = [package for package in dict.fromkeys([*manifest.gym_packages, module * (needed == module)]) if package]
+    untrusted = [package for package in recorded if package not in {*allowed, *(p.module for p in PROVIDERS)}]
+    flags = trust_flags(untrusted)
+    if env is None and module in untrusted:
+        raise ZooError(f"The source's env id {manifest.env_id} imports {module}. If you trust that, pass {flags}.")
+    trusted = [package for package in recorded if package in allowed and isinstance(env, str | None)]
+    try:
+        import_packages(trusted, checkpoint.trust)
+        named = named_spec(name if env is None else env, [*gym_packages, *trusted])
+    except ZooError as error:
+        if untrusted and isinstance(env, str | None):
+            raise ZooError(
+                f"{error} The source asks for {', '.join(untrusted)}: if you trust it, pass {flags}."
+            ) from None
+        if env is not None or provider_of(name):
+            raise
+        raise ZooError(f"{error} {ask_for_env(checkpoint)}") from None
+    if untrusted and env is None:
+        note(f"{', '.join(untrusted)}, named by the source, was not imported; {flags} would allow it")
+    return named
+
+
+def _recorded_class(trust: Trust, module: str, name: str, packages: tuple[str, ...]) -> EnvSpec:
+    """A recorded `module:Name`. Trust in the module covers its envs, but not every function in it."""
+    path = f"{module}.{name}"
+    names = [trusted.replace(":", ".") for trusted in trust.names]
+    homes = [trusted.removesuffix(f".{name}") for trusted in names if trusted.endswith(f".{name}")]
+    source = module if module in (*homes, *names) else None
+    if module == "__main__" and not (source and hasattr(sys.modules[module], name)):
+        source = next((home for home in homes if home != module), None)  # a module may stand in for the script
+        if source is None:
+            raise ZooError(
+                f"The source's env, {name}, was defined in the script that trained it. Pass it as env= in Python, or "
+                f"put it in a module and pass {trust_flags([path])}."
+            )
+    if source is None:
+        raise ZooError(
+            f"The source's env is {module}:{name}, and nothing stored in it is run. If you have and trust that code, "
+            f"pass {trust_flags([path])}."
+        )
+    import_packages([*packages, source], trust)
+    found = resolve_in_module(source, name, prefer_registered=False)
+    if isinstance(found, str):
+        return EnvSpec(found, packages=tuple(dict.fromkeys([*packages, source])))
+    is_env_class = isinstance(found, type) and issubclass(found, gym.Env)
+    if not is_env_class and source not in homes:
+        raise ZooError(f"The source's env is made by calling {path}. If you trust that, pass {trust_flags([path])}.")
+    return EnvSpec(f"{module}:{name}", packages=packages, target=found)
+
+
+def _with_unrecorded(spec: EnvSpec, checkpoint: Checkpoint, manifest: Manifest) -> EnvSpec:
+    """Add what an old or a bare zip doesn't record, but its spaces show."""
+    recipe, recorded = spec.recipe, (manifest.env_id or "").rpartition(":")[2]
+    had_forces = recorded.startswith("Ant-") and str(checkpoint.observation_space) == "Box(111,)"
+    if spec.id == "Ant-v4" != recorded and had_forces:
+        note(f"Ant-v4 gets use_contact_forces to match {recorded}; the forces may differ, and the score with them")
+        return replace(spec, kwargs={"use_contact_forces": True, **spec.kwargs})
+    if spec.id.startswith("Blackjack") and not recipe.get("env_wrapper"):
+        return replace(spec, recipe=recipe | {"env_wrapper": [(FLATTEN, {})]})  # as zoo 0.1 did, with no record
+    is_bare = recipe.keys() <= {"normalize"} and "n_timesteps" not in manifest.recipe
+    if is_bare and (frames := _frames_in_statistics(checkpoint, spec)) > 1:
+        note(f"the agent and its statistics take {frames} of {spec.id}'s observations, so they are stacked first")
+        return replace(spec, recipe=recipe | {"frame_stack": frames, "stack_before_normalize": True})
+    return spec
+
+
+def _frames_in_statistics(checkpoint: Checkpoint, spec: EnvSpec) -> int:
+    """How many frames were stacked before normalising, which a bare zip shows only against its env."""
+    space, statistics = checkpoint.observation_space, checkpoint.statistics
+    if statistics is None or not isinstance(space, Space) or str(space) == SPACES.get(spec.id, [None])[0]:
+        return 1
+    from zoo.envs.build.base import make_base_env
+
+    with closing(make_base_env(spec)) as env:
+        own = env.observation_space
+    parts = [(space.spaces.get(key), own[key]) for key in own] if isinstance(own, gym.spaces.Dict) else [(space, own)]
+    counts = set()
+    for ours, theirs in parts:
+        if ours is None or not (ours.shape and isinstance(theirs, gym.spaces.Box) and theirs.shape):
+            return 1
+        count = ours.shape[-1] // theirs.shape[-1]
+        stacked = np.repeat(theirs.low, count, axis=-1)
+        counts.add(count if stacked.shape == ours.shape and np.allclose(stacked, ours.low) else 1)
+    return counts.pop() if len(counts) == 1 else 1
+
+
+def envs_that_fit(checkpoint: Checkpoint, *, installed: bool = True) -> list[str]:
+    return matching_envs(str(checkpoint.observation_space), str(checkpoint.action_space), installed=installed)
+
+
+def ask_for_env(checkpoint: Checkpoint) -> str:
+    matches = envs_that_fit(checkpoint) or envs_that_fit(checkpoint, installed=False)
+    if not matches:
+        return "Pass --env; no well-known env has its spaces."
+    return f"Its spaces match {', '.join(matches)}. Pass the right one, such as --env {matches[0]}."
+
+
+def missing_statistics(checkpoint: Checkpoint) -> str:
+    return (
+        f"{checkpoint.path} was trained with VecNormalize, but its statistics are missing. "
+        "Put the run's vecnormalize.pkl beside it, or name the file with --statistics FILE"
+    )

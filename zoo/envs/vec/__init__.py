@@ -1,0 +1,1 @@
+"""Our own VecEnvs, and what a run adds to any VecEnv."""

@@ -1,0 +1,61 @@
+"""A leaner step for DummyVecEnv."""
+
+import functools
+from collections import OrderedDict
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+from stable_baselines3.common.vec_env.util import dict_to_obs
+
+from zoo.patching import patched
+
+_IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.float32, np.float64})
+
+
+def _copy(value: Any) -> Any:
+    """`deepcopy`, with shortcuts for what infos usually hold."""
+    kind = type(value)
+    if kind is dict:
+        return {key: part if type(part) in _IMMUTABLE else _copy(part) for key, part in value.items()}
+    return value.copy("K") if kind is np.ndarray and not value.dtype.hasobject else deepcopy(value)
+
+
+def step_serially(venv: DummyVecEnv) -> VecEnvStepReturn:
+    """Does what `DummyVecEnv.step_wait` does, but deep-copies only what could change later."""
+    actions, rewards, dones, tables, infos = venv.actions, venv.buf_rews, venv.buf_dones, venv.buf_obs, []
+    flat = tables.get(None)  # type: ignore[call-overload]
+    for index, env in enumerate(venv.envs):
+        observation, rewards[index], terminated, truncated, info = env.step(actions[index])
+        dones[index] = done = terminated or truncated
+        info["TimeLimit.truncated"] = truncated and not terminated
+        if done:
+            info["terminal_observation"] = observation
+            observation, venv.reset_infos[index] = env.reset()
+        if flat is None:
+            for key, table in tables.items():
+                table[index] = observation[key]
+        else:
+            flat[index] = observation
+        venv.buf_infos[index] = info
+        plain = type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))
+        infos.append(info.copy() if plain else _copy(info))
+    if flat is not None:
+        return flat.copy(), rewards.copy(), dones.copy(), infos
+    copies = OrderedDict([(key, table.copy()) for key, table in tables.items()])
+    return dict_to_obs(venv.observation_space, copies), rewards.copy(), dones.copy(), infos
+
+
+class SerialVecEnv(DummyVecEnv):
+    step_wait = step_serially
+
+
+def lean_stepping(venv: VecEnv) -> AbstractContextManager[None]:
+    """Inside the block, a plain DummyVecEnv at the bottom of `venv` takes the leaner step."""
+    base = venv.unwrapped
+    if type(base) is not DummyVecEnv or "step_wait" in vars(base):
+        return nullcontext()
+    return patched(base, step_wait=functools.partial(step_serially, base))

@@ -1,0 +1,125 @@
+"""`zoo.export`: load an agent, turn it into ONNX or C, check that, and only then write it."""
+
+import importlib.util
+import os
+import re
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zoo.agents.loadable import require_trust
+from zoo.checkpoint.read import Checkpoint, read_checkpoint
+from zoo.errors import ZooError
+from zoo.files import atomic, refuse_overwrite
+from zoo.notes import recording
+from zoo.recipes.serialize import serialize_recipe
+from zoo.recipes.trust import Trust
+from zoo.recipes.values import Recipe
+from zoo.sources.resolve import resolve
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+    from zoo.agents.agent import Agent
+
+
+def export(
+    source: "str | os.PathLike[str] | BaseAlgorithm | Agent",
+    out: str | os.PathLike[str] = "policy.onnx",
+    *,
+    prefix: str | None = None,
+    env: str | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    gym_packages: Sequence[str] = (),
+    trust: Collection[str] = (),
+    load_best: bool = False,
+    statistics: str | os.PathLike[str] | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Write an agent's deterministic policy, from raw observation to env action, for use outside Python.
+
+    :param source: a zip, a run folder, a Hub repo, `zoo:ALGO/ENV`, a live model, or what `zoo.load` returns
+    :param out: the file to write: `.onnx` for an ONNX graph, or `.h` for a C header
+    :param prefix: what each name in a C header begins with; by default, the file's name
+    :param env: the env, where the checkpoint doesn't name it. Only an agent that sees images needs it.
+    :param env_kwargs: arguments for that env
+    :param gym_packages: modules to import, which register envs
+    :param trust: dotted names of your own classes that the agent may use
+    :param load_best: take a run's best model instead of its last
+    :param statistics: the VecNormalize file to use, where several could be the agent's
+    :param force: replace `out`, and export an agent whose normalisation statistics are lost
+    :return: what `zoo export --json` prints
+    """
+    if not isinstance(out, str | os.PathLike):
+        raise ZooError(f"out is the name of a file, such as 'policy.onnx' or 'policy.h', not {out!r}.")
+    out = Path(out)
+    refuse_overwrite(out, force)
+    prefix = _c_prefix(out, prefix)
+    if prefix is None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        raise ZooError("zoo export needs ONNX and its runtime. In zoo's checkout, run: pip install '.[onnx]'")
+    with recording(), tempfile.TemporaryDirectory(prefix="zoo-") as scratch:
+        if isinstance(source, str | os.PathLike):
+            checkpoint = resolve(source, load_best=load_best, statistics=statistics).read(Trust.of(trust))
+        elif load_best or statistics:
+            raise ZooError("load_best and statistics choose among a SOURCE's files. Leave them out for a live model.")
+        else:
+            checkpoint = _saved(source, Path(scratch, "agent.zip"), Trust.of(trust))
+        require_trust(checkpoint)
+        from zoo.exporting.interface import load_interface  # torch takes seconds to import, so refusals come first
+
+        interface = load_interface(checkpoint, force, env, env_kwargs=env_kwargs, gym_packages=gym_packages)
+        manifest = checkpoint.manifest
+        assert manifest is not None
+        wrappers = _wrappers(manifest.recipe)
+        about = {"algorithm": manifest.algorithm, "env": env or manifest.env_id, "wrappers": wrappers}
+        if prefix:
+            from zoo.exporting.c_header import to_c
+
+            content, details = to_c(interface, prefix, about)
+        else:
+            from zoo.exporting.onnx_graph import to_onnx
+
+            content, details = to_onnx(interface, about)
+    with atomic(out) as partial:
+        partial.write_bytes(content)
+    return {"path": str(out), **about, "normalized": any(given.moments for given in interface.inputs), **details}
+
+
+def _saved(source: Any, path: Path, trust: Trust) -> Checkpoint:
+    """A copy of a live model, so that the user's own stays on its device and in its mode."""
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+    from zoo.agents.agent import Agent
+    from zoo.agents.save import save_live
+
+    if not isinstance(source, BaseAlgorithm | Agent):
+        raise ZooError(f"export takes a SOURCE, an SB3 model or what zoo.load returns, not {source!r:.80}.")
+    return read_checkpoint(path, trust=save_live(source, path).plus(trust.names))
+
+
+def _c_prefix(out: Path, prefix: str | None) -> str | None:
+    """The prefix of a header's names, or None for an ONNX file."""
+    if out.suffix.lower() not in (".onnx", ".h"):
+        raise ZooError(f"Can't tell which kind of file {out} should be. End it in .onnx, or in .h for a C header.")
+    if out.suffix.lower() == ".onnx":
+        if prefix is not None:
+            raise ZooError("--prefix is for the names in a C header. Leave it out, or end the file's name in .h.")
+        return None
+    if prefix is None:
+        name = "_".join(re.findall(r"[A-Za-z0-9]+", out.stem))
+        return name if name[:1].isalpha() else f"policy_{name}".rstrip("_")
+    if not (isinstance(prefix, str) and re.fullmatch(r"[A-Za-z]\w*", prefix, re.ASCII)):
+        raise ZooError(f"--prefix {prefix!r} is no name in C. Use letters, digits and '_', beginning with a letter.")
+    return prefix.rstrip("_")
+
+
+def _wrappers(recipe: Recipe) -> list[str]:
+    """What stood between the env and the agent and is not exported, innermost first."""
+    wrappers = [
+        f"{name}({', '.join(f'{key}={value!r}' for key, value in serialize_recipe(arguments).items())})"
+        for name, arguments in (*(recipe.get("env_wrapper") or ()), *(recipe.get("vec_env_wrapper") or ()))
+    ]
+    if (recipe.get("frame_stack") or 0) > 1:
+        wrappers.append(f"stable_baselines3.common.vec_env.VecFrameStack(n_stack={recipe['frame_stack']})")
+    return wrappers

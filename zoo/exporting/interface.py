@@ -1,0 +1,209 @@
+"""What an exported policy takes and gives, as the env has them, and the check that it acts as `predict` does."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+
+from zoo.agents.agent import Agent
+from zoo.agents.load import load_model
+from zoo.checkpoint.formats.statistics import Moments, Statistics
+from zoo.checkpoint.read import Checkpoint
+from zoo.envs.build.vectorize import build_env
+from zoo.envs.recorded import missing_statistics, recorded_spec
+from zoo.envs.spaces import check_fit
+from zoo.errors import FailureError, ZooError
+from zoo.notes import note
+
+BATCHES = (1, 7, 120)  # none is the size that was traced
+TOLERANCE = 1e-3  # of a value's size, or of 1 for small ones
+TIES = 1  # discrete actions that may differ, since rounding can tip two equal logits either way
+_TAKEN = ("action", "action_masks", "episode_start", "state_h", "state_c", "next_state_h", "next_state_c")
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    key: str | None  # in a Dict observation
+    space: spaces.Space  # as the policy sees it
+    moments: Moments | None  # of one frame
+    channels_last: bool  # an image that the policy takes with its channels first
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.space.shape or ()
+        return (*shape[1:], shape[0]) if self.channels_last else shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        own = np.dtype(self.space.dtype)
+        if self.moments or own.kind == "f":
+            return np.dtype(np.float32)
+        return np.dtype(np.int64) if isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete) else own
+
+    @property
+    def frames(self) -> int:
+        """How many frames, each normalised by itself, are stacked along the last axis."""
+        return self.shape[-1] // self.moments.mean.shape[-1] if self.moments and self.moments.mean.ndim else 1
+
+    def sample(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """Made-up observations, from near the usual ones to far enough out to be clipped."""
+        shape = (count, *self.shape)
+        space = self.space
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            return generator.integers(0, space.n if isinstance(space, spaces.Discrete) else space.nvec, shape)
+        if not isinstance(space, spaces.Box):
+            return generator.integers(0, 2, shape).astype(self.dtype)
+        noise = (generator.standard_normal(shape).T * generator.choice([0.3, 1, 1, 5], count)).T
+        if self.moments:
+            mean, deviation = (np.tile(x, self.frames) for x in (self.moments.mean, np.sqrt(self.moments.var)))
+            return (mean + noise * deviation).astype(self.dtype)
+        if is_image_space(space):
+            return generator.integers(0, 256, shape).astype(self.dtype)
+        return np.clip(noise, space.low, space.high).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Interface:
+    model: Any
+    statistics: Statistics | None
+    inputs: list[Input]
+
+    @property
+    def policy(self) -> Any:
+        return self.model.policy
+
+    @property
+    def recurrent(self) -> bool:
+        return isinstance(self.policy, RecurrentActorCriticPolicy)
+
+    @property
+    def masked(self) -> bool:
+        return isinstance(self.policy, MaskableActorCriticPolicy)
+
+    @property
+    def outputs(self) -> list[str]:
+        return ["action", "next_state_h", "next_state_c"] if self.recurrent else ["action"]
+
+    def normalization(self, given: Input) -> tuple[Any, Any, float]:
+        """The mean and the deviation of each element of a normalised input, and the limit that it is clipped to."""
+        assert given.moments and self.statistics
+        deviation = np.sqrt(given.moments.var + self.statistics.epsilon)
+        return np.tile(given.moments.mean, given.frames), np.tile(deviation, given.frames), self.statistics.clip_obs
+
+    def sample(self, count: int, generator: np.random.Generator) -> dict[str, np.ndarray]:
+        """A made-up batch of every input, in the order in which they are taken."""
+        feed = {given.name: given.sample(count, generator) for given in self.inputs}
+        if self.recurrent:
+            layers, _, width = self.policy.lstm_hidden_state_shape
+            for name in ("state_h", "state_c"):
+                feed[name] = generator.uniform(-1, 1, (layers, count, width)).astype(np.float32)
+            feed["episode_start"] = generator.random(count) < 0.3
+        if self.masked:
+            feed["action_masks"] = generator.random((count, self.policy.action_net.out_features)) < 0.6
+        return feed
+
+
+def load_interface(checkpoint: Checkpoint, force: bool, env: str | None, **how: Any) -> Interface:
+    model, statistics = load_model(checkpoint, device="cpu"), checkpoint.statistics
+    model.policy.set_training_mode(False)
+    if checkpoint.lacks_statistics:
+        if not force:
+            raise ZooError(f"{missing_statistics(checkpoint)}, or pass --force for an export that doesn't normalise.")
+        note("the agent was trained with VecNormalize, but the export doesn't normalise: the statistics are missing")
+    numbers = [tensor.numpy() for tensor in model.policy.state_dict().values()]
+    numbers += [moments.mean + moments.var for moments in (statistics.by_key.values() if statistics else ())]
+    if not all(np.isfinite(values).all() for values in numbers):
+        raise ZooError("The agent has NaN or infinite weights. Export an earlier checkpoint, such as with --load-best.")
+    env_space = _env_space(checkpoint, model, env, **how) if env or _has_images(model.observation_space) else None
+    return Interface(model, statistics, _observation_inputs(model.observation_space, statistics, env_space))
+
+
+def _env_space(checkpoint: Checkpoint, model: BaseAlgorithm, env: str | None, **how: Any) -> spaces.Space | None:
+    """The env's observation space. A checkpoint doesn't say where its images' channels were before SB3 moved them."""
+    try:
+        spec = recorded_spec(checkpoint, env=env, **how)
+        with closing(build_env(spec, statistics=checkpoint.statistics)) as venv:
+            check_fit(model, venv, spec.id)
+            return venv.observation_space
+    except ZooError:
+        if env:
+            raise
+        note("the env can't be made here, so the export takes images with their channels last; --env would settle it")
+        return None
+
+
+def check(
+    interface: Interface, run: Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]], what: str, remedy: str
+) -> dict[str, Any]:
+    """Stop unless `run`, which gives the outputs of `what` for a batch, agrees with the agent. Return how nearly."""
+
+    def mismatch(how: str) -> FailureError:
+        return FailureError(f"The {what} doesn't act as the agent does: {how}. Nothing was written. {remedy}")
+
+    generator = np.random.default_rng(1)
+    continuous = isinstance(interface.policy.action_space, spaces.Box)
+    largest, differing = 0.0, 0
+    for count in BATCHES:
+        feed = interface.sample(count, generator)
+        for name, ours, theirs in zip(interface.outputs, run(feed), _predicted(interface, feed), strict=True):
+            if ours.shape != theirs.shape:
+                raise mismatch(f"its {name} has shape {ours.shape}, not {theirs.shape}")
+            if name == "action" and not continuous:
+                differing += int((ours != theirs).reshape(count, -1).any(axis=1).sum())
+            elif np.allclose(ours, theirs, rtol=TOLERANCE, atol=TOLERANCE):
+                largest = max(largest, float(np.abs(ours - theirs).max()))
+            else:
+                raise mismatch(f"its {name} is off by up to {np.abs(ours - theirs).max():.3g}")
+    if differing > TIES:
+        raise mismatch(f"{differing} of {sum(BATCHES)} actions differ")
+    return {"observations": sum(BATCHES), "max_error": largest, "different_actions": differing}
+
+
+def _predicted(interface: Interface, feed: dict[str, np.ndarray]) -> tuple[np.ndarray, ...]:
+    parts = {given.key: feed[given.name] for given in interface.inputs}
+    state = (feed["state_h"], feed["state_c"]) if interface.recurrent else None
+    starts = feed["episode_start"] if interface.recurrent else None
+    masks = {"action_masks": feed["action_masks"]} if interface.masked else {}
+    agent = Agent(interface.model, interface.statistics)
+    action, after = agent.predict(parts.get(None, parts), state, starts, deterministic=True, **masks)
+    return action, *(after or ())
+
+
+def _has_images(space: spaces.Space) -> bool:
+    """Whether SB3 may have moved the channels of an image in `space` to the front."""
+    return any(map(_may_be_transposed, _parts(space).values()))
+
+
+def _observation_inputs(
+    space: spaces.Space, statistics: Statistics | None, env_space: spaces.Space | None
+) -> list[Input]:
+    """Without `env_space`, images are taken to have their channels last, as Gymnasium's have."""
+    moments, from_env = statistics.by_key if statistics else {}, _parts(env_space) if env_space is not None else {}
+    inputs = []
+    for key, part in _parts(space).items():
+        as_is = key in from_env and from_env[key].shape == part.shape
+        name = "observation" if key is None else key if key and key not in _TAKEN else f"observation_{key}"
+        found = Input(name, key, part, moments.get(key), _may_be_transposed(part) and not as_is)
+        if found.moments and np.tile(found.moments.mean, found.frames).shape != (found.shape or (1,)):
+            raise ZooError(
+                f"The normalisation statistics are for shape {found.moments.mean.shape}, and the agent's {name} has "
+                f"{found.shape}. Check that the vecnormalize.pkl is this agent's."
+            )
+        inputs.append(found)
+    return inputs
+
+
+def _parts(space: spaces.Space) -> dict[str | None, spaces.Space]:
+    return dict(space.spaces.items()) if isinstance(space, spaces.Dict) else {None: space}
+
+
+def _may_be_transposed(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and is_image_space(space) and is_image_space_channels_first(space)

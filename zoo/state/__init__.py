@@ -1,0 +1,1 @@
+"""Saving the state of live objects, and putting it back."""
