@@ -18,7 +18,7 @@ from zoo import ZooError, evaluate
 from zoo.api import train
 from zoo.envs.build.vectorize import build_env, close_env
 from zoo.envs.layers import find_wrapper
-from zoo.envs.naming import named_spec
+from zoo.envs.naming import episode_limit, named_spec
 from zoo.envs.record.describe import describe_env
 from zoo.envs.vec.normalize import statistics_of
 from zoo.recipes.serialize import serialize_recipe
@@ -102,7 +102,7 @@ def test_anything_else_is_refused(env):
 def test_a_gymnasium_vector_env_is_taken(mode):
     spec = named_spec(gym.make_vec("CartPole-v1", 3, mode, max_episode_steps=4))
     venv = build_env(spec)
-    assert (spec.id, spec.max_episode_steps, venv.num_envs, play(venv)[1][0][0]) == ("CartPole-v1", 4, 3, 4)
+    assert (spec.id, episode_limit(spec), venv.num_envs, play(venv)[1][0][0]) == ("CartPole-v1", 4, 3, 4)
 
 
 @pytest.mark.parametrize("first", [False, True])
@@ -132,7 +132,7 @@ def test_an_evaluation_env_shows_what_training_showed_and_the_true_reward(first,
 
 def test_a_described_class_builds_again():
     described = describe_env(DummyVecEnv([lambda: TimeLimit(Corridor(9, pay=2.0), 3)]))
-    assert (described.name, described.max_episode_steps) == ("Corridor", 3)
+    assert (described.name, episode_limit(described)) == ("Corridor", 3)
     assert play(build_env(described), 3)[1] == [(6, 3)]
 
 
