@@ -31,7 +31,8 @@ def test_each_algorithm_is_told_from_its_plain_zip_and_loads_whole(algorithm, tm
     model = algorithm_class(algorithm)(policy, env, learning_rate=0.0123, policy_kwargs=arguments)
     model.save(tmp_path / "m.zip")
     loaded = zoo.load(tmp_path / "m.zip").model
-    assert type(loaded) is type(model) and loaded.lr_schedule(1) == 0.0123
+    assert type(loaded) is type(model)
+    assert loaded.lr_schedule(1) == 0.0123
     torch.testing.assert_close(loaded.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
     unstored = {"stats_window_size", "use_rms_prop", "rms_prop_eps", "action_noise"}
     assert set(argument_keys(algorithm.name)) == accepted_keys(algorithm).keys() - unstored
@@ -55,11 +56,14 @@ def test_a_round_trip_keeps_the_optimizers_counters_manifest_and_generators(tmp_
     checkpoint = read_checkpoint(tmp_path / "m.zip")
     loaded = load_model(checkpoint)
 
-    assert torch.equal(before[0], torch.get_rng_state()) and before[2] == random.getstate()
+    assert torch.equal(before[0], torch.get_rng_state())
+    assert before[2] == random.getstate()
     np.testing.assert_equal(before[1], np.random.get_state()[1:3])
     assert checkpoint.manifest == manifest
     torch.testing.assert_close(loaded.get_parameters(), model.get_parameters(), rtol=0, atol=0)
-    assert (loaded.log_ent_coef, loaded.num_timesteps, loaded._n_updates) == (model.log_ent_coef, 12, model._n_updates)
+    assert loaded.log_ent_coef == model.log_ent_coef
+    assert loaded.num_timesteps == 12
+    assert loaded._n_updates == model._n_updates
 
 
 @pytest.mark.parametrize(
@@ -75,7 +79,9 @@ def test_an_upgraded_agent_trains_on_with_overrides_and_more_envs(case, env):
     checkpoint = read_checkpoint(old(case))
     model = load_model(checkpoint, env=make_vec_env(env, 2), overrides={"gamma": 0.5}, for_training=True)
     model.learn(32, reset_num_timesteps=False)
-    assert (model.gamma, model.n_envs, model.num_timesteps) == (0.5, 2, checkpoint.num_timesteps + 32)
+    assert model.gamma == 0.5
+    assert model.n_envs == 2
+    assert model.num_timesteps == checkpoint.num_timesteps + 32
     assert model._n_updates > checkpoint.data["_n_updates"]
     assert all(parameter.isfinite().all() for parameter in model.policy.parameters())
 
@@ -87,7 +93,8 @@ def test_an_env_of_another_shape_is_refused():
 
 def test_a_fixed_entropy_coefficient_can_replace_a_learned_one():
     model = load_model(read_checkpoint(old("0.8.0-sac-buffer-wrapped")), overrides={"ent_coef": 0.25})
-    assert model.ent_coef_optimizer is None and model.ent_coef_tensor == 0.25
+    assert model.ent_coef_optimizer is None
+    assert model.ent_coef_tensor == 0.25
 
 
 def test_action_noise_comes_back_with_its_settings(tmp_path):
@@ -95,24 +102,27 @@ def test_action_noise_comes_back_with_its_settings(tmp_path):
     model = TD3("MlpPolicy", make_vec_env("Pendulum-v1", 2), action_noise=noise, policy_kwargs={"net_arch": [4]})
     model.learn(2).save(tmp_path / "m.zip")
     loaded = zoo.load(tmp_path / "m.zip").model.action_noise
-    assert (type(loaded), loaded._theta, loaded._sigma.tolist()) == (OrnsteinUhlenbeckActionNoise, 0.4, [0.3])
+    assert type(loaded) is OrnsteinUhlenbeckActionNoise
+    assert loaded._theta == 0.4
+    assert loaded._sigma.tolist() == [0.3]
     assert zoo.inspect(tmp_path / "m.zip")["hyperparameters"]["noise_std"] == 0.3
 
 
 def test_predicting_allocates_no_large_buffer(tmp_path):
     off_policy = zoo.load(changed(tmp_path / "a.zip", old("1.0-closures-dqn"), buffer_size=10**12)).model
     on_policy = zoo.load(changed(tmp_path / "b.zip", n_steps=10**12)).model
-    assert (
-        (off_policy.replay_buffer, off_policy.buffer_size)
-        == (on_policy.rollout_buffer, on_policy.n_steps)
-        == (None, 10**12)
-    )
+    assert off_policy.replay_buffer is None
+    assert on_policy.rollout_buffer is None
+    assert off_policy.buffer_size == on_policy.n_steps == 10**12
 
 
 def test_plain_extra_attributes_stay_and_others_go_with_a_note(tmp_path, capsys):
     path = changed(tmp_path / "m.zip", tag="v2", best=pickled(np.float64(3)), helper=pickled(io.BytesIO()), predict=0)
     model = zoo.load(path).model
-    assert (model.tag, model.best, hasattr(model, "helper"), callable(model.predict)) == ("v2", 3, False, True)
+    assert model.tag == "v2"
+    assert model.best == 3
+    assert not hasattr(model, "helper")
+    assert callable(model.predict)
     assert "dropped the extra attribute helper" in capsys.readouterr().err
 
 
@@ -148,7 +158,9 @@ def test_settings_that_only_old_releases_took_still_load(tmp_path):
     for space in (box, upside_down):
         path = changed(tmp_path / "m.zip", observation_space=pickled(space), batch_size=None, n_envs=2.0)
         model = zoo.load(path).model
-        assert (model.observation_space.shape, model.batch_size, model.n_envs) == ((4,), None, 2)
+        assert model.observation_space.shape == (4,)
+        assert model.batch_size is None
+        assert model.n_envs == 2
     assert model.observation_space == upside_down
 
 

@@ -39,7 +39,8 @@ def test_a_saved_model_is_whole_and_holds_no_bytecode(tmp_path):
 
     checkpoint, summary = read_checkpoint(path), zoo.inspect(path)
     assert not [name for names in checkpoint.names.values() for name in names if name.startswith(("cloudp", "zoo"))]
-    assert (summary["env"], summary["hyperparameters"]["clip_range"]) == ("CartPole-v1", "lin_0.2")
+    assert summary["env"] == "CartPole-v1"
+    assert summary["hyperparameters"]["clip_range"] == "lin_0.2"
     assert "table" in summary["hyperparameters"]["learning_rate"]
     np.testing.assert_array_equal(checkpoint.statistics.by_key[None].mean, env.obs_rms.mean)
     assert checkpoint.manifest.recipe["learning_rate"] == checkpoint.hyperparameters["learning_rate"]
@@ -65,7 +66,8 @@ def test_a_subclass_is_described_as_the_reader_finds_it(name, cls, env, argument
     kwargs = {"net_arch": [4], "activation_fn": torch.nn.ELU} | ({"lstm_hidden_size": 4} if "lstm" in name else {})
     model = type("Mine", (cls,), {})(f"Mlp{'Lstm' * ('lstm' in name)}Policy", env, policy_kwargs=kwargs, **arguments)
     manifest, checkpoint = describe_model(model), read_checkpoint(zoo.save(model, tmp_path / "m.zip"))
-    assert (manifest.algorithm, manifest.env_id) == (name, env) == (checkpoint.algorithm, checkpoint.manifest.env_id)
+    assert manifest.algorithm == checkpoint.algorithm == name
+    assert manifest.env_id == checkpoint.manifest.env_id == env
     assert serialize_recipe(checkpoint.hyperparameters).items() <= serialize_recipe(manifest.recipe).items()
     assert not checkpoint.bytecode
 
@@ -94,7 +96,8 @@ def test_saving_disturbs_neither_a_stateful_schedule_nor_a_generator(tmp_path, c
 
 def test_a_loaded_agent_keeps_its_statistics_and_a_bare_model_says_that_it_has_none(ppo_run, tmp_path, capsys):
     original, copy = zoo.inspect(ppo_run), zoo.inspect(zoo.save(zoo.load(ppo_run), tmp_path / "agent.zip"))
-    assert (copy["env"], copy["normalization"]) == ("CartPole-v1", original["normalization"])
+    assert copy["env"] == "CartPole-v1"
+    assert copy["normalization"] == original["normalization"]
     bare = zoo.save(PPO.load(ppo_run / "CartPole-v1.zip"), tmp_path / "bare.zip")
     assert "the model has no env" in capsys.readouterr().err
     assert read_checkpoint(bare).lacks_statistics
@@ -112,7 +115,8 @@ def test_what_can_not_be_pickled_is_left_out_with_a_note(tmp_path, capsys):
     model.lock, model.level, model.env = threading.Lock(), 3, None
     path = zoo.save(model, tmp_path / "m.zip")
     assert "left out the attribute lock" in capsys.readouterr().err
-    assert (PPO.load(path).level, zoo.inspect(path)["env"]) == (3, None)
+    assert PPO.load(path).level == 3
+    assert zoo.inspect(path)["env"] is None
     assert "lock" not in json.loads(zipfile.ZipFile(path).read("data"))
 
 

@@ -68,7 +68,8 @@ def test_a_policy_save_file_acts_as_its_policy(name, tmp_path):
     model = algorithm_class(algorithm)(policy, env, policy_kwargs=arguments, **size)
     model.policy.save(tmp_path / "policy.pt")
     summary = zoo.inspect(tmp_path / "policy.pt")
-    assert (summary["algorithm"], summary["findings"]) == (name, [])
+    assert summary["algorithm"] == name
+    assert summary["findings"] == []
     assert_acts_alike(model, zoo.load(tmp_path / "policy.pt").model)
 
 
@@ -115,7 +116,8 @@ def test_a_trusted_policy_subclass_from_an_old_release(policy, tmp_path):
     path = changed(tmp_path / "m.zip", old(SHARED), policy_class=pickled(policy), policy_kwargs=kwargs)
     trust = [f"{__name__}.{policy.__name__}"]
     model = zoo.load(zoo.migrate(path, tmp_path / "new.zip", trust=trust)["out"], trust=trust).model
-    assert type(model.policy) is policy and model.policy.optimizer.state
+    assert type(model.policy) is policy
+    assert model.policy.optimizer.state
     assert_same_actions(model, EXPECTED[SHARED])
 
 
@@ -146,7 +148,8 @@ def test_placeholders_give_way_to_config_yml(tmp_path):
     assert [each["field"] for each in zoo.inspect(path)["findings"]][:2] == ["learning_rate", "clip_range"]
     write_files(path.parent, {"config.yml": "n_timesteps: 100\nlearning_rate: lin_7e-4\n"})
     model = zoo.load(path).model
-    assert (model.lr_schedule(0.5), model.clip_range(1)) == (3.5e-4, 0.2)
+    assert model.lr_schedule(0.5) == 3.5e-4
+    assert model.clip_range(1) == 0.2
 
     path = changed(tmp_path / "b/m.zip", old("1.0-closures-dqn"), buffer_size=1)
     write_files(path.parent, {"config.yml": "n_timesteps: 100\nbuffer_size: !!float 1e3\n"})

@@ -38,26 +38,35 @@ def test_inspect_shows_networks_spaces_and_matching_envs(zoo_cli):
 
 def test_inspect_reads_our_own_run(ppo_run):
     summary = zoo.inspect(ppo_run)
-    assert (summary["algorithm"], summary["env"], summary["seed"]) == ("ppo", "CartPole-v1", 1)
-    assert summary["normalization"]["norm_obs"] and summary["recent_episodes"]["count"] > 0
+    assert summary["algorithm"] == "ppo"
+    assert summary["env"] == "CartPole-v1"
+    assert summary["seed"] == 1
+    assert summary["normalization"]["norm_obs"]
+    assert summary["recent_episodes"]["count"] > 0
     assert summary["findings"] == summary["upgrades"] == []
 
 
 @pytest.mark.parametrize("name", ["ppo-lunarlander.data", "ppo-lunarlander.pasted.txt"])
 def test_the_public_ppo_metadata(name, shared, zoo_cli):
     summary = zoo_cli("inspect", shared / "metadata" / name, "--json").json
-    assert (summary["algorithm"], summary["num_timesteps"], summary["total_timesteps"]) == ("ppo", 1_048_576, 10**6)
+    assert summary["algorithm"] == "ppo"
+    assert summary["num_timesteps"] == 1_048_576
+    assert summary["total_timesteps"] == 10**6
     assert [summary["hyperparameters"][key] for key in ("n_envs", "learning_rate", "clip_range")] == [64, 8e-6, 0.2]
-    assert (summary["observation_space"]["shape"], summary["action_space"]["n"]) == ([8], 4)
+    assert summary["observation_space"]["shape"] == [8]
+    assert summary["action_space"]["n"] == 4
     assert list(summary["recent_episodes"].values()) == pytest.approx([100, 275.91, 57.31, 218.82, None], abs=0.005)
 
 
 @pytest.mark.parametrize("name", ["sac-her-panda.config.json", "sac-her-panda.pasted.txt"])
 def test_the_public_her_metadata(name, shared, zoo_cli):
     summary = zoo_cli("inspect", shared / "metadata" / name, "--json").json
-    assert (summary["algorithm"], summary["sb3_version"], summary["num_timesteps"]) == ("sac", "2.7.0", 800_000)
+    assert summary["algorithm"] == "sac"
+    assert summary["sb3_version"] == "2.7.0"
+    assert summary["num_timesteps"] == 800_000
     assert summary["her"] == {"goal_selection_strategy": "future", "n_sampled_goal": 4}
-    assert (summary["hyperparameters"]["tau"], summary["hyperparameters"]["gamma"]) == (0.02, 0.95)
+    assert summary["hyperparameters"]["tau"] == 0.02
+    assert summary["hyperparameters"]["gamma"] == 0.95
     assert "PandaPickAndPlace-v3" in summary["matching_envs"]
     assert list(summary["recent_episodes"].values()) == pytest.approx([100, -36.76, 19.12, 37.11, 0.35], abs=0.005)
 
@@ -91,7 +100,9 @@ def test_one_bad_file_does_not_stop_a_table(tmp_path, zoo_cli):
     (tmp_path / "b.zip").write_bytes(PPO.read_bytes()[:999])
     shutil.copy(old("1.0-her-wrapped"), tmp_path / "c.zip")
     _, *rows = zoo_cli("inspect", tmp_path).stdout.splitlines()
-    assert ["PPO" in rows[0], "truncated" in rows[1], "SAC+HER" in rows[2]] == [True] * 3
+    assert "PPO" in rows[0]
+    assert "truncated" in rows[1]
+    assert "SAC+HER" in rows[2]
     assert [row.get("algorithm") for row in zoo_cli("inspect", tmp_path, "--json").json] == ["ppo", None, "sac"]
 
 
@@ -102,14 +113,16 @@ def test_diff_shows_what_changed(tmp_path, zoo_cli):
     assert difference["versions"]["Stable-Baselines3"] == {"a": "1.8.0", "b": "2.5.0"}
     assert "action_net.weight" in difference["weights"]["changed"]
     text = " ".join(zoo_cli("diff", PPO, old("0.8.0-ppo-shared-split")).stdout.split())
-    assert "action_space.type Discrete → Box" in text and "action_net.weight [2, 4] → [1, 8]" in text
+    assert "action_space.type Discrete → Box" in text
+    assert "action_net.weight [2, 4] → [1, 8]" in text
 
 
 def test_diff_finds_a_migrated_copy_the_same(tmp_path, zoo_cli):
     for case in ("1.0-her-wrapped", "0.8.0-ppo-normalize", "1.8.0-a2c-rmsprop-tf"):
         out = zoo.migrate(old(case), tmp_path / case / "new.zip")["out"]
         difference = zoo_cli("diff", old(case), out, "--json").json
-        assert difference["weights"]["identical"] and difference["same_statistics"] is not False
+        assert difference["weights"]["identical"]
+        assert difference["same_statistics"] is not False
         assert not (difference["spaces"] or difference["progress"] or difference["agent"])
         assert all(pair["a"] is None for pair in difference["hyperparameters"].values())  # arguments added since
 
@@ -126,23 +139,28 @@ def test_migrate_says_what_changed_and_records_it(tmp_path, zoo_cli):
         "gamma:0.5",
     )
     summary = zoo.inspect(tmp_path / "new.zip")
-    assert outcome.status == 0 and (outcome.stdout + outcome.stderr).count("shared layers [64, 64]") == 1
+    assert outcome.status == 0
+    assert (outcome.stdout + outcome.stderr).count("shared layers [64, 64]") == 1
     assert any("shared layers" in note for note in summary["notes"])
-    assert (summary["env"], summary["hyperparameters"]["gamma"]) == ("CartPole-v1", 0.5)
+    assert summary["env"] == "CartPole-v1"
+    assert summary["hyperparameters"]["gamma"] == 0.5
 
 
 def test_migrate_overwrites_nothing_unasked_and_never_its_source(tmp_path, zoo_cli):
     source, out = shutil.copy(PPO, tmp_path / "a.zip"), tmp_path / "b.zip"
     out.write_text("mine")
-    assert "--force" in zoo_cli("migrate", source, "-o", out).stderr and out.read_text() == "mine"
+    assert "--force" in zoo_cli("migrate", source, "-o", out).stderr
+    assert out.read_text() == "mine"
     assert "is the source" in zoo_cli("migrate", source, "-o", source, "--force").stderr
     assert zoo_cli("migrate", source, "-o", out, "--force").status == 0
-    assert source.read_bytes() == PPO.read_bytes() and sorted(tmp_path.iterdir()) == [source, out]
+    assert source.read_bytes() == PPO.read_bytes()
+    assert sorted(tmp_path.iterdir()) == [source, out]
 
 
 def test_migrate_suggests_a_misspelt_hyperparameter(tmp_path, zoo_cli):
     outcome = zoo_cli("migrate", PPO, "-o", tmp_path / "new.zip", "--hyperparams", "gama:0.5")
-    assert outcome.status == 2 and "gamma" in outcome.stderr
+    assert outcome.status == 2
+    assert "gamma" in outcome.stderr
 
 
 def test_statistics_inside_the_zip_win_over_a_file_beside_it(tmp_path):

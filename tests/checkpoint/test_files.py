@@ -106,7 +106,8 @@ WRONG = {
 @pytest.mark.parametrize("cause", WRONG)
 def test_a_wrong_file_is_named_for_what_it_is(cause, tmp_path, zoo_cli):
     outcome = zoo_cli("inspect", written(tmp_path / "model.zip", WRONG[cause]))
-    assert (outcome.status, outcome.stdout) == (2, "")
+    assert outcome.status == 2
+    assert outcome.stdout == ""
     assert cause in outcome.stderr
 
 
@@ -151,7 +152,8 @@ def test_a_tensorflow_zip_is_named_and_inspected_but_not_loaded(tmp_path):
     data["policy"] = pickled(b"cstable_baselines.common.policies\nMlpPolicy\n.")
     path = write_zip(tmp_path / "ppo2.zip", {"data": json.dumps(data), "parameters": b"PK", "parameter_list": "[]"})
     summary = zoo.inspect(path)
-    assert (summary["hyperparameters"]["gamma"], summary["action_space"]["n"]) == (0.99, 2)
+    assert summary["hyperparameters"]["gamma"] == 0.99
+    assert summary["action_space"]["n"] == 2
     assert "TensorFlow" in summary["findings"][0]["message"]
     with pytest.raises(zoo.ZooError, match="TensorFlow stable-baselines"):
         zoo.load(path)

@@ -101,7 +101,8 @@ def test_statistics_go_beside_the_migrated_zip_and_into_predict(case, tmp_path):
     env = DummyVecEnv([lambda: Spaces(agent.model.observation_space, agent.model.action_space)])
     stock = VecNormalize.load(done["statistics"], env)
 
-    assert (stock.clip_obs, stock.gamma) == (expected["clip_obs"], expected["gamma"])
+    assert stock.clip_obs == expected["clip_obs"]
+    assert stock.gamma == expected["gamma"]
     moments = stock.obs_rms if isinstance(stock.obs_rms, dict) else {None: stock.obs_rms}
     for key, found in moments.items():
         np.testing.assert_allclose(found.var, expected["obs_rms"].get(key, expected["obs_rms"])["var"], atol=1e-4)
@@ -134,7 +135,8 @@ def test_every_public_checkpoint_migrates_and_acts_the_same_in_stock_sb3(shared,
     for number, (name, expected) in enumerate(json.loads((folder / "expected.json").read_text()).items()):
         done = zoo.migrate(folder / name, tmp_path / f"{number}.zip")
         model = stock_load(done["out"], expected["algo"])
-        assert (done["algorithm"], model.num_timesteps) == (expected["algo"], expected["num_timesteps"]), name
+        assert done["algorithm"] == expected["algo"], name
+        assert model.num_timesteps == expected["num_timesteps"], name
         assert_no_bytecode(done["out"])
         for progress, rate in expected.get("learning_rate", {}).items():
             assert model.lr_schedule(float(progress)) == pytest.approx(rate), name

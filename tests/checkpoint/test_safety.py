@@ -89,7 +89,8 @@ def test_no_command_runs_a_stored_call(place, tmp_path, zoo_cli):
         ["push", source, "me/agent", *env, "--dry-run", tmp_path / "repo", "--episodes", 1],
     ):
         outcome = zoo_cli(*command)
-        assert outcome.status in (0, 2) and "--help" not in outcome.stderr, outcome.stderr
+        assert outcome.status in (0, 2), outcome.stderr
+        assert "--help" not in outcome.stderr
         assert not marker.exists(), command[0]
     for output in [*tmp_path.glob("new.zip"), *tmp_path.glob("repo/sac*.zip"), *tmp_path.glob("logs/**/*.zip")]:
         assert "untrusted-name" not in str(zoo.inspect(output)["findings"])

@@ -135,7 +135,8 @@ def test_config_yml_supplies_an_unknown_schedule(tmp_path):
     (tmp_path / "config.yml").write_text("n_timesteps: 32\nlearning_rate: lin_1e-3\nclip_range: 0.1\n")
     done = zoo.migrate(path, tmp_path / "out" / "new.zip")
     stored = zoo.inspect(done["out"])["hyperparameters"]
-    assert (stored["learning_rate"], stored["clip_range"]) == ("lin_0.001", 0.1)
+    assert stored["learning_rate"] == "lin_0.001"
+    assert stored["clip_range"] == 0.1
     assert any("taken from config.yml" in change for change in done["changes"])
 
 
@@ -143,7 +144,9 @@ def test_a_label_that_the_values_do_not_bear_out_is_ignored():
     stored = sb3_schedule(parse_schedule("step_1_0.5@0.5"))
     stored.schedule = "cos_1e-3"
     read = read_schedule(unpickle(cloudpickle.dumps(stored)).value)
-    assert (read.shape, read(0.75), read(0.5)) == ("table", 1, 0.5)
+    assert read.shape == "table"
+    assert read(0.75) == 1
+    assert read(0.5) == 0.5
 
 
 def test_a_users_own_numpy_table_is_read():

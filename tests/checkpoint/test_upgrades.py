@@ -58,13 +58,15 @@ def test_train_freq_pair(tmp_path):
     assert read_checkpoint(source).data["train_freq"] == (1, "step")
     episodic = changed(tmp_path / "m.zip", source, train_freq=-1, n_episodes_rollout=2)
     frequency = zoo.load(episodic).model.train_freq
-    assert (frequency.frequency, frequency.unit.value) == (2, "episode")
+    assert frequency.frequency == 2
+    assert frequency.unit.value == "episode"
 
 
 def test_frugal_buffer(tmp_path):
     path = changed(tmp_path / "m.zip", old("1.0-closures-dqn"), optimize_memory_usage=True)
     buffer = zoo.load(path).model.replay_buffer
-    assert buffer.optimize_memory_usage and not buffer.handle_timeout_termination
+    assert buffer.optimize_memory_usage
+    assert not buffer.handle_timeout_termination
 
 
 def test_target_update_interval(tmp_path):
@@ -104,7 +106,8 @@ def test_ars_layer_names(tmp_path):
 def test_sde_network():
     actor = zoo.load(old("1.0-sac-sde-net-arch")).model.actor
     stored = state_in(old("1.0-sac-sde-net-arch"), "policy.pth")["actor.log_std"]
-    assert (stored.shape, actor.log_std.shape) == ((6, 1), (8, 1))
+    assert stored.shape == (6, 1)
+    assert actor.log_std.shape == (8, 1)
     assert actor.log_std.mean().item() == pytest.approx(stored.mean().item())
 
 
@@ -167,7 +170,8 @@ def test_her_class():
         "desired_goal": (3,),
         "observation": (10,),
     }
-    assert not first[:, :3].any() and first[:, 3:].all()
+    assert not first[:, :3].any()
+    assert first[:, 3:].all()
     assert model.actor.optimizer.state[first]["exp_avg_sq"][:, :3].any()
 
 
@@ -180,5 +184,6 @@ def test_episode_buffers(tmp_path):
     episodes = [{"r": np.float32(2), "l": np.array([7]), "frame": np.zeros((4, 4))}]
     path = changed(tmp_path / "m.zip", PPO, ep_info_buffer=pickled(episodes), ep_success_buffer=pickled([np.True_]))
     model = zoo.load(path).model
-    assert (list(model.ep_info_buffer), list(model.ep_success_buffer)) == ([{"r": 2.0, "l": 7}], [True])
+    assert list(model.ep_info_buffer) == [{"r": 2.0, "l": 7}]
+    assert list(model.ep_success_buffer) == [True]
     assert "_last_episode_starts" in read_checkpoint(old("0.8.0-closures")).data

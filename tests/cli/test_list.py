@@ -24,8 +24,11 @@ def test_list_gives_each_recipes_minutes_or_calls_it_untried(zoo_cli):
     assert all(recipe["mean_reward"] is not None for recipe in measured)
     minutes = records_for("LunarLander")[0]["minutes"]
     tried, untried = zoo_cli("list", "--env", "lunarlander").stdout.split("untried recipes")
-    assert ("zoo:ppo/LunarLander" in tried, f"LunarLander ({minutes})" in tried, "dqn" in tried) == (True, True, False)
-    assert ("dqn" in untried, "CartPole" in tried + untried) == (True, False)
+    assert "zoo:ppo/LunarLander" in tried
+    assert f"LunarLander ({minutes})" in tried
+    assert "dqn" not in tried
+    assert "dqn" in untried
+    assert "CartPole" not in tried + untried
     assert "zoo:" not in zoo_cli("list", "--algo", "DQN", "--env", "lunarlander").stdout
 
 
@@ -43,12 +46,15 @@ def test_an_agent_has_its_record_its_recipe_and_its_curve(record):
     source, steps = record["source"], record["num_timesteps"]
     checkpoint = resolve(source).read()
     manifest = checkpoint.manifest
-    assert (manifest.env_id, manifest.seed, checkpoint.num_timesteps) == (record["env"], record["seed"], steps)
+    assert manifest.env_id == record["env"]
+    assert manifest.seed == record["seed"]
+    assert checkpoint.num_timesteps == steps
     assert checkpoint.path.stat().st_size == record["bytes"]
     assert departures(manifest.recipe, shipped_recipe(record["algorithm"], record["env"], record["preset"])) == []
     assert record["ci_low"] <= record["mean_reward"] <= record["ci_high"]
     (group,) = read_groups(source)
-    assert (group.label, group.env_id) == (source, record["env"])
+    assert group.label == source
+    assert group.env_id == record["env"]
     assert group.end == pytest.approx(steps, rel=0.05)
     assert group.training.mean[-10:].mean() > group.training.mean[:3].mean()
 
@@ -65,7 +71,8 @@ def test_a_users_run_is_drawn_against_a_shipped_agent(zoo_cli, tmp_path):
         (["zoo:Hopper", "--metric", "kl"], "reward"),
     ):
         refused = zoo_cli("plot", *arguments, "-o", tmp_path / "none.png")
-        assert (refused.status, advice in refused.stderr) == (2, True)
+        assert refused.status == 2
+        assert advice in refused.stderr
 
 
 @pytest.mark.slow

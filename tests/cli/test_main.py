@@ -15,7 +15,8 @@ def test_each_command_has_help(zoo_cli, command):
 
 def test_a_misspelt_command_gets_a_suggestion(zoo_cli):
     outcome = zoo_cli("inpsect", "x")
-    assert (outcome.status, "Did you mean inspect" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "Did you mean inspect" in outcome.stderr
 
 
 def test_help_imports_no_torch():

@@ -77,7 +77,8 @@ def test_a_setting_past_the_limits_needs_trust(recording, fields, name):
 
 def test_a_huge_frame_stack_is_refused_by_name(zoo_cli, recording):
     outcome = zoo_cli("eval", recording(recipe={"frame_stack": 10**9}))
-    assert (outcome.status, "frame_stack" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "frame_stack" in outcome.stderr
 
 
 def test_harmless_settings_and_the_users_own_values_need_none(recording):
@@ -104,14 +105,19 @@ def test_a_scripts_env_needs_a_stand_in(recording):
     with pytest.raises(zoo.ZooError, match=r"--trust your_module\.Line"):
         spec(path)
     found = spec(path, f"{USER_CODE}.Line")
-    assert (found.id, found.target.__module__, found.kwargs) == ("__main__:Line", USER_CODE, {"size": 3})
+    assert found.id == "__main__:Line"
+    assert found.target.__module__ == USER_CODE
+    assert found.kwargs == {"size": 3}
 
 
 def test_an_env_with_gaps_is_never_scored_silently(zoo_cli, recording):
     path = recording(env_gaps=["These arguments of CartPole-v1 could not be recorded: wind."])
     refused, named = zoo_cli("eval", path), zoo_cli("eval", path, "--env", "CartPole", "--episodes", 1)
-    assert (refused.status, "wind" in refused.stderr, "--env your_module:make_env" in refused.stderr) == (2, True, True)
-    assert (named.status, "wind" in named.stderr) == (0, True)
+    assert refused.status == 2
+    assert "wind" in refused.stderr
+    assert "--env your_module:make_env" in refused.stderr
+    assert named.status == 0
+    assert "wind" in named.stderr
 
 
 def acts_as_in_training(agent, model, venv):
@@ -125,7 +131,8 @@ def acts_as_in_training(agent, model, venv):
             np.testing.assert_allclose(action, expected[0], rtol=1e-4, atol=1e-7)
             seen, _, (done,), _ = venv.step(expected)
             observation, _, terminated, truncated, _ = env.step(expected[0])
-            assert (terminated, truncated) == (False, done)
+            assert terminated is False
+            assert truncated == done
             observation = env.reset()[0] if done else observation
         assert env.render().ndim == 3
 
@@ -163,7 +170,8 @@ def test_a_misspelt_env_is_refused_without_torch():
         "except zoo.ZooError as error: print(error, {'torch', 'stable_baselines3'} & set(sys.modules))"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "Did you mean CartPole" in printed and printed.endswith("set()\n")
+    assert "Did you mean CartPole" in printed
+    assert printed.endswith("set()\n")
 
 
 def test_an_agent_that_highway_env_would_blind_gets_no_score(plain_zip):

@@ -38,7 +38,8 @@ def test_pairing_shows_a_difference_that_the_means_alone_hide():
     result = zoo.compare(constant(0), constant(0.5), constant(-0.5), constant(0), episodes=12)
     first, better, worse, same = result["agents"]
     assert list(result) == ["env", "env_kwargs", "episodes", "seed", "agents"]
-    assert (first["difference"], len(first["returns"])) == (None, 12)
+    assert first["difference"] is None
+    assert len(first["returns"]) == 12
     assert [agent["verdict"] for agent in (better, worse, same)] == ["better", "worse", "same"]
     assert first["ci_low"] < better["mean_reward"] < first["ci_high"]
     assert better["difference"]["mean"] == pytest.approx(better["mean_reward"] - first["mean_reward"])
@@ -71,7 +72,8 @@ def test_the_intervals_cover_a_known_difference_95_times_in_100(monkeypatch):
 def test_an_undecided_comparison_says_how_many_episodes_would_decide():
     returns = 0.2 + np.resize([1.0, -1.0], 20)
     outcome = intervals.paired_difference(returns, np.zeros(20))
-    assert (outcome["verdict"], outcome["episodes_needed"]) == ("undecided", 210)  # (2.8 * 1.026 / 0.2) ** 2
+    assert outcome["verdict"] == "undecided"
+    assert outcome["episodes_needed"] == 210  # (2.8 * 1.026 / 0.2) ** 2
     assert intervals.paired_difference(np.resize(returns, 210), np.zeros(210))["verdict"] == "better"
     assert intervals.paired_difference([1, 1.1], [0, 0])["verdict"] == "undecided"
 
@@ -81,7 +83,8 @@ def test_env_arguments_are_the_same_for_all(capsys):
     assert zoo.compare(plain, shifted, episodes=2)["agents"][1]["verdict"] == "same"
     assert "plays with those of the first" in capsys.readouterr().err
     result = zoo.compare(plain, shifted, episodes=2, env_kwargs={"bonus": 1000})
-    assert (result["env_kwargs"], [a["mean_reward"] > 900 for a in result["agents"]]) == ({"bonus": 1000}, [True] * 2)
+    assert result["env_kwargs"] == {"bonus": 1000}
+    assert [a["mean_reward"] > 900 for a in result["agents"]] == [True] * 2
 
 
 def test_one_run_folder_means_its_checkpoints(zoo_cli, tmp_path):
@@ -114,4 +117,5 @@ def test_the_table_the_verdict_and_the_figure(zoo_cli, tmp_path):
 )
 def test_mistakes(zoo_cli, line, message):
     outcome = zoo_cli("compare", *line.split())
-    assert (outcome.status, message in outcome.stderr) == (2, True), outcome.stderr
+    assert outcome.status == 2, outcome.stderr
+    assert message in outcome.stderr

@@ -24,7 +24,9 @@ def test_the_score_is_that_of_playing_by_hand(ppo_run):
         observation, reward, terminated, truncated, _ = env.step(agent.predict(observation, deterministic=True)[0])
         total, done = total + reward, terminated or truncated
     result = zoo.evaluate(ppo_run, episodes=1, seed=7)
-    assert (result["env"], result["mean_reward"], result["success_rate"]) == ("CartPole-v1", total, None)
+    assert result["env"] == "CartPole-v1"
+    assert result["mean_reward"] == total
+    assert result["success_rate"] is None
 
 
 def test_the_zip_alone_scores_as_its_run_does(zoo_cli, her_run, tmp_path):
@@ -66,7 +68,9 @@ def test_a_missing_gl_library_is_named(zoo_cli, her_run, tmp_path, monkeypatch):
     monkeypatch.delenv("WAYLAND_DISPLAY", raising=False)
     monkeypatch.setattr("sys.platform", "linux")
     outcome = zoo_cli("eval", her_run, "--video", tmp_path / "reach.mp4")
-    assert (outcome.status, "libosmesa6" in outcome.stderr, list(tmp_path.iterdir())) == (2, True, [])
+    assert outcome.status == 2
+    assert "libosmesa6" in outcome.stderr
+    assert list(tmp_path.iterdir()) == []
     assert "--video" in zoo_cli("eval", her_run, "--render").stderr
 
 
@@ -74,13 +78,15 @@ def test_without_an_env_on_record_the_matching_ones_are_listed(zoo_cli, tmp_path
     PPO("MlpPolicy", "CartPole-v1").save(tmp_path / "model")
     assert "--env CartPole-v1" in zoo_cli("eval", tmp_path / "model").stderr
     wrong = zoo_cli("eval", tmp_path / "model", "--env", "Acrobot")
-    assert (wrong.status, "Box(4,), but Acrobot-v1's are Box(6,)" in wrong.stderr) == (2, True)
+    assert wrong.status == 2
+    assert "Box(4,), but Acrobot-v1's are Box(6,)" in wrong.stderr
 
 
 def test_an_ant_from_before_v4_gets_its_contact_forces(zoo_cli, tmp_path):
     PPO("MlpPolicy", gym.make("Ant-v4", use_contact_forces=True)).save(tmp_path / "Ant-v3")
     outcome = zoo_cli("eval", tmp_path / "Ant-v3.zip", "--episodes", 1, "--env-kwargs", "max_episode_steps:3", "--json")
-    assert (outcome.json["env"], "use_contact_forces" in outcome.stderr) == ("Ant-v4", True)
+    assert outcome.json["env"] == "Ant-v4"
+    assert "use_contact_forces" in outcome.stderr
 
 
 def test_the_cap_on_endless_episodes_does_not_show_in_observations():
@@ -101,7 +107,8 @@ def test_a_recorded_wrapper_needs_trust(zoo_cli, tmp_path, monkeypatch):
     assert zoo_cli("eval", run).status == 0
     monkeypatch.setattr("zoo.sources.own_runs._records", lambda: tmp_path / "another machine")
     refused = zoo_cli("eval", run)
-    assert (refused.status, f"--trust {wrapper}" in refused.stderr) == (2, True)
+    assert refused.status == 2
+    assert f"--trust {wrapper}" in refused.stderr
     result = zoo_cli("eval", run, "--trust", wrapper, "--json").json
     assert result["mean_reward"] == result["mean_length"]
 
@@ -120,4 +127,5 @@ def test_a_recorded_wrapper_needs_trust(zoo_cli, tmp_path, monkeypatch):
 )
 def test_rl_zoos_agents_keep_their_scores(shared, folder, env, least):
     result = zoo.evaluate(shared / "checkpoints/rl-zoo" / folder)
-    assert (result["env"], result["mean_reward"] >= least) == (env, True), result
+    assert result["env"] == env
+    assert result["mean_reward"] >= least

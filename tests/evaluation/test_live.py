@@ -66,7 +66,8 @@ def test_a_saved_model_and_its_agent_score_as_the_live_one(model, tmp_path):
     path = zoo.save(model, tmp_path / "agent")
     live, stored, agent = (zoo.evaluate(each, episodes=3) for each in (model, path, zoo.load(path)))
     assert live["returns"] == stored["returns"] == agent["returns"]
-    assert (stored["source"], stored["env_kwargs"]) == (str(path), {"g": 5.0, "max_episode_steps": 15})
+    assert stored["source"] == str(path)
+    assert stored["env_kwargs"] == {"g": 5.0, "max_episode_steps": 15}
 
 
 def test_scoring_and_filming_leave_training_and_the_process_as_they_were(tmp_path):
@@ -90,7 +91,8 @@ def test_an_env_that_is_passed_stays_open_and_keeps_its_statistics(model):
     venv = VecNormalize(DummyVecEnv([pendulum]))
     venv.envs[0].unwrapped.close = lambda: pytest.fail("closed")
     zoo.evaluate(model, env=venv, episodes=1)
-    assert (venv.training, venv.obs_rms.count < 1) == (True, True)
+    assert venv.training is True
+    assert venv.obs_rms.count < 1
 
 
 def test_a_model_loaded_by_sb3_takes_the_statistics_of_the_env(model, tmp_path, capsys):

@@ -105,7 +105,8 @@ def test_a_monitor_reads_the_same_however_it_was_saved(tmp_path, save, capsys):
     episodes = read_run(tmp_path).training
     assert episodes.values.tolist() == [-1.5, 2.25, 1e6]
     assert read_run(tmp_path, "success").training.values.tolist() == [0, 1, 1]
-    assert (episodes.steps.tolist(), episodes.time.tolist()) == ([10, 20, 30], [0.5, 1, 1.5])
+    assert episodes.steps.tolist() == [10, 20, 30]
+    assert episodes.time.tolist() == [0.5, 1, 1.5]
     assert not capsys.readouterr().err
 
 
@@ -119,7 +120,8 @@ def test_evaluations_stand_in_for_an_empty_monitor(tmp_path):
     write_run(tmp_path, [])
     np.savez(tmp_path / "evaluations.npz", timesteps=[100, 200], results=[[[1], [3]], [[5], [7]]])
     (trial,) = trials(tmp_path)
-    assert (trial.training, trial.evaluations.mean.tolist()) == (None, [2, 6])
+    assert trial.training is None
+    assert trial.evaluations.mean.tolist() == [2, 6]
     with pytest.raises(ZooError, match="--x steps"):
         trials(tmp_path, x="time")
 
@@ -142,7 +144,9 @@ def test_a_hub_repos_zipped_logs(tmp_path):
     with zipfile.ZipFile(repo / "train_eval_metrics.zip", "w") as logs:
         logs.write(run / "0.monitor.csv", "0.monitor.csv")
     (trial,) = trials(repo)
-    assert (trial.label, trial.env_id, trial.training.x[-1]) == ("PPO", "Maze-v0", 400)
+    assert trial.label == "PPO"
+    assert trial.env_id == "Maze-v0"
+    assert trial.training.x[-1] == 400
 
 
 def test_a_hub_repo_pulled_or_not(zoo_cli, hub, tmp_path):
@@ -155,7 +159,9 @@ def test_a_hub_repo_pulled_or_not(zoo_cli, hub, tmp_path):
     (tmp_path / "pulled/train_eval_metrics.zip").unlink(missing_ok=True)  # as the first release pulled it
     for source in ("me/maze", "hf://me/maze/agent.zip", tmp_path / "pulled"):
         (trial,) = trials(source)
-        assert (trial.label, trial.env_id, trial.training.x[-1]) == ("PPO", "Maze-v0", 400)
+        assert trial.label == "PPO"
+        assert trial.env_id == "Maze-v0"
+        assert trial.training.x[-1] == 400
     with pytest.raises(ZooError, match="There is no me/mace"):
         trials("me/mace")
 
@@ -173,8 +179,10 @@ PROGRESS = "train/loss,time/total_timesteps,My/Loss,my/Height\n0.5,100,,\n,,1,7.
 def test_any_column_of_the_progress_file_is_drawn_as_logged(tmp_path, text):
     (write_run(tmp_path, range(20)) / "progress.csv").write_text(text, newline="")
     loss, height = (trials(tmp_path, metric=name)[0].training for name in ("train/loss", "height"))
-    assert (loss.x.tolist(), loss.mean.tolist()) == ([100, 200], [0.5, 0.25])
-    assert (height.x.tolist(), height.mean.tolist()) == ([150], [7.5])
+    assert loss.x.tolist() == [100, 200]
+    assert loss.mean.tolist() == [0.5, 0.25]
+    assert height.x.tolist() == [150]
+    assert height.mean.tolist() == [7.5]
     assert trials(tmp_path, metric="train/loss", x="time")[0].training.x.tolist() == [5, 10]
     assert "my/height" in svg_text(plot(tmp_path, tmp_path / "out.svg", metric="my/Height"))
     with pytest.raises(ZooError, match="train/loss or my/loss"):
@@ -185,9 +193,12 @@ def test_doubtful_numbers_in_the_progress_file_are_noted(tmp_path, capsys):
     rows = 'time/total_timesteps,time/time_elapsed,gain\n"1,000","1,300","2,125"\n2000,1400,#N/A\n'
     (tmp_path / "progress.csv").write_text(rows)
     logged = read_run(tmp_path, "gain").training
-    assert (logged.steps.tolist(), logged.time.tolist(), logged.values[0]) == ([1000, 2000], [1300, 1400], 2.125)
+    assert logged.steps.tolist() == [1000, 2000]
+    assert logged.time.tolist() == [1300, 1400]
+    assert logged.values[0] == 2.125
     notes = capsys.readouterr().err
-    assert "read as decimal marks" in notes and "some values of gain are not numbers" in notes
+    assert "read as decimal marks" in notes
+    assert "some values of gain are not numbers" in notes
 
 
 def test_a_monitors_own_column_and_its_lengths(tmp_path):
@@ -204,7 +215,8 @@ def test_a_continued_run_goes_on_from_its_parent_or_from_its_own_start(tmp_path)
     assert [(trial.origin, trial.end) for trial in trials(short, child)] == [(0, 200), (0, 200)]
     assert trials(short, child)[1].label == "PPO, resumed at 10,000, drawn from 0"
     ticks = {text for text in svg_text(plot(child, tmp_path / "out.svg")) if text.endswith("k")}
-    assert ticks and all(10 <= float(tick[:-1]) <= 10.2 for tick in ticks)
+    assert ticks
+    assert all(10 <= float(tick[:-1]) <= 10.2 for tick in ticks)
 
 
 def test_named_runs_stay_apart(tmp_path):
@@ -237,7 +249,8 @@ def test_our_own_run(zoo_cli, ppo_run, tmp_path, monkeypatch):
     pixels = np.asarray(Image.open("curves.png").convert("RGB"))
     assert (pixels == (0x00, 0x72, 0xB2)).all(axis=2).sum() > 1000
     (trial,) = trials(ppo_run)
-    assert (trial.label, trial.env_id) == ("PPO", "CartPole-v1")
+    assert trial.label == "PPO"
+    assert trial.env_id == "CartPole-v1"
     assert 900 < trial.training.x[-1] <= 1024
 
 

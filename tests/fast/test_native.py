@@ -116,7 +116,8 @@ def test_the_cache_goes_to_the_first_folder_that_can_be_written(tmp_path, compil
     assert machine_code(Processor("one", ""), folders) == b"one"
     assert "Compiling" in capsys.readouterr().err
     assert machine_code(Processor("one", ""), folders) == b"one"
-    assert (len(compilations), capsys.readouterr().err) == (1, "")
+    assert len(compilations) == 1
+    assert capsys.readouterr().err == ""
 
     assert machine_code(Processor("other", ""), folders) == b"other"
     assert machine_code(Processor("one", ""), folders[:1]) == b"one"

@@ -227,7 +227,8 @@ def test_the_diagnostics_read_no_variables_of_an_unknown_update(capsys):
 
     model = Mine("MlpPolicy", "Pendulum-v1", buffer_size=9, learning_starts=1, policy_kwargs={"net_arch": [4]})
     logged = learn(model, "sb3", steps=4).witness.logs[-1]
-    assert "train/grad_norm" in logged and "train/td_error" not in logged
+    assert "train/grad_norm" in logged
+    assert "train/td_error" not in logged
     assert capsys.readouterr().err.count("td_error") == 1
 
 
@@ -261,7 +262,10 @@ def test_an_accelerated_model_is_an_ordinary_one_afterwards(capsys):
         with accelerate(model) as inner:
             model.learn(8)
         model.learn(8, reset_num_timesteps=False)
-    assert (outer, inner, torch.get_num_threads(), capsys.readouterr().err) == ("fast", "fast", threads, "")
+    assert outer == "fast"
+    assert inner == "fast"
+    assert torch.get_num_threads() == threads
+    assert capsys.readouterr().err == ""
     assert not {"train", "collect_rollouts", "_excluded_save_params"} & vars(model).keys()
     model.policy = pickle.loads(pickle.dumps(model.policy))
     assert_close(state_of(model.learn(16, reset_num_timesteps=False)), stock, 3e-4)

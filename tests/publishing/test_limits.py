@@ -46,7 +46,8 @@ def test_points_are_spaced_in_time_and_a_stopped_run_sends_its_last(hub, points)
 
 
 def test_a_finished_run_spends_no_commit_on_its_last_point(hub, points):
-    assert (points.offer(1, 0), points.offer(2, 1)) == (True, False)
+    assert points.offer(1, 0) is True
+    assert points.offer(2, 1) is False
     points.close(finished=True)
     assert len(hub.repos[REPO].commits) == 2
 
@@ -58,7 +59,8 @@ def test_large_points_are_spaced_by_all_that_was_sent(points, monkeypatch):
 
 def test_the_end_of_the_allowance_is_kept_for_the_agent(hub, points, agent):
     hub.commits_left = 2
-    assert (points.offer(1, 0), points.offer(2, 2000)) == (True, False)
+    assert points.offer(1, 0) is True
+    assert points.offer(2, 2000) is False
     points.close(finished=True)
     assert push(agent, REPO, episodes=1, video=False)["commit"] == hub.repos[REPO].head
 
@@ -67,7 +69,9 @@ def test_a_spent_allowance_pauses_the_points_for_as_long_as_the_hub_says(hub, po
     hub.commits_left = 0
     assert not points.offer(1, 0)
     hub.commits_left, asked = 100, len(hub.requests)
-    assert (points.offer(2, 2999), len(hub.requests), points.offer(3, 3001)) == (False, asked, True)
+    assert points.offer(2, 2999) is False
+    assert len(hub.requests) == asked
+    assert points.offer(3, 3001) is True
     assert "in 3001 s" in capsys.readouterr().err
 
 
@@ -75,7 +79,8 @@ def test_where_open_files_cannot_be_deleted_no_point_is_held_open(hub, points, m
     opened, real_open = [], Path.open
     monkeypatch.setattr(uploader, "OPEN_FILES_CAN_BE_DELETED", False)
     monkeypatch.setattr(Path, "open", lambda *args, **kwargs: opened.append(real_open(*args, **kwargs)) or opened[-1])
-    assert (points.offer(1, 0), points.offer(2, 1)) == (True, False)
+    assert points.offer(1, 0) is True
+    assert points.offer(2, 1) is False
     assert [file.name for file in opened if not file.closed] == []
     points.close()
     assert hub.repos[REPO].files["resume/point.zip"] == stock_zip(2)

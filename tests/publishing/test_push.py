@@ -42,7 +42,9 @@ def lone_zip(here, no_display):
 def test_push_makes_one_commit_that_others_can_use(hub, zoo_cli, ppo_run, monkeypatch):
     result = zoo_cli("push", ppo_run, REPO, "--episodes", 2, "--json").json
     repo = hub.repos[REPO]
-    assert (len(repo.commits), repo.head, repo.private) == (2, result["commit"], False)
+    assert len(repo.commits) == 2
+    assert repo.head == result["commit"]
+    assert repo.private is False
     rl_zoo = {ZIP, "config.yml", "args.yml", "env_kwargs.yml", "vec_normalize.pkl", "train_eval_metrics.zip"}
     shown = {"README.md", "replay.mp4", "learning_curve.png", "results.json", "config.json"}
     assert set(repo.files) - {".gitattributes"} == set(result["files"]) == rl_zoo | shown
@@ -55,7 +57,8 @@ def test_push_makes_one_commit_that_others_can_use(hub, zoo_cli, ppo_run, monkey
 
     score = zoo.evaluate(REPO, episodes=2, seed=0)
     results = json.loads(repo.files["results.json"])
-    assert (results["mean_reward"], results["n_eval_episodes"]) == (score["mean_reward"], 2)
+    assert results["mean_reward"] == score["mean_reward"]
+    assert results["n_eval_episodes"] == 2
     metadata, body = split_card(card_of(hub))
     assert metadata["library_name"] == "stable-baselines3"
     assert metadata["tags"][0] == "CartPole-v1"
@@ -103,7 +106,8 @@ def test_retrained_agent_names_its_base(hub, zoo_cli, no_display):
     run = zoo_cli("resume", "other/base", "-n", 64, "--engine", "sb3", "--json", *small).json["run"]
     zoo.push(run, REPO, episodes=1)
     metadata, body = split_card(card_of(hub))
-    assert (metadata["base_model"], metadata["license"]) == ("other/base", "mit")
+    assert metadata["base_model"] == "other/base"
+    assert metadata["license"] == "mit"
     assert f"other/base/tree/{commit}" in body
     assert body.endswith("For my thesis.\n")
 
@@ -119,7 +123,8 @@ def test_old_checkpoint_is_published_rewritten(hub, shared, no_display, monkeypa
 def test_foreign_run_takes_its_companions_into_the_zip(hub, here, no_display):
     zoo.push(write_files(here / "CartPole-v1_1", rl_zoo_run()), REPO, episodes=1)
     alone = resolve(write_files(here / "alone", {"m.zip": hub.repos[REPO].files[ZIP]})).read()
-    assert (alone.manifest.env_id, alone.num_timesteps) == ("CartPole-v1", 1000)
+    assert alone.manifest.env_id == "CartPole-v1"
+    assert alone.num_timesteps == 1000
     assert alone.statistics is not None
 
 
@@ -133,7 +138,8 @@ def test_dry_run_needs_no_account_and_spares_files(hub, zoo_cli, lone_zip, monke
     assert Path("out/README.md").read_text() == "Mine"
     assert zoo_cli(*command, "--force").status == 0
     checkpoint = resolve("out").read()
-    assert (checkpoint.num_timesteps, checkpoint.statistics) == (5, None)
+    assert checkpoint.num_timesteps == 5
+    assert checkpoint.statistics is None
     assert not hub.requests
 
 
@@ -188,10 +194,13 @@ def test_second_push_keeps_what_people_added_and_nothing_stale(hub, ppo_run, lon
     hub.add(REPO, {"README.md": edited.replace("\n", "\r\n")})
     zoo.push(lone_zip, REPO, episodes=1)
     source = resolve(REPO, for_training=True)
-    assert (source.read().num_timesteps, source.resume_point, source.companions.statistics) == (5, None, None)
+    assert source.read().num_timesteps == 5
+    assert source.resume_point is None
+    assert source.companions.statistics is None
     assert "learning_curve.png" not in hub.repos[REPO].files
     metadata, body = split_card(card_of(hub))
-    assert (metadata["license"], metadata["tags"][-1]) == ("mit", "homework")
+    assert metadata["license"] == "mit"
+    assert metadata["tags"][-1] == "homework"
     assert body.count("# PPO on") == body.count("## Thanks") == 1
 
 
@@ -202,7 +211,8 @@ def test_second_push_keeps_what_people_added_and_nothing_stale(hub, ppo_run, lon
 def test_passing_faults_still_give_one_commit(hub, lone_zip, request_, fault):
     hub.fail(request_, fault, times=1)
     assert zoo.push(lone_zip, REPO, episodes=1)["commit"] == hub.repos[REPO].head
-    assert (len(hub.repos[REPO].commits), hub.faults[0].times) == (2, 0)
+    assert len(hub.repos[REPO].commits) == 2
+    assert hub.faults[0].times == 0
 
 
 def test_lasting_fault_commits_nothing(hub, lone_zip):

@@ -44,7 +44,8 @@ def test_enjoy_takes_a_pretrained_agent_from_the_hub(run, hub):
 
 def test_push_to_hub_then_load_from_hub_then_enjoy(run, hub):
     pushed = run(f'push_to_hub {AGENT} -f logs/ -orga me -m "Initial commit" --no-render').json
-    assert (pushed["repo"], "replay.mp4" in pushed["files"]) == ("me/ppo-CartPole-v1", False)
+    assert pushed["repo"] == "me/ppo-CartPole-v1"
+    assert "replay.mp4" not in pushed["files"]
     assert hub.repos["me/ppo-CartPole-v1"].message == "Initial commit"
     assert run(f"push {AGENT} --repo-name other -orga me -f logs/ --no-render").json["repo"] == "me/other"
     assert run("push logs/ppo/CartPole-v1_1 --no-render me/third").json["repo"] == "me/third"
@@ -67,4 +68,5 @@ def test_push_to_hub_then_load_from_hub_then_enjoy(run, hub):
 )
 def test_mistakes(run, line, message):
     outcome = run(line)
-    assert (outcome.status, message in outcome.stderr) == (2, True), outcome.stderr
+    assert outcome.status == 2, outcome.stderr
+    assert message in outcome.stderr

@@ -91,4 +91,5 @@ def test_train_pushes_points_then_the_agent(hub, zoo_cli, tmp_path):
     assert outcome.status == 0, outcome.stderr
     assert any(set(files) == {".gitattributes", POINT} for files in hub.repos[REPO].commits.values())
     source = resolve(REPO, for_training=True)
-    assert (source.path.name, source.read().num_timesteps) == ("a2c-CartPole-v1.zip", 256)
+    assert source.path.name == "a2c-CartPole-v1.zip"
+    assert source.read().num_timesteps == 256

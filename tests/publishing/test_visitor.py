@@ -84,7 +84,9 @@ def test_an_env_class_from_a_module(visit):
     assert "could not be recorded: size" in visit()
     zoo.push(model, REPO, env=Line, env_kwargs={"size": 3}, episodes=1)
     card = visit()
-    assert ("--trust tests.support.user_code.Line" in card, "Line(size=3)" in card, "--video" in card) == (1, 1, 0)
+    assert "--trust tests.support.user_code.Line" in card
+    assert "Line(size=3)" in card
+    assert "--video" not in card
 
 
 @pytest.mark.parametrize("own", ["env", "id", "extractor", "wrapper"])
@@ -104,7 +106,8 @@ def test_classes_from_a_notebook_get_no_command_that_would_fail(visit, monkeypat
     for name in [name for name in vars(sys.modules["__main__"]) if name.startswith("My")]:
         monkeypatch.delattr(sys.modules["__main__"], name)
     card = visit()
-    assert ("author's script or notebook" in card, "zoo eval" in card) == (True, False)
+    assert "author's script or notebook" in card
+    assert "zoo eval" not in card
     assert len(blocks(card, "python")) == (own == "extractor")
 
 

@@ -111,4 +111,5 @@ def test_migrate_records_no_override_that_has_no_effect(idle, ppo_run, tmp_path)
 @pytest.mark.parametrize("flag", ["-c", "--conf", "--yaml-file"])
 def test_a_python_module_is_refused_as_a_recipe_by_any_flag(flag, zoo_cli):
     outcome = zoo_cli("train", "--algo", "ppo", "--env", "CartPole", flag, "hyperparams.python.ppo_config_example")
-    assert (outcome.status, "as YAML" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "as YAML" in outcome.stderr

@@ -98,10 +98,12 @@ def test_only_training_episodes_are_cut_and_a_resume_stays_exact(zoo_cli, tmp_pa
     assert ours.tobytes() == theirs.tobytes()
     for folder in (run, resumed):
         lengths = read_run(Path(folder), "length")
-        assert (set(lengths.training.values), set(lengths.evaluations.values)) == ({7}, {200})
+        assert set(lengths.training.values) == {7}
+        assert set(lengths.evaluations.values) == {200}
     assert zoo.evaluate(run, episodes=1)["mean_length"] == 200
     refused = zoo_cli(*command, "--vec-env", "native")
-    assert (refused.status, "take no training_episode_steps" in refused.stderr) == (2, True)
+    assert refused.status == 2
+    assert "take no training_episode_steps" in refused.stderr
 
 
 def test_a_time_feature_counts_alike_in_cut_and_whole_episodes(tmp_path):
@@ -120,7 +122,8 @@ def test_a_run_that_ends_in_its_warm_up_says_so(zoo_cli, tmp_path):
 def test_the_remedy_for_a_robots_recipe_on_an_env_without_goals_works(zoo_cli, tmp_path):
     command = ["train", "--like", "zoo:sac/FetchPush", "--env", "Pendulum", "-n", 8, "--eval-freq", -1, "-f", tmp_path]
     refused = zoo_cli(*command)
-    assert (refused.status, zoo_cli(*command, *refused.stderr.rpartition("as in")[2].split()).status) == (2, 0)
+    assert refused.status == 2
+    assert zoo_cli(*command, *refused.stderr.rpartition("as in")[2].split()).status == 0
 
 
 def test_a_maze_reports_its_success():
@@ -140,7 +143,9 @@ def test_a_run_of_many_hours_says_so_once_and_names_a_quicker_recipe(zoo_cli, tm
         f"{best['minutes']} minutes on 2 cores: zoo train --algo {best['algorithm']} --env CartPole-v1"
     )
     short = zoo_cli(*command, "--eval-episodes", 1, "-n", 4000)
-    assert (long.status, short.status, "will take" in short.stderr) == (0, 0, False)
+    assert long.status == 0
+    assert short.status == 0
+    assert "will take" not in short.stderr
 
 
 def test_a_slow_machine_is_not_sent_to_the_recipe_that_it_runs(zoo_cli, tmp_path, monkeypatch):
@@ -148,7 +153,8 @@ def test_a_slow_machine_is_not_sent_to_the_recipe_that_it_runs(zoo_cli, tmp_path
         monkeypatch.setattr(f"zoo.training.forecast.{name}", 0)
     command = ["train", "--algo", "sac", "--env", "FetchReach", "--eval-freq", 1010, "--stop-at-reward", -50]
     stderr = zoo_cli(*command, "--eval-episodes", 1, "-f", tmp_path).stderr
-    assert ("will take" in stderr, "quicker" in stderr) == (True, False)
+    assert "will take" in stderr
+    assert "quicker" not in stderr
 
 
 def test_the_quicker_command_stays_one_line_in_a_narrow_terminal(zoo_cli, tmp_path, monkeypatch):

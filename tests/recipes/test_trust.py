@@ -163,4 +163,5 @@ def test_python_dash_m_imports_nothing_from_the_current_folder(tmp_path):
     for module in ("argparse", "signal", "platformdirs", "numpy"):
         (tmp_path / f"{module}.py").write_text("open('ran', 'w').close()")
     done = subprocess.run([sys.executable, "-m", "zoo", "inspect", "."], cwd=tmp_path, capture_output=True, text=True)
-    assert ("holds no checkpoint" in done.stderr, (tmp_path / "ran").exists()) == (True, False), done.stderr
+    assert "holds no checkpoint" in done.stderr
+    assert not (tmp_path / "ran").exists(), done.stderr

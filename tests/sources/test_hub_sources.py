@@ -31,7 +31,9 @@ def files_in(folder):
 def test_rl_zoo_repo_gives_only_the_needed_files_of_one_commit(hub):
     commit = hub.add(REPO, rl_zoo_repo() | {"replay_buffer.pkl": b"large"})
     source = resolve(REPO)
-    assert (source.repo_id, source.commit, source.run_dir) == (REPO, commit, None)
+    assert source.repo_id == REPO
+    assert source.commit == commit
+    assert source.run_dir is None
     assert source.read().statistics is not None
     needed = {"ppo-CartPole-v1.zip", "config.yml", "args.yml", "env_kwargs.yml", "vec_normalize.pkl", "README.md"}
     assert sorted(hub.downloads()) == sorted(needed)
@@ -180,7 +182,8 @@ def test_mistakes_are_named(hub, zoo_cli, here, source, message):
     hub.add("other/empty", {"README.md": "Soon", "train_eval_metrics.zip": b""})
     hub.add("other/page", {"m.zip": "<!DOCTYPE html><html></html>"})
     outcome = zoo_cli("pull", source)
-    assert (outcome.status, outcome.stdout) == (2, "")
+    assert outcome.status == 2
+    assert outcome.stdout == ""
     assert message in outcome.stderr
     assert len(outcome.stderr.splitlines()) == 1
     assert not list(here.iterdir())
@@ -209,7 +212,9 @@ def test_pulled_folder_is_a_source_that_knows_its_commit(hub, zoo_cli):
     assert zoo_cli("pull", REPO, "--json").json["commit"] == commit
     assert not any(path.is_symlink() for path in Path("agent").iterdir())
     source = resolve("agent")
-    assert (source.repo_id, source.commit, source.run_dir) == (REPO, commit, None)
+    assert source.repo_id == REPO
+    assert source.commit == commit
+    assert source.run_dir is None
     assert source.read().statistics is not None
     source.path.write_bytes(stock_zip(5))
     assert resolve("agent").repo_id is None
@@ -235,7 +240,9 @@ def test_resume_point_is_fetched_only_for_training(hub, capsys):
     assert hub.downloads() == ["m.zip"]
     for name in (REPO, pull(REPO)):
         source = resolve(name, for_training=True)
-        assert (source.path.name, source.resume_point.name, source.repo_id) == ("m.zip", "point.zip", REPO)
+        assert source.path.name == "m.zip"
+        assert source.resume_point.name == "point.zip"
+        assert source.repo_id == REPO
 
     hub.add(REPO, {"resume/point.zip": stock_zip(20)})
     assert [steps(REPO), steps(REPO, for_training=True), steps(pull(REPO), for_training=True)] == [1000, 20, 20]

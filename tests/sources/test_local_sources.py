@@ -58,7 +58,8 @@ def test_unzipped_checkpoint(here):
     zipfile.ZipFile(io.BytesIO(stock_zip(5))).extractall("ppo-CartPole-v1")
     for typed in ("ppo-CartPole-v1", "ppo-CartPole-v1/data", "."):
         checkpoint = resolve(typed).read()
-        assert (checkpoint.num_timesteps, checkpoint.manifest.env_id) == (5, "CartPole-v1")
+        assert checkpoint.num_timesteps == 5
+        assert checkpoint.manifest.env_id == "CartPole-v1"
 
 
 @pytest.mark.parametrize("typed", ["logs/ppo/CartPole-v1_1", "logs/ppo/CartPole-v1_1/", "logs"])
@@ -66,8 +67,10 @@ def test_rl_zoo_run_folder(here, typed):
     run = write_files(Path("logs/ppo/CartPole-v1_1"), {**rl_zoo_run(), "code.zip": other_zip()})
     source = resolve(typed)
     checkpoint = source.read()
-    assert (source.run_dir, source.path.name) == (run, "CartPole-v1.zip")
-    assert (source.companions.args.name, checkpoint.manifest.recipe["n_timesteps"]) == ("args.yml", 1000)
+    assert source.run_dir == run
+    assert source.path.name == "CartPole-v1.zip"
+    assert source.companions.args.name == "args.yml"
+    assert checkpoint.manifest.recipe["n_timesteps"] == 1000
     assert checkpoint.statistics is not None
     assert source.companions.replay_buffer.name == "replay_buffer.pkl"
     assert resolve(typed, load_best=True).read().num_timesteps == 700
@@ -88,7 +91,8 @@ def test_periodic_checkpoint_has_its_own_statistics_and_buffer(here, capsys):
     assert not capsys.readouterr().err
 
     without = resolve(run / "rl_model_900_steps.zip").companions
-    assert (without.statistics.name, without.replay_buffer) == ("vecnormalize.pkl", None)
+    assert without.statistics.name == "vecnormalize.pkl"
+    assert without.replay_buffer is None
     assert "no normalisation statistics of its own" in capsys.readouterr().err
 
 
@@ -106,7 +110,8 @@ def test_whole_zip_takes_no_stray_statistics(here, zoo_cli):
 def test_another_programs_config_is_not_a_companion(here):
     write_files(here, {"m.zip": stock_zip(), "config.yml": "theme: dark\n", "README.md": "# Project\n"})
     companions = resolve("m").companions
-    assert (companions.config, companions.env_id) == (None, None)
+    assert companions.config is None
+    assert companions.env_id is None
 
 
 def test_unfinished_run_falls_back_in_order(here, capsys):

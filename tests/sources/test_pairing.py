@@ -126,7 +126,8 @@ def test_a_tie_lists_the_candidates_and_the_flag_settles_it(zoo_cli):
     one, other = used_later(trained()[1]), used_later(trained(seed=1)[1])
     write_files(Path("run"), {"m.zip": trained()[0], "norm_x.pkl": one, "norm_y.pkl": other})
     refused = zoo_cli("migrate", "run", "-o", "new.zip")
-    assert refused.status == 2 and "run/norm_x.pkl or run/norm_y.pkl" in refused.stderr
+    assert refused.status == 2
+    assert "run/norm_x.pkl or run/norm_y.pkl" in refused.stderr
     assert [finding["code"] for finding in zoo.inspect("run")["findings"]] == ["ambiguous-statistics"]
     assert chosen("run", statistics="none") is None
 
@@ -164,7 +165,8 @@ def test_a_best_checkpoint_under_any_name_takes_its_runs_statistics_but_not_its_
 def test_a_neighbouring_projects_statistics_are_left_alone(capsys):
     theirs = {"b/best/best_model.zip": trained(seed=1)[0], "b/ppo_norm.pkl": used_later(trained(seed=1)[1])}
     write_files(Path("models"), {"ppo_a/ppo.zip": trained()[0], **theirs})
-    assert (chosen("models/ppo_a"), capsys.readouterr().err) == (None, "")
+    assert chosen("models/ppo_a") is None
+    assert capsys.readouterr().err == ""
 
 
 def test_one_file_for_two_agents_goes_only_to_its_own():
@@ -204,7 +206,8 @@ def test_the_statistics_show_when_frames_were_stacked(first):
     config = {"config.yml": CONFIG + "frame_stack: 2\n"} if first else {}
     write_files(Path("run"), {"m.zip": saved(model), "norm.pkl": pickle.dumps(normalized), **config})
     recipe = resolve("run").read().manifest.recipe
-    assert (recipe["frame_stack"], recipe.get("stack_before_normalize", False)) == (2, first)
+    assert recipe["frame_stack"] == 2
+    assert recipe.get("stack_before_normalize", False) == first
 
 
 def test_a_repo_is_paired_like_a_folder_and_pulled_without_anothers_statistics(hub):
@@ -252,7 +255,9 @@ def test_links_out_of_a_folder_are_not_followed(capsys):
     for name in list(private)[1:]:
         Path("a/run", name).symlink_to(Path("private", name).resolve())
     companions = resolve("a/run").companions
-    assert (companions.statistics, companions.args, companions.replay_buffer) == (None, None, None)
+    assert companions.statistics is None
+    assert companions.args is None
+    assert companions.replay_buffer is None
     assert "args.yml is ignored, since it links out of its folder" in capsys.readouterr().err
 
     Path("b").mkdir()

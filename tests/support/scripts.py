@@ -56,7 +56,8 @@ def assert_resumes_exactly(build, tmp_path, capsys, steps=384, callbacks=list, *
     whole.env.close()
     pieces, own_again = interrupted(build, tmp_path / "pieces", steps, callbacks, **options)
     stderr = capsys.readouterr().err
-    assert (stderr.count("from step"), "not exact" in stderr) == (2, False), stderr
+    assert stderr.count("from step") == 2
+    assert "not exact" not in stderr
     assert weights(pieces) == weights(whole)
     assert [episode["r"] for episode in pieces.ep_info_buffer] == [episode["r"] for episode in whole.ep_info_buffer]
     return own, own_again

@@ -31,7 +31,8 @@ def test_an_address_where_nothing_listens_is_refused_without_starting_ray(zoo_cl
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         outcome = zoo_cli("sweep", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, "--ray", address)
-    assert (outcome.status, f"Can't join the Ray cluster at {address}" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert f"Can't join the Ray cluster at {address}" in outcome.stderr
 
 
 @pytest.mark.slow
@@ -46,7 +47,8 @@ def test_a_cluster_that_loses_a_node_gives_the_local_results(zoo_cli, tmp_path):
         shutil.move(f"{disk}/sweep", tmp_path / "ray")
 
     processes, importing = zip(*json.loads((tmp_path / "gpu.json").read_text()), strict=True)
-    assert (len(set(processes)), any(importing)) == (2, False)
+    assert len(set(processes)) == 2
+    assert not any(importing)
     interrupted, bereaved = ((tmp_path / f"{name}.err").read_text() for name in ("interrupted", "bereaved"))
     assert json.loads((tmp_path / "statuses.json").read_text()) == [130, 0], interrupted + bereaved
     assert "run the same command again" in interrupted

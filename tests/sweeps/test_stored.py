@@ -42,9 +42,11 @@ def test_the_first_releases_sweep_goes_on(zoo_cli):
     assert states("sweep") == ["finished", "stopped"]
     before = written("sweep/ppo/CartPole-v1_seed1")
     first, second = zoo_cli(*SWEEP, "--json").json["runs"]
-    assert (first["mean_reward"], second["num_timesteps"]) == (87, 256)
+    assert first["mean_reward"] == 87
+    assert second["num_timesteps"] == 256
     assert "from step 128" in Path(second["run"], "worker.log").read_text()
-    assert (written(first["run"]), states("sweep")) == (before, ["finished", "finished"])
+    assert written(first["run"]) == before
+    assert states("sweep") == ["finished", "finished"]
 
 
 @pytest.mark.slow
@@ -54,7 +56,8 @@ def test_no_worker_imports_from_the_current_folder():
     program = [sys.executable, "-P", "-c", "import sys, zoo.cli.main as cli; sys.exit(cli.main())"]  # as `zoo` is
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])}
     subprocess.run([*program, *SWEEP], env=environment, check=True)
-    assert (states("sweep"), Path("ran").exists()) == (["finished", "finished"], False)
+    assert states("sweep") == ["finished", "finished"]
+    assert not Path("ran").exists()
 
 
 def test_the_first_releases_study_opens_whole_even_when_cleaned(zoo_cli):
@@ -63,7 +66,8 @@ def test_the_first_releases_study_opens_whole_even_when_cleaned(zoo_cli):
     assert [row["state"] for row in zoo.runs("study/trials", clean=True)] == ["finished"] * 4 + ["pruned"]
     before = written("study")
     assert {**zoo_cli(*TUNE, "--json").json, "format": 1} == summary
-    assert (written("study"), Path("study/recipe.yml").read_text()) == (before, recipe)
+    assert written("study") == before
+    assert Path("study/recipe.yml").read_text() == recipe
     Path("study/summary.json").unlink()
     assert states("study/trials")[-1] == "pruned"
 
@@ -87,7 +91,8 @@ def test_the_first_releases_study_opens_whole_even_when_cleaned(zoo_cli):
 def test_stored_values_have_a_checkpoints_limits(zoo_cli, part, values, complaint):
     rewrite("sweep/sweep.json", lambda record: record["experiments"]["ppo/CartPole-v1"][part].update(values))
     outcome = zoo_cli(*SWEEP)
-    assert (outcome.status, complaint in outcome.stderr) == (2, True), outcome.stderr
+    assert outcome.status == 2, outcome.stderr
+    assert complaint in outcome.stderr
 
 
 @pytest.mark.parametrize("drawn", [{"policy_kwargs.net_arch": 2}, {"learning_rate": 1e9}, {"learning_rate": "x"}])
@@ -95,13 +100,15 @@ def test_a_stored_draw_must_lie_in_the_space(zoo_cli, drawn):
     pytest.importorskip("optuna")
     rewrite("study/study.json", lambda record: record["drawn"][0].update(drawn))
     outcome = zoo_cli(*TUNE)
-    assert (outcome.status, "outside the space" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "outside the space" in outcome.stderr
 
 
 def test_a_score_that_is_no_number_is_refused(zoo_cli):
     rewrite("sweep/ppo/CartPole-v1_seed1/scores.json", lambda record: record["scores"]["256"].update(mean_reward="9"))
     outcome = zoo_cli(*SWEEP)
-    assert (outcome.status, "scores.json is damaged" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "scores.json is damaged" in outcome.stderr
 
 
 @pytest.mark.parametrize(
@@ -115,5 +122,6 @@ def test_nothing_is_written_or_deleted_through_a_link(zoo_cli, link, target):
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     path.symlink_to(Path(target).resolve())
     outcome = zoo_cli(*SWEEP)
-    assert (outcome.status, "by a link" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "by a link" in outcome.stderr
     assert [(file.name, file.read_text()) for file in Path("mine").iterdir()] == [("a", "mine")]

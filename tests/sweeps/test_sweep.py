@@ -41,7 +41,9 @@ def test_a_sweeps_run_is_the_run_that_train_gives(zoo_cli, plain, tmp_path):
 
 def test_the_summary_is_printed_stored_and_drawn(plain):
     (result,) = plain["results"]
-    assert (result["algorithm"], result["env"], result["seeds"]) == ("ppo", "CartPole-v1", [1, 2])
+    assert result["algorithm"] == "ppo"
+    assert result["env"] == "CartPole-v1"
+    assert result["seeds"] == [1, 2]
     assert result["iqm"] == pytest.approx(sum(result["scores"]) / 2)
     assert [result["ci_low"], result["ci_high"]] == sorted(result["scores"])
     assert json.loads(Path(plain["folder"], "summary.json").read_text()) == {**plain, "format": 1}
@@ -64,7 +66,9 @@ def test_a_grid_trains_and_reports_each_cell(zoo_cli, tmp_path):
     assert [result["hyperparameters"] for result in summary["results"]] == cells
     for cell, result, run in zip(cells, summary["results"], summary["runs"], strict=True):
         model = zoo.load(run["run"]).model
-        assert (model.gamma, model.policy.net_arch, result["scores"]) == (cell["gamma"], [4], [run["mean_reward"]])
+        assert model.gamma == cell["gamma"]
+        assert model.policy.net_arch == [4]
+        assert result["scores"] == [run["mean_reward"]]
     assert [row["settings"] for row in zoo.runs(tmp_path)] == [{"gamma": 0.5}, {"gamma": 0.98}]
 
     before = written(tmp_path)
@@ -73,7 +77,9 @@ def test_a_grid_trains_and_reports_each_cell(zoo_cli, tmp_path):
         ["[4]", "0.98", "1/1"],
         ["[4]", "2", "0/1"],
     ]
-    assert (outcome.status, "from 0 to 1" in outcome.stderr, written(tmp_path)) == (1, True, before)
+    assert outcome.status == 1
+    assert "from 0 to 1" in outcome.stderr
+    assert written(tmp_path) == before
 
 
 def test_a_lost_score_is_read_from_the_finished_run(zoo_cli, plain, copy):
@@ -107,7 +113,8 @@ def test_a_folder_that_cant_be_accounted_for_is_refused(zoo_cli, copy, text, com
     record = copy / "sweep.json"
     record.unlink() if text is None else record.write_text(text)
     outcome = zoo_cli(*command(copy))
-    assert (outcome.status, complaint in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert complaint in outcome.stderr
 
 
 def test_a_stored_recipe_cant_import_code(zoo_cli, copy):
@@ -115,7 +122,8 @@ def test_a_stored_recipe_cant_import_code(zoo_cli, copy):
     record["experiments"]["ppo/CartPole-v1"]["recipe"]["callback"] = "tests.support.mishaps.Mishap"
     (copy / "sweep.json").write_text(json.dumps(record))
     outcome = zoo_cli(*command(copy, seeds=3))
-    assert (outcome.status, "--trust tests.support.mishaps.Mishap" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "--trust tests.support.mishaps.Mishap" in outcome.stderr
 
 
 @pytest.mark.parametrize(
@@ -132,7 +140,8 @@ def test_a_stored_recipe_cant_import_code(zoo_cli, copy):
 )
 def test_mistakes_stop_it_before_any_run(zoo_cli, tmp_path, flags, complaint):
     outcome = zoo_cli(*command(tmp_path, *flags))
-    assert (outcome.status, complaint in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert complaint in outcome.stderr
     assert not list(tmp_path.glob("[!.]*"))
 
 
@@ -143,9 +152,13 @@ def test_failures_stop_nothing_else_and_retries_end_where_the_plain_runs_did(zoo
     again = command(tmp_path / "sweep", *flags, hyperparams=[mishap(tmp_path, at=300)])
     outcome = zoo_cli(*again)
     ppo, vpg = json.loads(outcome.stdout)["results"]
-    assert (outcome.status, "3 of 4 runs failed" in outcome.stderr) == (1, True)
-    assert (ppo["seeds"], ppo["error"], ppo["ci_low"]) == ([2], "RuntimeError: the simulator broke", None)
-    assert (vpg["iqm"], "batch_size" in vpg["error"]) == (None, True)
+    assert outcome.status == 1
+    assert "3 of 4 runs failed" in outcome.stderr
+    assert ppo["seeds"] == [2]
+    assert ppo["error"] == "RuntimeError: the simulator broke"
+    assert ppo["ci_low"] is None
+    assert vpg["iqm"] is None
+    assert "batch_size" in vpg["error"]
     assert (tmp_path / "kill-2.seen").exists()
     assert "linearly" not in outcome.stderr
 
@@ -172,7 +185,8 @@ def test_a_signal_saves_the_runs_and_they_go_on_exactly(zoo_cli, plain, tmp_path
         wait_for(tmp_path / "stall-1.seen", process)
         process.send_signal(number)
         stderr = process.stderr.read()
-    assert (process.returncode, "run the same command again" in stderr) == (128 + number, True)
+    assert process.returncode == 128 + number
+    assert "run the same command again" in stderr
     assert "Traceback" not in stderr
     point = max(tmp_path.glob("sweep/ppo/*/resume/*.zip"))
     assert 70 < int(point.stem) < 512
@@ -184,4 +198,5 @@ def test_ray_says_how_to_install_it(zoo_cli, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "zoo.sweeps.ray_pool", raising=False)
     outcome = zoo_cli(*command(tmp_path, "--ray", "auto"))
-    assert (outcome.status, "pip install '.[ray]'" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "pip install '.[ray]'" in outcome.stderr

@@ -66,7 +66,8 @@ def test_the_best_are_confirmed_on_fresh_seeds_and_the_recipe_repeats_the_winner
 def test_running_again_trains_nothing(zoo_cli, study, copy):
     before = written(copy)
     outcome = zoo_cli(*command(copy))
-    assert (outcome.status, f"Recipe of trial {study['best']['trial']}" in outcome.stdout) == (0, True)
+    assert outcome.status == 0
+    assert f"Recipe of trial {study['best']['trial']}" in outcome.stdout
     assert written(copy) == before
 
 
@@ -78,7 +79,8 @@ def test_a_study_extended_on_one_worker_equals_one_run_whole_on_two(zoo_cli, stu
     whole = zoo_cli(*command(tmp_path, "--jobs", 2, "--json", trials=12)).json
     assert before.items() < written(copy).items()
     assert extended["trials"][:5] == study["trials"]
-    assert (extended["trials"], extended["confirmed"]) == (whole["trials"], whole["confirmed"])
+    assert extended["trials"] == whole["trials"]
+    assert extended["confirmed"] == whole["confirmed"]
 
 
 @needs_optuna
@@ -96,10 +98,13 @@ def test_a_failed_trial_stops_no_other(zoo_cli, tmp_path):
 def test_another_space_and_a_users_file_are_refused(zoo_cli, copy):
     (copy / "best.yml").write_text("mine")
     outcome = zoo_cli(*command(copy))
-    assert (outcome.status, "--force" in outcome.stderr, (copy / "best.yml").read_text()) == (2, True, "mine")
+    assert outcome.status == 2
+    assert "--force" in outcome.stderr
+    assert (copy / "best.yml").read_text() == "mine"
     (copy / "space.yml").write_text(SPACE.replace("1e-1", "1e-2"))
     outcome = zoo_cli(*command(copy, "--force"))
-    assert (outcome.status, "learning_rate high was 0.1 and is now 0.01" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "learning_rate high was 0.1 and is now 0.01" in outcome.stderr
 
 
 @needs_optuna
@@ -115,7 +120,8 @@ def test_another_space_and_a_users_file_are_refused(zoo_cli, copy):
 def test_a_space_that_the_algorithm_cant_take_is_refused_before_any_trial(zoo_cli, tmp_path, space, complaint):
     (tmp_path / "space.yml").write_text(space)
     outcome = zoo_cli(*command(tmp_path))
-    assert (outcome.status, complaint in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert complaint in outcome.stderr
     assert not (tmp_path / "study/trials").exists()
 
 
@@ -143,4 +149,5 @@ def test_it_says_how_to_install_optuna(zoo_cli, tmp_path, monkeypatch):
     for module in ("sampler", "tune"):
         monkeypatch.delitem(sys.modules, f"zoo.sweeps.{module}", raising=False)
     outcome = zoo_cli(*command(tmp_path))
-    assert (outcome.status, "pip install '.[tune]'" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "pip install '.[tune]'" in outcome.stderr

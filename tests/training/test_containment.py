@@ -75,7 +75,8 @@ def test_a_huge_recorded_size_is_refused_until_it_is_replaced(zoo_cli, ppo_run, 
     source = changed(tmp_path / "huge.zip", final_zip(ppo_run), **{key: 10**9})
     command = ["resume", source, "-n", 64, "-f", tmp_path / "logs", "--eval-freq", -1]
     refusal = zoo_cli(*command)
-    assert (refusal.status, f"--hyperparams {key}:VALUE" in refusal.stderr) == (2, True)
+    assert refusal.status == 2
+    assert f"--hyperparams {key}:VALUE" in refusal.stderr
     assert zoo_cli(*command, "--hyperparams", f"{key}:8").status == 0
 
 
@@ -91,5 +92,6 @@ def test_a_point_cannot_ask_for_a_process_for_each_of_many_envs(zoo_cli, tmp_pat
     run = train("ppo", "CartPole", n_timesteps=80, log_folder=tmp_path, eval_freq=-1, hyperparams=settings)
     edit_point(run, lambda state: state["run"]["options"].update(vec_env="subproc"))
     refusal = zoo_cli("resume", run, "-n", 80)
-    assert (refusal.status, "would start 40 processes" in refusal.stderr) == (2, True)
+    assert refusal.status == 2
+    assert "would start 40 processes" in refusal.stderr
     assert zoo_cli("resume", run, "-n", 80, "--vec-env", "dummy").status == 0

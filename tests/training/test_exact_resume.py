@@ -81,7 +81,8 @@ def test_compiled_envs_resume_exactly(zoo_cli, tmp_path):
     train = ["train", "--algo", "ppo", "--env", "Pendulum", "--vec-env", "native", *flags]
     whole, half = (zoo_cli(*train, "-n", n, "--hyperparams", *PPO, "normalize:true").json for n in (640, 256))
     rest = zoo_cli("resume", half["run"], "-n", 384, *flags)
-    assert ("not exact" in rest.stderr, differing(rest.json["checkpoint"], whole["checkpoint"])) == (False, [])
+    assert "not exact" not in rest.stderr
+    assert differing(rest.json["checkpoint"], whole["checkpoint"]) == []
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +149,8 @@ def test_nothing_is_written_through_a_link(zoo_cli, half, tmp_path, name):
     files = [outside, *outside.glob("*")]
     before = [path.stat().st_mtime_ns for path in files]
     outcome = resume(zoo_cli, half)
-    assert (outcome.status, "by a link" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "by a link" in outcome.stderr
     assert [path.stat().st_mtime_ns for path in files] == before
 
 
@@ -165,7 +167,9 @@ def test_resumable_push_is_exact_from_an_empty_cache(zoo_cli, half, whole, hub, 
     result = resume(zoo_cli, "me/half", "-f", tmp_path / "new", "--json").json
     assert differing(result["checkpoint"], whole) == []
     parent = zoo_cli("inspect", result["run"], "--json").json["parents"][0]
-    assert (parent["repo"], len(parent["commit"]), parent["num_timesteps"]) == ("me/half", 40, 210)
+    assert parent["repo"] == "me/half"
+    assert len(parent["commit"]) == 40
+    assert parent["num_timesteps"] == 210
 
 
 def test_changed_hyperparameters_start_a_new_run_with_the_old_experience(zoo_cli, half, tmp_path):
@@ -177,7 +181,8 @@ def test_changed_hyperparameters_start_a_new_run_with_the_old_experience(zoo_cli
     assert sorted(half.rglob("*")) == before
 
     buffer = load_from_pkl(run / "replay_buffer.pkl")
-    assert (buffer.n_envs, buffer.pos) == (5, 300 // 5)
+    assert buffer.n_envs == 5
+    assert buffer.pos == 300 // 5
     assert buffer.ep_length[: 210 // 5].min() > 0
     assert buffer.ep_length.max() == 20
     inside = buffer.dones[: buffer.pos - 1] == 0  # within an episode, each step starts where the last one ended

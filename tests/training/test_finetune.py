@@ -94,7 +94,8 @@ def test_the_shipped_lander_gets_its_own_counters_and_schedule(zoo_cli, tmp_path
     rates = [float(row["train/learning_rate"]) for row in progress(run)]
     assert rates[0] == pytest.approx(3e-4 * (1 - 128 / 256))
     about, model = zoo.inspect(run), zoo.load(run).model
-    assert (about["num_timesteps"], about["parents"][0]["source"]) == (256, "zoo:ppo/LunarLander")
+    assert about["num_timesteps"] == 256
+    assert about["parents"][0]["source"] == "zoo:ppo/LunarLander"
     assert {int(state["step"]) for state in model.policy.optimizer.state.values()} == {4}
 
 
@@ -102,7 +103,9 @@ def test_an_off_policy_agent_goes_on_acting_and_learns_at_once(tmp_path):
     options = {"log_folder": tmp_path, **QUICK}
     run = zoo.finetune("zoo:sac/FetchReach", 100, **options)
     model = zoo.load(zoo.resume(run, 10, progress=False)).model
-    assert (model._n_updates, all(model.ep_success_buffer), len(model.ep_success_buffer)) == (110, True, 2)
+    assert model._n_updates == 110
+    assert all(model.ep_success_buffer)
+    assert len(model.ep_success_buffer) == 2
     asked = zoo.finetune("zoo:sac/FetchReach", 100, hyperparams={"learning_starts": 90}, **options)
     assert zoo.load(asked).model._n_updates == 10
 
@@ -128,4 +131,6 @@ def test_frozen_layers_stay_as_they_are_across_a_resume(zoo_cli, ppo_run, tmp_pa
 )
 def test_a_mistake_gets_a_message_and_no_folder(zoo_cli, ppo_run, tmp_path, more, message):
     outcome = zoo_cli("finetune", ppo_run, "-f", tmp_path, *more)
-    assert (outcome.status, message in outcome.stderr, list(tmp_path.iterdir())) == (2, True, [])
+    assert outcome.status == 2
+    assert message in outcome.stderr
+    assert list(tmp_path.iterdir()) == []

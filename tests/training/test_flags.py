@@ -30,14 +30,17 @@ def test_a_run_ends_with_the_weights_that_reached_its_goal(train):
     ).json
     run = Path(result["run"])
     status = json.loads((run / "status.json").read_text())
-    assert (result["num_timesteps"], status["state"], status["name"]) == (100, "finished", "first")
+    assert result["num_timesteps"] == 100
+    assert status["state"] == "finished"
+    assert status["name"] == "first"
     assert differing(final_zip(run), run / "best_model.zip") == []
     assert [row["time/total_timesteps"] for row in progress(run) if row["eval/mean_reward"]] == ["100"]
 
 
 def test_a_goal_that_is_not_reached_changes_nothing(train):
     outcome = train("ppo", "CartPole", 128, "--stop-at-reward", 1e3, "--stop-at-success", 0.5, *TINY_PPO)
-    assert (outcome.json["num_timesteps"], "reports no is_success" in outcome.stderr) == (128, True)
+    assert outcome.json["num_timesteps"] == 128
+    assert "reports no is_success" in outcome.stderr
 
 
 def test_the_buffer_can_be_left_out_of_resume_points(train, zoo_cli, tmp_path, monkeypatch):
@@ -55,7 +58,8 @@ def test_with_a_gpu_at_hand_a_small_model_stays_on_the_cpu(train, zoo_cli, tmp_p
     first = train("ppo", "CartPole", 64, *TINY_PPO)
     second = zoo_cli("resume", first.json["run"], "-n", 64, "-f", tmp_path, "--json")
     for outcome in (first, second):
-        assert (outcome.json["engine"], "training on the CPU" in outcome.stderr) == ("fast", True)
+        assert outcome.json["engine"] == "fast"
+        assert "training on the CPU" in outcome.stderr
 
 
 def test_an_override_without_effect_is_not_recorded(train, zoo_cli, ppo_run, tmp_path):
@@ -63,7 +67,8 @@ def test_an_override_without_effect_is_not_recorded(train, zoo_cli, ppo_run, tmp
     assert "sde_sample_freq" not in (Path(outcome.json["run"]) / "CartPole-v1/config.yml").read_text()
     for override in ("policy_kwargs.ortho_init:false", "policy:CnnPolicy"):
         refused = zoo_cli("resume", ppo_run, "-n", 64, "-f", tmp_path, "--hyperparams", override)
-        assert (refused.status, "only matters as an agent is built" in refused.stderr) == (2, True)
+        assert refused.status == 2
+        assert "only matters as an agent is built" in refused.stderr
 
 
 def test_rl_zoos_flags_are_taken(train):
@@ -77,7 +82,8 @@ def test_rl_zoos_flags_are_taken(train):
 @pytest.mark.parametrize("flags", ["-optimize", "--n-trials 9", "--sampler tpe", "--storage sqlite:///a.db"])
 def test_rl_zoos_search_flags_name_zoo_tune(train, flags):
     outcome = train("ppo", "CartPole", 64, *flags.split())
-    assert (outcome.status, "zoo tune" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "zoo tune" in outcome.stderr
 
 
 def test_a_misspelt_env_or_key_is_refused_before_torch_is_imported(tmp_path):

@@ -56,9 +56,9 @@ def test_the_example_is_killed_and_run_again(tmp_path, monkeypatch, capsys, algo
     process.kill()
     assert process.wait() == -signal.SIGKILL
     again = subprocess.run([sys.executable, *command, killed], capture_output=True, text=True)
-    assert (again.returncode, "from step" in again.stderr, "not exact" in again.stderr) == (0, True, False), (
-        again.stderr
-    )
+    assert again.returncode == 0, again.stderr
+    assert "from step" in again.stderr
+    assert "not exact" not in again.stderr
     assert differing(killed / "Puck.zip", tmp_path / "whole/Puck.zip") == []
     assert differing(killed / "best_model.zip", tmp_path / "whole/best_model.zip") == []
     assert logs_of(killed) == logs_of(tmp_path / "whole")
@@ -163,7 +163,8 @@ class Annealer(BaseCallback):
 
 def test_what_a_callback_keeps_and_changes_comes_back(tmp_path, capsys):
     (whole,), (pieces,) = assert_resumes_exactly(ppo, tmp_path, capsys, callbacks=lambda: [Annealer()])
-    assert (pieces.history, pieces.n_calls) == (whole.history, 192)
+    assert pieces.history == whole.history
+    assert pieces.n_calls == 192
 
 
 class Levels(gym.Wrapper):
@@ -186,7 +187,8 @@ class Levels(gym.Wrapper):
         return {"level": (np.int8(self.level()[0]),)}
 
     def load_state_dict(self, state):
-        assert (type(state["level"]), type(state["level"][0])) == (tuple, np.int8)
+        assert type(state["level"]) is tuple
+        assert type(state["level"][0]) is np.int8
         self.level()[0] = int(state["level"][0])
 
 
@@ -230,7 +232,8 @@ def test_a_finished_run_is_restored_and_more_steps_extend_it(tmp_path, capsys):
 
     again = build()
     zoo.learn(again, 128, Crash(0), folder=tmp_path / "a")
-    assert (weights(again), again.num_timesteps) == (weights(first), 128)
+    assert weights(again) == weights(first)
+    assert again.num_timesteps == 128
     np.testing.assert_array_equal(again.env.venv.obs_rms.mean, first.env.venv.obs_rms.mean)
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
@@ -245,7 +248,8 @@ def test_a_run_that_its_callback_ended_is_finished(tmp_path):
     zoo.learn(ppo(), 640, lambda variables, _: variables["self"].num_timesteps < 100, folder=tmp_path)
     again = ppo()
     zoo.learn(again, 640, Crash(0), folder=tmp_path)
-    assert (again.num_timesteps, json.loads((tmp_path / "status.json").read_text())["state"]) == (100, "finished")
+    assert again.num_timesteps == 100
+    assert json.loads((tmp_path / "status.json").read_text())["state"] == "finished"
 
 
 @pytest.fixture(scope="module")
@@ -282,10 +286,13 @@ def test_the_model_and_env_are_ordinary_afterwards(tmp_path):
     zoo.learn(model, 64, folder=tmp_path / "run")
     assert [set(vars(each)) - {"actions"} for each in (env, *env.envs)] == attributes
     assert set(vars(model)) == set(vars(ppo().learn(1)))
-    assert (model.env, torch.get_num_threads(), signal.getsignal(signal.SIGINT)) == (env, threads, handler)
+    assert model.env == env
+    assert torch.get_num_threads() == threads
+    assert signal.getsignal(signal.SIGINT) == handler
     rows = progress(tmp_path / "run")
     model.learn(64, reset_num_timesteps=False).save(tmp_path / "stock")
-    assert (PPO.load(tmp_path / "stock").num_timesteps, progress(tmp_path / "run")) == (128, rows)
+    assert PPO.load(tmp_path / "stock").num_timesteps == 128
+    assert progress(tmp_path / "run") == rows
 
 
 def test_the_users_logs_keep_working(tmp_path, capsys):
@@ -313,7 +320,8 @@ def test_a_scripts_own_files_in_the_folder_are_left_alone(tmp_path):
         Monitor(line()), eval_freq=32, best_model_save_path=tmp_path, log_path=tmp_path, verbose=0
     )
     zoo.learn(model, 64, evaluation, folder=tmp_path)
-    assert (model.logger, len(logger.output_formats)) == (logger, 1)
+    assert model.logger == logger
+    assert len(logger.output_formats) == 1
     assert [path.name for path in tmp_path.glob("*monitor.csv")] == ["monitor.csv"]
     assert np.load(tmp_path / "evaluations.npz")["timesteps"].tolist() == [32, 64]
     assert progress(tmp_path)[-1]["train/loss"]
@@ -367,7 +375,8 @@ def test_a_divergence_is_named(tmp_path):
 def test_push_to_publishes_once(hub, tmp_path, capsys):
     for _ in range(2):
         zoo.learn(ppo(), 64, folder=tmp_path, push_to="me/line")
-    assert (zoo.inspect("me/line")["num_timesteps"], capsys.readouterr().err.count("Uploading")) == (64, 1)
+    assert zoo.inspect("me/line")["num_timesteps"] == 64
+    assert capsys.readouterr().err.count("Uploading") == 1
 
 
 @pytest.mark.parametrize(

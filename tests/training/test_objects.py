@@ -65,7 +65,8 @@ def test_a_schedule_function_and_a_callback_with_its_state(quick, tmp_path):
     run = quick(hyperparams={"learning_rate": lambda left: 1e-3 * (1 + left**2), "callback": first}, log_interval=1)
     assert [float(row["train/learning_rate"] or 0) for row in progress(run)] == pytest.approx([0, 1.25e-3, 1e-3])
     zoo.resume(run, 32, callback=again, log_folder=tmp_path)
-    assert (first.seen, again.seen) == (list(range(1, 65)), list(range(1, 97)))
+    assert first.seen == list(range(1, 65))
+    assert again.seen == list(range(1, 97))
 
 
 def test_a_subclass_trains_and_is_asked_for_on_resume(quick, tmp_path):
@@ -81,10 +82,8 @@ def test_an_unregistered_class_on_the_command_line_needs_no_trust_later(zoo_cli,
     env = ["--env", f"{USER_CODE}:Restful", "--env-kwargs", "size:3"]
     run = zoo_cli("train", "--algo", "a2c", *env, *flags).json["run"]
     longer = zoo_cli("resume", run, *flags)
-    assert ("not exact" in longer.stderr, zoo_cli("eval", longer.json["run"], "--json").json["mean_length"]) == (
-        False,
-        5,
-    )
+    assert "not exact" not in longer.stderr
+    assert zoo_cli("eval", longer.json["run"], "--json").json["mean_length"] == 5
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,10 @@ def test_counter_optimizer_statistics_and_parent_go_on(ppo_run, tmp_path):
     def adam_steps(model):
         return {int(state["step"]) for state in model.policy.optimizer.state.values()}
 
-    assert (before.num_timesteps, after.num_timesteps) == (1024, 1536)
-    assert (adam_steps(before), adam_steps(after)) == ({8}, {12})
+    assert before.num_timesteps == 1024
+    assert after.num_timesteps == 1536
+    assert adam_steps(before) == {8}
+    assert adam_steps(after) == {12}
     assert statistics_count(run) == pytest.approx(statistics_count(ppo_run) + 512, abs=3)
     assert zoo.inspect(run)["parents"][0]["sha256"] == hashlib.sha256(source.read_bytes()).hexdigest()
 
@@ -87,7 +89,8 @@ def test_diff_sees_reward_statistics_move(zoo_cli, tmp_path):
 
 def test_a_finished_run_asks_for_n(zoo_cli, ppo_run):
     outcome = zoo_cli("resume", ppo_run)
-    assert (outcome.status, "pass -n" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "pass -n" in outcome.stderr
 
 
 def test_overrides(zoo_cli, ppo_run, tmp_path):
@@ -123,7 +126,8 @@ def test_a_lost_buffer_is_refilled_before_any_update(zoo_cli, her_run, tmp_path)
     outcome = zoo_cli("resume", source, "-n", 10, "-f", tmp_path, "--save-replay-buffer", "--eval-freq", -1, "--json")
     model = zoo.load(outcome.json["run"]).model
     assert "plays 150 steps to refill" in outcome.stderr
-    assert (model.num_timesteps, model._n_updates) == (160, zoo.load(source).model._n_updates + 10)
+    assert model.num_timesteps == 160
+    assert model._n_updates == zoo.load(source).model._n_updates + 10
 
 
 def test_a_stock_replay_buffer_is_used(zoo_cli, tmp_path):
@@ -146,6 +150,7 @@ def test_format_1_still_opens(zoo_cli, tmp_path):
     expected = np.loadtxt(run / "expected_action.txt")
     np.testing.assert_allclose(agent.predict(observation, deterministic=True)[0], expected, atol=1e-5)
     outcome = zoo_cli("resume", run, "--save-replay-buffer", "--json")
-    assert (outcome.json["run"], outcome.json["num_timesteps"]) == (str(run), 200)
+    assert outcome.json["run"] == str(run)
+    assert outcome.json["num_timesteps"] == 200
     assert "refill" not in outcome.stderr
     assert [int(row["time/total_timesteps"]) for row in progress(run)][-1] == 200

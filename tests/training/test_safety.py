@@ -119,12 +119,14 @@ def test_a_live_run_is_locked_and_sigterm_to_its_group_saves_it(zoo_cli, tmp_pat
     finally:
         os.killpg(process.pid, signal.SIGTERM)
     stderr = process.communicate(timeout=120)[1]
-    assert (refused.status, "Another process is training" in refused.stderr) == (2, True)
+    assert refused.status == 2
+    assert "Another process is training" in refused.stderr
     assert process.returncode == 143
     assert f"zoo resume {only_run(tmp_path)}" in stderr
     assert "Traceback" not in stderr
     resumed = zoo_cli("resume", only_run(tmp_path), "-n", 10, "--vec-env", "dummy", "--eval-episodes", 1)
-    assert (resumed.status, "not exact" in resumed.stderr) == (0, False)
+    assert resumed.status == 0
+    assert "not exact" not in resumed.stderr
 
 
 def test_a_dead_pipe_stops_nothing_and_a_hangup_saves(tmp_path):
@@ -160,7 +162,7 @@ def test_an_outage_does_not_stop_training(train, hub, tmp_path):
 def test_thirty_kills(tmp_path):
     train = ["train", "--algo", "sac", "--env", "FetchReach", "-n", 7000, "--seed", 5, "--eval-episodes", 2]
     assert start(*train, "-f", tmp_path / "whole").wait() == 0
-    chance, logs, during_save = random.Random(0), tmp_path / "killed", 0
+    rng, logs, during_save = random.Random(0), tmp_path / "killed", 0
 
     def points():
         return set(logs.glob("*/*/resume/0*.zip"))
@@ -172,10 +174,10 @@ def test_thirty_kills(tmp_path):
         before, leftovers = points(), saving()
         process = start("resume", only_run(logs)) if kill else start(*train, "-f", logs, "--save-freq", 70)
         wait_for(lambda before=before: points() - before, process)
-        if chance.random() < 0.4:
+        if rng.random() < 0.4:
             wait_for(lambda leftovers=leftovers: saving() - leftovers, process)
         else:
-            time.sleep(chance.uniform(0, 0.15))
+            time.sleep(rng.uniform(0, 0.15))
         process.kill()
         assert "not exact" not in process.communicate()[1]
         assert process.returncode == -signal.SIGKILL

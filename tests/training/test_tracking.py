@@ -103,5 +103,6 @@ def test_an_outage_does_not_stop_training(train, tmp_path, monkeypatch, capfd):
 def test_a_missing_client_is_refused_before_training(train, tmp_path, monkeypatch):
     monkeypatch.setattr("zoo.training.options.find_spec", lambda name: None)
     outcome = train("--track", "trackio")
-    assert (outcome.status, "pip install '.[trackio]'" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "pip install '.[trackio]'" in outcome.stderr
     assert not (tmp_path / "logs").exists()

@@ -107,7 +107,9 @@ def test_an_rl_zoo_file(quick, tmp_path, encoding):
     assert model.num_timesteps == 200  # the callback stopped it
     assert model.observation_space.shape == (4,)
     assert model.policy_kwargs["activation_fn"] is nn.GELU
-    assert (model.lr_schedule(0.5), model.buffer_size, model.action_noise._sigma) == (5e-4, 1000, 0.5)
+    assert model.lr_schedule(0.5) == 5e-4
+    assert model.buffer_size == 1000
+    assert model.action_noise._sigma == 0.5
     assert result["evaluation"]["mean_reward"] < -500  # not the wrapper's scaled reward
 
 
@@ -180,7 +182,9 @@ def test_action_masks_are_used_in_training_and_scoring(quick):
 )
 def test_a_mistake_gets_one_message_and_no_folder(quick, tmp_path, algo, env, more, message):
     outcome = quick(algo, env, *more)
-    assert (outcome.status, outcome.stdout, outcome.stderr.count("error:")) == (2, "", 1)
+    assert outcome.status == 2
+    assert outcome.stdout == ""
+    assert outcome.stderr.count("error:") == 1
     assert message in outcome.stderr
     assert not list(tmp_path.iterdir())
 
@@ -191,18 +195,24 @@ def test_like(zoo_cli, ppo_run, tmp_path):
     )
     theirs, ours = zoo.inspect(ppo_run), zoo.inspect(result.json["run"])
     assert ours["hyperparameters"] == theirs["hyperparameters"]
-    assert (ours["env"], ours["num_timesteps"], ours["parents"]) == ("Acrobot-v1", 256, [])
+    assert ours["env"] == "Acrobot-v1"
+    assert ours["num_timesteps"] == 256
+    assert ours["parents"] == []
 
 
 def test_like_the_real_blobs(zoo_cli, shared, tmp_path):
     flags = ["-f", tmp_path, "--eval-freq", -1, "-n", 1, "--json"]
     blob = shared / "metadata/ppo-lunarlander.data"
     model = PPO.load(zoo_cli("train", "--like", blob, *flags, "--hyperparams", "n_steps:2").json["checkpoint"])
-    assert (model.n_envs, model.lr_schedule(1), model.clip_range(1)) == (64, 8e-6, 0.2)
+    assert model.n_envs == 64
+    assert model.lr_schedule(1) == 8e-6
+    assert model.clip_range(1) == 0.2
     pytest.importorskip("panda_gym")
     result = zoo_cli("train", "--like", shared / "metadata/sac-her-panda.config.json", *flags).json
     model = zoo.load(result["run"]).model
-    assert (result["env"], model.tau, model.replay_buffer_class) == ("PandaPickAndPlace-v3", 0.02, HerReplayBuffer)
+    assert result["env"] == "PandaPickAndPlace-v3"
+    assert model.tau == 0.02
+    assert model.replay_buffer_class == HerReplayBuffer
 
 
 STOCK_LOADER = """
@@ -222,9 +232,9 @@ print(json.dumps(actions))
 
 
 def test_stock_sb3_loads_every_algorithm_without_zoo(her_run, tmp_path):
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     sizes = {"observation": 10, "achieved_goal": 3, "desired_goal": 3}
-    goals = {key: chance.normal(size=(8, size)) for key, size in sizes.items()}
+    goals = {key: rng.normal(size=(8, size)) for key, size in sizes.items()}
     cases = {"her": ("stable_baselines3.SAC", str(final_zip(her_run)), {k: v.tolist() for k, v in goals.items()})}
     expected = {"her": zoo.load(her_run).model.predict(goals, deterministic=True)[0]}
     for name, algorithm in ALGORITHMS.items():
@@ -236,7 +246,7 @@ def test_stock_sb3_loads_every_algorithm_without_zoo(her_run, tmp_path):
         elif name != "ars":
             settings["n_steps"] = 64
         run = train(name, env, n_timesteps=64, hyperparams=settings, log_folder=tmp_path, eval_freq=-1)
-        observation = chance.normal(size=(8, size))
+        observation = rng.normal(size=(8, size))
         cases[name] = (algorithm.stock_path, str(final_zip(run)), observation.tolist())
         expected[name] = zoo.load(run).model.predict(observation, deterministic=True)[0]
 

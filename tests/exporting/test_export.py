@@ -143,9 +143,11 @@ def test_own_code_needs_trust_and_a_wrong_graph_is_not_written(zoo_cli, tmp_path
     build(tmp_path / "agent.zip", "ppo", Noise(VECTOR, spaces.Box(-9, 9, (2,))), policy_kwargs=own)
     command = ["export", tmp_path / "agent.zip", "-o", tmp_path / "policy.onnx"]
     outcome = zoo_cli(*command)
-    assert (outcome.status, "--trust" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "--trust" in outcome.stderr
     outcome = zoo_cli(*command, "--trust", f"{__name__}.Branching")
-    assert (outcome.status, "doesn't act as the agent does" in outcome.stderr) == (1, True), outcome.stderr
+    assert outcome.status == 1, outcome.stderr
+    assert "doesn't act as the agent does" in outcome.stderr
     assert not (tmp_path / "policy.onnx").exists()
 
 
@@ -173,18 +175,21 @@ def test_a_file_is_replaced_only_on_request(zoo_cli, tmp_path):
     out = tmp_path / "policy.onnx"
     out.write_text("mine")
     command = ["export", OLD / "2.6.0-closures", "-o", out]
-    assert (zoo_cli(*command).status, out.read_text()) == (2, "mine")
+    assert zoo_cli(*command).status == 2
+    assert out.read_text() == "mine"
     assert "observation: float32[batch, 4]" in zoo_cli(*command, "--force").stdout
 
 
 def test_an_agent_that_lost_its_statistics_is_refused(zoo_cli, tmp_path):
     build(tmp_path / "agent.zip", "a2c", Noise(VECTOR, LOPSIDED), recipe={"normalize": True})
     outcome = zoo_cli("export", tmp_path / "agent.zip", "-o", tmp_path / "policy.onnx")
-    assert (outcome.status, "vecnormalize.pkl" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "vecnormalize.pkl" in outcome.stderr
 
 
 def test_it_says_how_to_install_onnx(zoo_cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     monkeypatch.delitem(sys.modules, "zoo.exporting.export", raising=False)
     outcome = zoo_cli("export", OLD / "2.6.0-closures")
-    assert (outcome.status, "pip install '.[onnx]'" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "pip install '.[onnx]'" in outcome.stderr

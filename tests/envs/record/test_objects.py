@@ -87,7 +87,9 @@ def stack(venv, first):
 )
 def test_each_way_to_give_an_env_is_recorded_and_builds(env, recorded, kwargs):
     spec = named_spec(env)
-    assert (spec.id, spec.kwargs, spec.gaps) == (recorded, kwargs, ())
+    assert spec.id == recorded
+    assert spec.kwargs == kwargs
+    assert spec.gaps == ()
     with closing(build_env(spec)) as venv:
         assert len(venv.reset()) == venv.num_envs
 
@@ -102,7 +104,10 @@ def test_anything_else_is_refused(env):
 def test_a_gymnasium_vector_env_is_taken(mode):
     spec = named_spec(gym.make_vec("CartPole-v1", 3, mode, max_episode_steps=4))
     venv = build_env(spec)
-    assert (spec.id, episode_limit(spec), venv.num_envs, play(venv)[1][0][0]) == ("CartPole-v1", 4, 3, 4)
+    assert spec.id == "CartPole-v1"
+    assert episode_limit(spec) == 4
+    assert venv.num_envs == 3
+    assert play(venv)[1][0][0] == 4
 
 
 @pytest.mark.parametrize("first", [False, True])
@@ -132,7 +137,8 @@ def test_an_evaluation_env_shows_what_training_showed_and_the_true_reward(first,
 
 def test_a_described_class_builds_again():
     described = describe_env(DummyVecEnv([lambda: TimeLimit(Corridor(9, pay=2.0), 3)]))
-    assert (described.name, episode_limit(described)) == ("Corridor", 3)
+    assert described.name == "Corridor"
+    assert episode_limit(described) == 3
     assert play(build_env(described), 3)[1] == [(6, 3)]
 
 
@@ -140,7 +146,9 @@ def test_worker_processes_are_described_and_left_running():
     venv = SubprocVecEnv([short_cartpole, short_cartpole], "fork")
     with closing(venv):
         described = describe_env(venv)
-        assert (described.id, described.kwargs, described.gaps) == ("CartPole-v1", {"max_episode_steps": 7}, ())
+        assert described.id == "CartPole-v1"
+        assert described.kwargs == {"max_episode_steps": 7}
+        assert described.gaps == ()
         assert serialize_recipe(described.recipe)["env_wrapper"] == [
             {FEATURE: {"max_steps": 7}},
             {"tests.support.user_code.ScaledReward": {"scale": 3}},
@@ -149,7 +157,8 @@ def test_worker_processes_are_described_and_left_running():
         filmed.reset()
         assert filmed.get_images()[0].shape == (400, 600, 3)
         close_env(filmed)
-        assert (venv.get_attr("render_mode"), venv.reset().shape) == ([None, None], (2, 5))
+        assert venv.get_attr("render_mode") == [None, None]
+        assert venv.reset().shape == (2, 5)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +192,8 @@ def test_make_atari_env_is_recorded_as_one_wrapper():
     with closing(make_atari_env("PongNoFrameskip-v4", wrapper_kwargs={"clip_reward": False})) as venv:
         described = describe_env(VecFrameStack(venv, 4))
     wrapper = {"stable_baselines3.common.atari_wrappers.AtariWrapper": {"clip_reward": False}}
-    assert (described.kwargs, described.gaps) == ({}, ())
+    assert described.kwargs == {}
+    assert described.gaps == ()
     assert serialize_recipe(described.recipe) == {"env_wrapper": [wrapper], "frame_stack": 4}
 
 
@@ -192,14 +202,19 @@ def test_an_instance_comes_back_as_it_was(hand_over):
     bare = Corridor()
     env = ScaledReward(bare, 10)
     venv = build_env(named_spec(hand_over(env)), n_envs=5, render_mode="rgb_array")
-    assert (venv.num_envs, bare.render_mode, play(venv, 5)[1]) == (1, "rgb_array", [(5, 5)])
+    assert venv.num_envs == 1
+    assert bare.render_mode == "rgb_array"
+    assert play(venv, 5)[1] == [(5, 5)]
     close_env(venv)
-    assert (env.env, bare.closed, bare.render_mode) == (bare, False, None)
+    assert env.env == bare
+    assert bare.closed is False
+    assert bare.render_mode is None
 
 
 def test_training_copies_an_instance_only_where_that_is_safe(tmp_path):
     venv = build_env(named_spec(TimeLimit(Corridor(9), 4)), n_envs=3, training=True)
-    assert (venv.get_attr("length"), play(venv, 4)[1]) == ([9] * 3, [(4, 4)])
+    assert venv.get_attr("length") == [9] * 3
+    assert play(venv, 4)[1] == [(4, 4)]
     assert build_env(named_spec(gym.make("LunarLander-v3")), n_envs=2, training=True).num_envs == 2
     with closing(Monitor(Corridor(), str(tmp_path))) as env, pytest.raises(ZooError, match="n_envs to 1"):
         build_env(named_spec(env), n_envs=2, training=True)

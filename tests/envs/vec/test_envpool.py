@@ -16,7 +16,8 @@ pytest.importorskip("envpool")
 def test_every_transition_is_one_that_gymnasium_makes_from_the_same_state():
     env = make_envpool("CartPole-v1", 5, 0, {"max_episode_steps": 15}, threads=2)
     reference = gym.make("CartPole-v1").unwrapped
-    assert (env.observation_space, env.action_space) == (reference.observation_space, reference.action_space)
+    assert env.observation_space == reference.observation_space
+    assert env.action_space == reference.action_space
     observations, lengths, endings = env.reset(), np.zeros(5), set()
     for actions in np.random.default_rng(0).integers(2, size=(150, 5)):
         following, rewards, dones, infos = env.step(actions)
@@ -26,7 +27,8 @@ def test_every_transition_is_one_that_gymnasium_makes_from_the_same_state():
             reference.state = observations[i].astype(float)
             expected, reward, terminated, _, _ = reference.step(actions[i])
             np.testing.assert_allclose(info["terminal_observation"] if dones[i] else following[i], expected, atol=1e-5)
-            assert (rewards[i], dones[i]) == (reward, terminated or lengths[i] == 15)
+            assert rewards[i] == reward
+            assert dones[i] == (terminated or lengths[i] == 15)
             assert ("episode" in info) == dones[i]
             assert info["TimeLimit.truncated"] == (lengths[i] == 15)
             if dones[i]:

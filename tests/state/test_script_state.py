@@ -198,7 +198,8 @@ def test_a_changed_script_is_noticed_and_its_settings_stay(tmp_path, capsys):
     second.weight = 0.9
     zoo.learn(second, 64, folder=tmp_path)
     assert "Rows is built with another config.bonus" in capsys.readouterr().err
-    assert (second.weight, second.env.envs[0].unwrapped.config.bonus) == (0.9, -50)
+    assert second.weight == 0.9
+    assert second.env.envs[0].unwrapped.config.bonus == -50
 
 
 def test_other_starting_weights_are_noted(tmp_path, capsys):
@@ -219,7 +220,8 @@ def test_a_clock_reading_belongs_to_its_process(tmp_path):
     zoo.learn(ppo(), 64, Timer(), folder=tmp_path)
     between, timer = time.time(), Timer()
     zoo.learn(ppo(), 128, timer, folder=tmp_path)
-    assert (timer.began >= between, timer.n_calls) == (True, 64)
+    assert timer.began >= between
+    assert timer.n_calls == 64
 
 
 def test_an_eval_env_is_used_as_it_is_given(tmp_path, capsys):
@@ -245,4 +247,5 @@ def test_a_callback_can_copy_the_model_with_its_env(tmp_path, monkeypatch):
         return True
 
     assert zoo.learn(ppo(), 64, keep_one, folder="~/run") == tmp_path / "run"
-    assert (copies[0].num_timesteps, copies[0].learn(64).num_timesteps) == (2, 64)
+    assert copies[0].num_timesteps == 2
+    assert copies[0].learn(64).num_timesteps == 64

@@ -44,7 +44,8 @@ def test_each_step_is_gymnasiums_from_the_same_state_and_action(env_id, kwargs, 
         reference.state, reference.steps_beyond_terminated = states[i].copy(), None
         expected, reward, terminated, _, _ = reference.step(actions[i])
         np.testing.assert_allclose(infos[i].get("terminal_observation", observations[i]), expected, 1e-6, 2e-7)
-        assert (rewards[i], dones[i]) == (pytest.approx(reward, rel=1e-6), terminated)
+        assert rewards[i] == pytest.approx(reward, rel=1e-6)
+        assert dones[i] == terminated
         if not terminated:
             np.testing.assert_allclose(following[i], reference.state, 2e-7, 2e-7)
     assert not dones.all()
@@ -64,7 +65,8 @@ def test_a_seed_gives_gymnasiums_episodes(env_id):
             assert mine.dtype == expected.dtype
             np.testing.assert_allclose(mine, expected, atol=1e-5)
         for mine, expected in zip(ours[3], theirs[3], strict=True):
-            assert (mine.keys(), mine["TimeLimit.truncated"]) == (expected.keys(), expected["TimeLimit.truncated"])
+            assert mine.keys() == expected.keys()
+            assert mine["TimeLimit.truncated"] == expected["TimeLimit.truncated"]
             if "episode" in mine:
                 assert mine["episode"] | {"t": 0} == pytest.approx(expected["episode"] | {"t": 0}, abs=1e-4)
 

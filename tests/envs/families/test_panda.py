@@ -20,4 +20,5 @@ def test_only_training_starts_at_the_block(training):
 
 def test_another_env_is_refused(zoo_cli, tmp_path):
     outcome = zoo_cli("train", "--algo", "sac", "--env", "Pendulum", "-f", tmp_path, "--hyperparams", "head_start:0.5")
-    assert (outcome.status, "head_start:0" in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert "head_start:0" in outcome.stderr

@@ -161,7 +161,8 @@ def test_two_headers_link_unless_they_share_a_prefix(zoo_cli, tmp_path, monkeypa
         (tmp_path / "main.c").write_text("\n".join(lines))
         return subprocess.run([*STRICT, "main.c", "-lm"], capture_output=True).returncode == 0
 
-    assert (compiles("2 legs.h", "arm.h"), compiles("arm.h", "other.h")) == (True, False)
+    assert compiles("2 legs.h", "arm.h") is True
+    assert compiles("arm.h", "other.h") is False
 
 
 def test_without_a_compiler_it_says_that_nothing_was_checked(zoo_cli, tmp_path, monkeypatch):
@@ -170,7 +171,8 @@ def test_without_a_compiler_it_says_that_nothing_was_checked(zoo_cli, tmp_path, 
     (tmp_path / "cc").write_text("#!/bin/sh\n: > ran\n")
     (tmp_path / "cc").chmod(0o755)
     outcome = zoo_cli("export", PPO, "-o", "policy.h", "--json")
-    assert (outcome.json["check"], "no C compiler" in outcome.stderr) == (None, True)
+    assert outcome.json["check"] is None
+    assert "no C compiler" in outcome.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cc", "policy.h"]
 
 
@@ -178,7 +180,8 @@ def test_a_header_that_acts_otherwise_is_not_written(zoo_cli, tmp_path, monkeypa
     build(tmp_path / "agent.zip", "ppo", Noise(VECTOR, WIDE))
     monkeypatch.setattr(nn.Tanh, "forward", lambda _, values: torch.sin(values))
     outcome = zoo_cli("export", tmp_path / "agent.zip", "-o", tmp_path / "policy.h")
-    assert (outcome.status, "doesn't act as the agent does" in outcome.stderr) == (1, True)
+    assert outcome.status == 1
+    assert "doesn't act as the agent does" in outcome.stderr
     assert not (tmp_path / "policy.h").exists()
 
 
@@ -199,7 +202,9 @@ class Clamping(FlattenExtractor):
 def test_other_policies_are_pointed_to_onnx(zoo_cli, tmp_path, algo, observations, arguments, cause):
     build(tmp_path / "agent.zip", algo, Noise(observations, WIDE), **arguments)
     outcome = zoo_cli("export", tmp_path / "agent.zip", "-o", tmp_path / "p.h", "--trust", f"{__name__}.Clamping")
-    assert (outcome.status, cause in outcome.stderr, "-o policy.onnx" in outcome.stderr) == (2, True, True)
+    assert outcome.status == 2
+    assert cause in outcome.stderr
+    assert "-o policy.onnx" in outcome.stderr
 
 
 @pytest.mark.parametrize(

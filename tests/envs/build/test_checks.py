@@ -118,14 +118,14 @@ def train(zoo_cli, tmp_path, monkeypatch):
 
 
 def walk(train, seed, count):
-    chance, trained = random.Random(seed), 0
+    rng, trained = random.Random(seed), 0
     for _ in range(count):
-        algo = chance.choice(sorted(ALGORITHMS))
+        algo = rng.choice(sorted(ALGORITHMS))
         suited = [space for space in ACTIONS if type(space).__name__ in ALGORITHMS[algo].actions]
-        actions = chance.choice(chance.choice([ACTIONS, suited, suited[:1], suited[:1]]))
-        case = chance.choice(OBSERVATIONS), actions, algo, chance.choice([*WRAPPERS, *[""] * 8])
+        actions = rng.choice(rng.choice([ACTIONS, suited, suited[:1], suited[:1]]))
+        case = rng.choice(OBSERVATIONS), actions, algo, rng.choice([*WRAPPERS, *[""] * 8])
         try:
-            outcome = train(toy(*case[:2]), *case[2:], engine=chance.choice(["sb3", "auto"]))
+            outcome = train(toy(*case[:2]), *case[2:], engine=rng.choice(["sb3", "auto"]))
         except Exception as error:
             error.add_note(str(case))
             raise
@@ -191,7 +191,9 @@ def test_the_wrappers_that_a_space_needs_are_recorded(train, observations, actio
 )
 def test_a_mistake_is_refused_before_anything_is_written(train, tmp_path, env, settings, remedy):
     outcome = train(env, settings=settings)
-    assert (outcome.status, remedy in outcome.stderr, list(tmp_path.iterdir())) == (2, True, []), outcome.stderr
+    assert outcome.status == 2, outcome.stderr
+    assert remedy in outcome.stderr
+    assert list(tmp_path.iterdir()) == [], outcome.stderr
 
 
 @pytest.mark.parametrize(

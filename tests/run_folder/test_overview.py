@@ -52,14 +52,18 @@ def test_the_table_and_the_json(zoo_cli, tmp_path):
     write_run(tmp_path / "d", algo="sac", config="tau: 0.1")
     first, second, _, alone = zoo_cli("runs", tmp_path, "--json").json
     assert first["best_evaluation"] == {"num_timesteps": 200, "mean_reward": 9, "success_rate": None}
-    assert (first["last_evaluation"]["mean_reward"], first["progress"], first["seed"]) == (4, 0.4, 7)
+    assert first["last_evaluation"]["mean_reward"] == 4
+    assert first["progress"] == 0.4
+    assert first["seed"] == 7
     assert first["disk_bytes"] == sum(path.stat().st_size for path in (tmp_path / "a").rglob("*") if path.is_file())
     assert second["settings"] == {"policy_kwargs.activation_fn": "nn.ReLU", "policy_kwargs.net_arch": [8]}
-    assert (second["best_evaluation"], alone["settings"]) == (None, {})
+    assert second["best_evaluation"] is None
+    assert alone["settings"] == {}
     text = zoo_cli("runs", tmp_path).stdout
     words = ["a", "\\x1b[2Jfirst", "ppo", "Maze-v0", "failed", "400", "40%", "9.00", "4.00", "7"]
     assert text.splitlines()[1].split()[:10] == words
-    assert "3 finished, 1 failed" in text and "failed: the loss is NaN" in text
+    assert "3 finished, 1 failed" in text
+    assert "failed: the loss is NaN" in text
 
 
 @pytest.mark.parametrize(
@@ -96,7 +100,10 @@ def test_rl_zoos_runs(shared):
 def test_our_own_run_is_listed_without_torch(ppo_run):
     code = "import json, sys, zoo; print(json.dumps([zoo.runs(sys.argv[1]), 'torch' in sys.modules]))"
     (row,), imported = json.loads(subprocess.check_output([sys.executable, "-c", code, ppo_run], cwd=ROOT))
-    assert (row["state"], row["num_timesteps"], row["progress"], imported) == ("finished", 1024, 1, False)
+    assert row["state"] == "finished"
+    assert row["num_timesteps"] == 1024
+    assert row["progress"] == 1
+    assert imported is False
     assert row["last_evaluation"]["mean_reward"] == np.load(ppo_run / "evaluations.npz")["results"][-1].mean()
 
 
@@ -120,7 +127,8 @@ def test_cleaning_asks_first_and_takes_only_from_finished_runs(zoo_cli, tmp_path
         for answer, gone in (("", set()), ("n\n", set()), ("y\n", spare)):
             monkeypatch.setattr(sys, "stdin", io.StringIO(answer))
             outcome = zoo_cli("runs", logs, "--clean")
-            assert ("replay_buffer.pkl" in outcome.stdout, before - files()) == (True, gone)
+            assert "replay_buffer.pkl" in outcome.stdout
+            assert before - files() == gone
     assert "damaged is left as it is" in outcome.stderr
     assert zoo_cli("runs", logs, "--clean", "--yes").stdout.endswith("Freed 11 B.\n")
     assert zoo.runs(outside, clean=True)[0]["state"] == "finished"
@@ -134,4 +142,5 @@ def test_cleaning_asks_first_and_takes_only_from_finished_runs(zoo_cli, tmp_path
 def test_mistakes(zoo_cli, tmp_path, monkeypatch, arguments, complaint):
     monkeypatch.chdir(tmp_path)
     outcome = zoo_cli("runs", *arguments)
-    assert (outcome.status, complaint in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert complaint in outcome.stderr

@@ -219,7 +219,8 @@ def test_a_run_resumes_exactly_and_stock_sb3_loads_it(zoo_cli, tmp_path, monkeyp
     monkeypatch.setitem(user_code.SCRIPT, 165, user_code.ctrl_c)
     assert zoo_cli(*train, "-f", tmp_path / "pieces").status == 130
     resumed = zoo_cli("resume", only_run(tmp_path / "pieces"), "--trust", MISHAPS, "--trust", USER_CODE)
-    assert (resumed.status, "not exact" in resumed.stderr) == (0, False)
+    assert resumed.status == 0
+    assert "not exact" not in resumed.stderr
     path, whole = (final_zip(only_run(tmp_path / name)) for name in ("pieces", "whole"))
     assert differing(path, whole) == []
 
@@ -245,7 +246,8 @@ def test_a_run_resumes_exactly_and_stock_sb3_loads_it(zoo_cli, tmp_path, monkeyp
 def test_an_option_that_cannot_work_is_refused(zoo_cli, tmp_path, env, hyperparams, advice):
     train = ["train", "--algo", "sac", "--env", env, "-f", tmp_path, "--hyperparams", *hyperparams.split()]
     outcome = zoo_cli(*train)
-    assert (outcome.status, advice in outcome.stderr) == (2, True)
+    assert outcome.status == 2
+    assert advice in outcome.stderr
 
 
 @pytest.mark.slow
