@@ -39,6 +39,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	! grep -rnE "^ *(from|import) " --include=__init__.py zoo/*/  # an import there would be a cycle that the contracts miss
 
 bench: $(VENV)/.extras
 	$(BIN)/python -m benchmarks.run

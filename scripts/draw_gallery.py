@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import zoo
-from zoo.envs.families import video_view
+from zoo.envs.families.table import video_view
 from zoo.recipes.lookup import split_version
 from zoo.sources.shipped import agent_records
 

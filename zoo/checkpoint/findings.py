@@ -1,37 +1,23 @@
 """What is wrong with a checkpoint, each with its remedy."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from zoo.checkpoint.formats.damage import MB, size_text
-from zoo.checkpoint.formats.inert import Unknown, is_number, leaves
+from zoo.checkpoint.formats.inert import Unknown, foreign_names, is_number, leaves
 from zoo.checkpoint.formats.tensors import Tensor
-from zoo.checkpoint.hyperparameters import NOISES
 from zoo.checkpoint.needs import missing_trust
 from zoo.checkpoint.read import Checkpoint
 from zoo.checkpoint.upgrades.attributes import SPACES
-from zoo.recipes.names import is_allowed, trust_flags
+from zoo.recipes.names import trust_flags
 from zoo.recipes.trust import NO_TRUST
 from zoo.recipes.values import SCHEDULE_KEYS, Name
 
 OVERSIZED = 1 * MB
 _MIGRATE = "`zoo migrate` writes a zip that stock SB3 loads whole."
-_STORAGE = r"torch\.[\w.]*Storage"
-_BOOKKEEPING = (  # what SB3's own pickles refer to; the reader understands these without importing them
-    *("cloudpickle.", "numpy.dtype", "numpy.ndarray", "numpy.core.", "numpy._core.", "numpy.random.", "numpy.float"),
-    "numpy.interp",  # a curve of ours
-    *("collections.", "gym.spaces.", "gymnasium.spaces.", "gym.utils.seeding.", "gymnasium.utils.seeding."),
-    *("torch._utils._rebuild", "torch.storage._load_from_bytes", "torch.device", "_codecs.encode", "types.CodeType"),
-    *("stable_baselines3.common.type_aliases.", "stable_baselines3.common.utils.", "stable_baselines3.common.noise."),
-    *("stable_baselines3.her.goal_selection_strategy.", "sb3_contrib.common.recurrent.type_aliases."),
-    *("rl_zoo3.utils.SimpleLinearSchedule", "functools.partial", "copyreg._reconstructor", "pathlib.", "abc.ABCMeta"),
-    *(f"builtins.{name}" for name in ("float", "int", "str", "bool", "set", "dict", "list", "type", "object", "byte")),
-    "stable_baselines3.common.torch_layers.BaseFeaturesExtractor",
-)
 
 
 @dataclass(frozen=True)
@@ -53,15 +39,6 @@ def find(checkpoint: Checkpoint) -> list[Finding]:
 def untrusted_names(checkpoint: Checkpoint) -> list[str]:
     """The names outside the allow-list that loading, scoring or resuming would have to import."""
     return missing_trust(replace(checkpoint, trust=NO_TRUST), env=True, wrappers=True, training=True)
-
-
-def foreign_names(names: Iterable[str]) -> list[str]:
-    """Those of a pickle's names that nothing of SB3's own would have put there."""
-    return [
-        name
-        for name in names
-        if not (name.startswith(_BOOKKEEPING) or is_allowed(name) or name in NOISES or re.fullmatch(_STORAGE, name))
-    ]
 
 
 def _incomplete(checkpoint: Checkpoint) -> Iterator[Finding]:

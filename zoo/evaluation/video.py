@@ -13,7 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.cores import safe_children
-from zoo.envs.families import families_of, video_view
+from zoo.envs.families.table import families_of, video_view
 from zoo.envs.layers import local_envs
 from zoo.errors import FailureError, RenderError
 from zoo.evaluation.scores import acting, play

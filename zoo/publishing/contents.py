@@ -12,8 +12,8 @@ from typing import Any
 from zoo.agents.describe import describe_model, trust_of
 from zoo.agents.migrate import rewrite
 from zoo.agents.save import save_model
-from zoo.checkpoint.findings import foreign_names
 from zoo.checkpoint.formats.buffers import read_replay_buffer
+from zoo.checkpoint.formats.inert import foreign_names
 from zoo.checkpoint.formats.statistics import MEMBER as STATISTICS_MEMBER
 from zoo.checkpoint.manifest import MEMBER, Manifest, dump_manifest
 from zoo.checkpoint.read import Checkpoint, read_checkpoint

@@ -13,7 +13,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
-from zoo.envs.families import families_of
+from zoo.envs.families.table import families_of
 from zoo.envs.layers import env_layers, find_wrapper, on_each_env
 from zoo.errors import FailureError
 from zoo.patching import patched

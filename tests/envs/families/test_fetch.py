@@ -6,7 +6,7 @@ import pytest
 from stable_baselines3 import PPO
 
 import zoo
-from zoo.envs.families import shortcuts
+from zoo.envs.families.table import shortcuts
 from zoo.patching import patch_for_life
 
 pytest.importorskip("gymnasium_robotics")

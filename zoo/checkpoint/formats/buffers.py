@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.findings import foreign_names
 from zoo.checkpoint.formats.damage import MAX_PICKLE_STEPS, reading, refuse_non_pickle
-from zoo.checkpoint.formats.inert import Instance, is_plain
+from zoo.checkpoint.formats.inert import Instance, foreign_names, is_plain
 from zoo.checkpoint.formats.unpickle import unpickle
 from zoo.errors import ZooError
 

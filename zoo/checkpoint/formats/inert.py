@@ -1,10 +1,25 @@
 """What a pickle's objects are read as. None of them can be called; a class or an imported function is a `Name`."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from zoo.recipes.names import is_allowed
 from zoo.recipes.values import Name
+
+_STORAGE = r"torch\.[\w.]*Storage"
+_BOOKKEEPING = (  # what SB3's own pickles refer to; the reader understands these without importing them
+    *("cloudpickle.", "numpy.dtype", "numpy.ndarray", "numpy.core.", "numpy._core.", "numpy.random.", "numpy.float"),
+    "numpy.interp",  # a curve of ours
+    *("collections.", "gym.spaces.", "gymnasium.spaces.", "gym.utils.seeding.", "gymnasium.utils.seeding."),
+    *("torch._utils._rebuild", "torch.storage._load_from_bytes", "torch.device", "_codecs.encode", "types.CodeType"),
+    *("stable_baselines3.common.type_aliases.", "stable_baselines3.common.utils.", "stable_baselines3.common.noise."),
+    *("stable_baselines3.her.goal_selection_strategy.", "sb3_contrib.common.recurrent.type_aliases."),
+    *("rl_zoo3.utils.SimpleLinearSchedule", "functools.partial", "copyreg._reconstructor", "pathlib.", "abc.ABCMeta"),
+    *(f"builtins.{name}" for name in ("float", "int", "str", "bool", "set", "dict", "list", "type", "object", "byte")),
+    "stable_baselines3.common.torch_layers.BaseFeaturesExtractor",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,3 +95,12 @@ def names_needed(value: Any) -> Iterator[str]:
             if leaf.path != "functools.partial":
                 yield leaf.path
             yield from names_needed(leaf.state)
+
+
+def foreign_names(names: Iterable[str]) -> list[str]:
+    """Those of a pickle's names that nothing of SB3's own would have put there."""
+    return [
+        name
+        for name in names
+        if not (name.startswith(_BOOKKEEPING) or is_allowed(name) or re.fullmatch(_STORAGE, name))
+    ]

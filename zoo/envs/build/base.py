@@ -11,7 +11,7 @@ from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.cores import safe_children
-from zoo.envs.families import shortcuts
+from zoo.envs.families.table import shortcuts
 from zoo.envs.ids import id_of, import_packages, register
 from zoo.envs.layers import env_layers
 from zoo.envs.record.describe import describe_any

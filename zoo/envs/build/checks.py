@@ -16,8 +16,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.envs.build.base import ANY_ENV, make_base_env, returns_existing_env
 from zoo.envs.build.wrap import add_wrapper, recipe_wrapped
-from zoo.envs.families import families_of
 from zoo.envs.families.atari import skipping_frames_once
+from zoo.envs.families.table import families_of
 from zoo.envs.record.describe import describe_env
 from zoo.envs.spec import FLATTEN, EnvSpec, Wrappers, with_own_wrappers
 from zoo.envs.wrappers import leaves, starts_elsewhere

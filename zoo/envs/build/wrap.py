@@ -10,9 +10,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.envs.build.base import EPISODE_CAP
-from zoo.envs.families import families_of
 from zoo.envs.families.atari import has_lives_left
 from zoo.envs.families.panda import HeadStart
+from zoo.envs.families.table import families_of
 from zoo.envs.layers import env_layers
 from zoo.envs.record.describe import describe_single, split_layers
 from zoo.envs.spec import EnvSpec, missing_wrappers

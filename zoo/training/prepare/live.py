@@ -15,7 +15,7 @@ from zoo.agents.buffers import refill
 from zoo.agents.describe import describe_model, trust_of
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.build.checks import check_model
-from zoo.envs.families import shortcuts
+from zoo.envs.families.table import shortcuts
 from zoo.envs.layers import local_envs
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
