@@ -5,6 +5,7 @@
 Every figure is of a whole process, from start to exit. It needs Linux, and 2 GB in the temporary folder.
 """
 
+import base64
 import io
 import json
 import os
@@ -22,8 +23,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.support.checkpoints import PPO, changed, members_of, old, pickled, write_zip
-
+CHECKPOINTS = Path(__file__).parent.parent / "tests/fixtures/old"
+PPO, HER = CHECKPOINTS / "2.6.0-closures/model.zip", CHECKPOINTS / "1.0-her-wrapped/model.zip"
 GB = 10**9
 REPEATS = 9
 
@@ -58,9 +59,31 @@ def report(name: str, *command: object, repeats: int, cap: int | None = None) ->
     )
 
 
+def members_of(path: Path) -> dict[str, bytes]:
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def write_zip(path: Path, members: dict[str, bytes]) -> Path:
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return path
+
+
+def pickled(raw: bytes) -> dict[str, str]:
+    """A pickle as SB3 stores it in a field of `data`."""
+    return {":type:": str(bytes), ":serialized:": base64.b64encode(raw).decode()}
+
+
+def with_fields(path: Path, **fields: object) -> Path:
+    members = members_of(PPO)
+    return write_zip(path, members | {"data": json.dumps(json.loads(members["data"]) | fields, indent=4).encode()})
+
+
 def streamed(path: Path, name: str, chunks: Iterable[bytes], compression: int = zipfile.ZIP_STORED) -> Path:
     """A checkpoint with one member written in pieces: a child's peak memory starts from this process's."""
-    write_zip(path, members_of(PPO) | {name: None})
+    write_zip(path, {other: content for other, content in members_of(PPO).items() if other != name})
     with zipfile.ZipFile(path, "a", compression) as archive, archive.open(name, "w", force_zip64=True) as member:
         for chunk in chunks:
             member.write(chunk)
@@ -91,12 +114,12 @@ def nested(path: Path) -> Path:
 def in_weights(path: Path, raw: bytes) -> Path:
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("archive/data.pkl", raw)
-    return changed(path, members={"policy.pth": file.getvalue()})
+    return write_zip(path, members_of(PPO) | {"policy.pth": file.getvalue()})
 
 
 def declared_array(path: Path) -> Path:
     raw = pickle.dumps(np.zeros(77), 3).replace(b"KM\x85", b"\x8a\x05\0\0\0\0\x10\x85")
-    return changed(path, observation_space=pickled(raw))
+    return with_fields(path, observation_space=pickled(raw))
 
 
 REFUSED: dict[str, Callable[[Path], Path]] = {
@@ -109,12 +132,12 @@ REFUSED: dict[str, Callable[[Path], Path]] = {
     "a pickle that stands for 2**60 values": lambda p: in_weights(p, b"\x80\x02]" + b"2\x86" * 60 + b"."),
     "a pickle of 5 million steps": lambda p: in_weights(p, b"\x80\x02" + b"]" * 5_000_000 + b"."),
     "an array that declares 550 GB": declared_array,
-    "a layer 10**10 wide": lambda p: changed(p, policy_kwargs={"net_arch": [10**10]}),
+    "a layer 10**10 wide": lambda p: with_fields(p, policy_kwargs={"net_arch": [10**10]}),
 }
 
 
 def main() -> None:
-    for name, source in (("inspect, SB3 2.6 PPO", PPO), ("inspect, SB3 1.0 HER", old("1.0-her-wrapped"))):
+    for name, source in (("inspect, SB3 2.6 PPO", PPO), ("inspect, SB3 1.0 HER", HER)):
         report(name, "inspect", source, repeats=REPEATS)
     report("inspect --json, SB3 2.6 PPO", "inspect", PPO, "--json", repeats=REPEATS)
     with tempfile.TemporaryDirectory() as folder:

@@ -15,11 +15,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.contenders import Entry, Process, install_peers, peer, zoo
-from benchmarks.tables import Race, Result, device_table, speed_table, table
-from benchmarks.workloads import DEVICES, ROWS, WORKLOADS, Variant
+from benchmarks.tables import Race, Result, optimisation_table, speed_table, table
+from benchmarks.workloads import OPTIMISATIONS, ROWS, WORKLOADS, Variant
 from zoo.fast.native.library import Processor, library, machine_code
 
-PARTS = ("speed", "devices", "start", "compile", "memory", "solve")
+PARTS = ("speed", "optimisations", "start", "compile", "memory", "solve")
 LABELS = {"sb3": "SB3", "sbx": "SBX"}
 
 
@@ -66,7 +66,7 @@ def race(work: str, entries: list[Entry], rounds: int) -> Race:
 
 def entries_for(work: str, args: argparse.Namespace, races: dict[str, Race]) -> list[Entry]:
     workload = WORKLOADS[work]
-    variants = [*ROWS.values(), *(lacks for _, _, lacks in DEVICES if "devices" in args.parts)]
+    variants = [*ROWS.values(), *(lacks for _, _, lacks in OPTIMISATIONS if "optimisations" in args.parts)]
     steps = workload.warm_up + (args.rounds * workload.our_turns + 1) * workload.turn
     ours = [zoo(variant, steps=steps) for variant in variants if variant.work == work]
     peers = [entry for name in workload.peers if name not in args.skip for entry in peer(name, work)]
@@ -132,7 +132,7 @@ def time_to_solve(work: str, raced: Race, skipped: list[str]) -> Iterator[list[s
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="devices goes with speed")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="optimisations goes with speed")
     parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="the workloads to race")
     parser.add_argument("--rounds", type=int, choices=range(1, 41), default=5, metavar="N", help="timed turns for each")
     parser.add_argument("--skip", nargs="+", choices=("sb3", "sbx", "rl_games"), default=[], help="peers to leave out")
@@ -178,8 +178,8 @@ def main() -> int:
 
     if races:
         print(speed_table(races), end="\n\n")
-    if races and "devices" in args.parts:
-        print(device_table(races), end="\n\n")
+    if races and "optimisations" in args.parts:
+        print(optimisation_table(races), end="\n\n")
     if measures:
         print(table("other measure | result", measures))
     if failed:

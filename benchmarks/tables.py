@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from benchmarks.workloads import DEVICES, ROWS, WORKLOADS, Variant
+from benchmarks.workloads import OPTIMISATIONS, ROWS, WORKLOADS, Variant
 
 
 @dataclass
@@ -60,11 +60,11 @@ def speed_table(races: dict[str, Race]) -> str:
     return table(f"{header} | peak memory, and against SB3", rows())
 
 
-def device_table(races: dict[str, Race]) -> str:
+def optimisation_table(races: dict[str, Race]) -> str:
     titles = {variant: title for title, variant in ROWS.items()}
     rows = [
-        [device, titles[has], _rate(race[has]), _rate(race[lacks]), _ratio(race[has], race[lacks], 2)]
-        for device, has, lacks in DEVICES
+        [optimisation, titles[has], _rate(race[has]), _rate(race[lacks]), _ratio(race[has], race[lacks], 2)]
+        for optimisation, has, lacks in OPTIMISATIONS
         if lacks in (race := races.get(has.work, {}))
     ]
-    return table("device | work | steps/s with it | without | gain", rows)
+    return table("optimisation | work | steps/s with it | without | gain", rows)

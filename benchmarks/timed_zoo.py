@@ -15,13 +15,11 @@ from benchmarks import clock
 from zoo.cli.main import main
 from zoo.training.callback import RunCallback
 
-WITHOUT = {  # what to replace in order to take a device away
+WITHOUT = {  # what to replace in order to take an optimisation away
     "whole_rollouts": ("zoo.fast.on_policy.runs_compiled", lambda _: False),
     "lean_step": ("zoo.envs.vec.serial.step_serially", DummyVecEnv.step_wait),
-    "own_lean_step": (
-        "zoo.envs.vec.serial.SerialVecEnv.step_wait",
-        DummyVecEnv.step_wait,
-    ),  # in envs that `zoo train` builds
+    # The same, in the envs that `zoo train` builds.
+    "own_lean_step": ("zoo.envs.vec.serial.SerialVecEnv.step_wait", DummyVecEnv.step_wait),
 }
 
 

@@ -214,7 +214,7 @@ class Variant:
 
     work: str
     flags: str = ""  # of `zoo train`
-    without: str = ""  # a device that timed_zoo.py takes away
+    without: str = ""  # an optimisation that timed_zoo.py takes away
 
 
 _ENVPOOL, _NATIVE = "--vec-env envpool", "--vec-env native"
@@ -241,7 +241,7 @@ ROWS = {
 }
 
 _OWN_PRODUCT = "our matrix product, against OpenBLAS on one thread for each lane"
-DEVICES = [  # its name, the run that has it, and the same run without
+OPTIMISATIONS = [  # its name, the run that has it, and the same run without
     (_OWN_PRODUCT, Variant("sac"), Variant("sac", without="own_product")),
     (_OWN_PRODUCT, Variant("rltools_ppo", _NATIVE), Variant("rltools_ppo", _NATIVE, "own_product")),
     ("the second thread", Variant("sac"), Variant("sac", "--num-threads 1")),
