@@ -13,9 +13,12 @@ import torch
 from gymnasium import spaces
 from sb3_contrib import TRPO
 from stable_baselines3 import PPO, HerReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
+import zoo
 from tests.fast.toys import CLASSES, At, Toy, assert_close, learn, length_of, random_model
 from zoo.errors import ZooError
 from zoo.fast.engine import use_engine, why_not_fast
@@ -39,6 +42,36 @@ def test_the_number_of_threads_changes_nothing(algo):
         np.testing.assert_equal(helped.state, alone.state)
         np.testing.assert_equal(helped.witness.logs, alone.witness.logs)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("zoo-fast")]
+
+
+class Heavier(BaseCallback):
+    """Keeps each MuJoCo simulator's array of masses, and later writes to it."""
+
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def _on_training_start(self):
+        self.masses = [env.unwrapped.model.body_mass for env in self.training_env.envs]
+
+    def _on_step(self):
+        if self.n_calls == 10:
+            for mass in self.masses:
+                mass *= self.factor
+        return True
+
+
+def test_a_callback_that_holds_a_simulators_array_gets_the_same_bits_on_two_threads():
+    def train(threads, factor):
+        envs = make_vec_env("HalfCheetah-v5", 4, seed=0, env_kwargs={"render_mode": None, "max_episode_steps": 20})
+        model = PPO("MlpPolicy", envs, n_steps=32, n_epochs=2, seed=0, device="cpu")
+        with zoo.accelerate(model, num_threads=threads):
+            model.learn(256, Heavier(factor))
+        return model.policy.parameters_to_vector().tobytes()
+
+    heavy = train(threads=1, factor=3)
+    assert train(threads=2, factor=3) == heavy
+    assert train(threads=2, factor=1) != heavy
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -76,6 +76,19 @@ def test_interrupted_run_is_bit_identical(zoo_cli, tmp_path, script, algo, env, 
     assert logs_of(run) == logs_of(whole)
 
 
+def test_a_crash_on_two_threads_resumes_to_the_weights_of_one(zoo_cli, tmp_path, monkeypatch):
+    train = ["train", "--algo", "ppo", "--env", "LunarLander", "-n", 640, "--seed", 3, "--eval-freq", -1]
+    assert zoo_cli(*train, "--hyperparams", *PPO, "--num-threads", 1, "-f", tmp_path / "one").status == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("zoo.training.callback.RunCallback.finish", user_code.crash)
+        with pytest.raises(RuntimeError):
+            zoo_cli(*train, "--hyperparams", *PPO, "--num-threads", 2, "--save-freq", 350, "-f", tmp_path / "two")
+    outcome = zoo_cli("resume", only_run(tmp_path / "two"))
+    assert "from step 384" in outcome.stderr
+    assert "not exact" not in outcome.stderr
+    assert differing(final_zip(only_run(tmp_path / "two")), final_zip(only_run(tmp_path / "one"))) == []
+
+
 def test_compiled_envs_resume_exactly(zoo_cli, tmp_path):
     flags = ["--seed", 3, "--eval-freq", -1, "-f", tmp_path, "--json"]
     train = ["train", "--algo", "ppo", "--env", "Pendulum", "--vec-env", "native", *flags]
