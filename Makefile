@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test test-slow lint bench
+.PHONY: install extras demo test test-slow lint bench
 
 install: $(VENV)/.installed
 
@@ -13,15 +13,17 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/python -m compileall -q zoo
 	touch $@
 
-# The tests of an extra skip without it. `make test-slow` adds the large ones. Box2D is built where it has no wheel.
+# The tests of an extra skip without it. `make extras` adds the rest. Box2D is built where it has no wheel.
 $(VENV)/.dev: $(VENV)/.installed
 	$(INSTALL) --editable '.[dev,onnx,tune]'
 	$(BIN)/python -c 'import Box2D' 2>/dev/null || { $(INSTALL) --upgrade swig setuptools wheel && \
 		PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation box2d-py; }
 	touch $@
 
+extras: $(VENV)/.extras
+
 $(VENV)/.extras: $(VENV)/.dev
-	$(INSTALL) --editable '.[envpool,mlflow,panda,ray,trackio,wandb]'
+	$(INSTALL) --editable '.[atari,envpool,highway,minigrid,mlflow,panda,ray,trackio,wandb]'
 	touch $@
 
 demo: install

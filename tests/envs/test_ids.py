@@ -1,4 +1,5 @@
 import sys
+import tomllib
 from contextlib import closing
 
 import pytest
@@ -8,7 +9,7 @@ from zoo.envs.build.vectorize import build_env
 from zoo.envs.ids import resolve_env_id
 from zoo.envs.spaces import shape_of
 from zoo.envs.spec import EnvSpec
-from zoo.recipes.known_envs import SPACES, matching_envs
+from zoo.recipes.known_envs import PROVIDERS, SPACES, matching_envs
 
 
 @pytest.mark.parametrize(
@@ -29,10 +30,25 @@ def test_an_id_resolves_to_one_that_runs(typed, resolved, retired, capsys):
     assert ("is retired" in capsys.readouterr().err) == retired
 
 
-def test_a_missing_package_gives_its_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "panda_gym", None)
-    with pytest.raises(ZooError, match=r"pip install '\.\[panda\]'"):
-        resolve_env_id("PandaNotRegisteredYet")
+@pytest.mark.parametrize(
+    ("env_id", "module", "extra"),
+    [
+        ("PandaUnregistered", "panda_gym", "panda"),
+        ("ALE/Unregistered", "ale_py", "atari"),
+        ("MiniGrid-Unregistered", "minigrid", "minigrid"),
+        ("parking-unregistered", "highway_env", "highway"),
+    ],
+)
+def test_a_missing_package_names_its_extra(monkeypatch, env_id, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ZooError, match=rf"pip install '\.\[{extra}\]'"):
+        resolve_env_id(env_id)
+
+
+def test_an_extra_holds_the_packages_that_it_is_named_for(pytestconfig):
+    extras = tomllib.loads(pytestconfig.inipath.read_text())["project"]["optional-dependencies"]
+    for provider in filter(lambda provider: provider.extra, PROVIDERS):
+        assert tuple(requirement.partition(">")[0] for requirement in extras[provider.extra]) == provider.pip
 
 
 @pytest.mark.parametrize("env_id", SPACES)

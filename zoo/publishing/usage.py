@@ -22,11 +22,10 @@ from zoo.publishing import snippets
 from zoo.publishing.markdown import code, fenced
 from zoo.publishing.names import STATISTICS, VIDEO, manifest_of
 from zoo.recipes.env_settings import class_name, env_trust_names
-from zoo.recipes.known_envs import PROVIDERS, SPACES, provider_of
+from zoo.recipes.known_envs import NEED_OPENCV, PROVIDERS, SPACES, provider_of
 from zoo.recipes.trust import NO_TRUST, package_of
 from zoo.run_folder.layout import REPO_POINT
 
-_NEED_OPENCV = {"AtariPreprocessing", "AtariWrapper", "ResizeObservation", "WarpFrame"}
 _IS_REGISTERED = """
 import importlib, json, sys
 sys.path[:], packages, env_id = json.loads(sys.argv[1])
@@ -92,7 +91,7 @@ def _pip_packages(manifest: Manifest) -> list[str]:
     modules = {package_of(name) for name in (*manifest.gym_packages, *(wrapper.path for wrapper in wrappers))}
     providers = [p for p in PROVIDERS if p == provider_of(manifest.env_id or "") or package_of(p.module) in modules]
     packages = [package for provider in providers for package in provider.pip]
-    return packages + ["opencv-python-headless"] * any(class_name(name) in _NEED_OPENCV for name in wrappers)
+    return packages + ["opencv-python-headless"] * any(class_name(name) in NEED_OPENCV for name in wrappers)
 
 
 def _stock_advice(checkpoint: Checkpoint, lines: list[str], files: Collection[str]) -> str:

@@ -10,10 +10,11 @@ class Provider:
     module: str  # importing it registers the envs
     ids: str  # a pattern for the ids that it registers
     pip: tuple[str, ...]  # the packages to install
+    extra: str | None = None  # the extra of ours that installs them
 
     @property
     def install(self) -> str:
-        extra = "pip install '.[panda]' in zoo's checkout, or " * (self.module == "panda_gym")
+        extra = f"pip install '.[{self.extra}]' in zoo's checkout, or " if self.extra else ""
         return f"{extra}pip install {' '.join(self.pip)}"
 
 
@@ -23,13 +24,21 @@ PROVIDERS = (
         r"Fetch|Hand(Reach|Manipulate)|AdroitHand|(Point|Ant)Maze|FrankaKitchen",
         ("gymnasium-robotics",),
     ),
-    Provider("panda_gym", r"Panda", ("panda-gym",)),
-    Provider("ale_py", r"ALE/|\w+NoFrameskip", ("ale-py", "opencv-python-headless")),
+    Provider("panda_gym", r"Panda", ("panda-gym",), "panda"),
+    Provider("ale_py", r"ALE/|\w+NoFrameskip", ("ale-py", "opencv-python-headless"), "atari"),
     Provider("pybullet_envs_gymnasium", r"\w+BulletEnv", ("pybullet-envs-gymnasium",)),
     Provider("rl_zoo3.import_envs", r"\w+NoVel", ("rl_zoo3",)),
-    Provider("minigrid", r"MiniGrid-|BabyAI-", ("minigrid",)),
-    Provider("highway_env", r"(highway|parking|merge|roundabout|intersection|racetrack)\b", ("highway-env",)),
+    Provider("minigrid", r"MiniGrid-|BabyAI-", ("minigrid",), "minigrid"),
+    Provider(
+        "highway_env", r"(highway|parking|merge|roundabout|intersection|racetrack)\b", ("highway-env",), "highway"
+    ),
 )
+NEED_OPENCV = {
+    "AtariPreprocessing",
+    "AtariWrapper",
+    "ResizeObservation",
+    "WarpFrame",
+}  # wrappers; the `atari` extra has it
 
 
 def provider_of(env_id: str) -> Provider | None:

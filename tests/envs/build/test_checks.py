@@ -224,6 +224,14 @@ def test_minigrid_trains_as_it_comes(train):
     assert manifest(train("MiniGrid-Empty-5x5"))["recipe"]["env_wrapper"] == ["minigrid.wrappers.FlatObsWrapper"]
 
 
+def test_atari_without_opencv_names_the_extra(train, monkeypatch):
+    pytest.importorskip("ale_py")
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    outcome = train("ALE/Pong-v5", settings="n_envs:1")
+    assert outcome.status == 2
+    assert "pip install '.[atari]'" in outcome.stderr
+
+
 def test_atari_v5_skips_four_frames_an_action(train):
     pytest.importorskip("ale_py")
     outcome = train("ALE/Pong-v5", settings="n_envs:1 env_kwargs:dict(max_episode_steps=60)")

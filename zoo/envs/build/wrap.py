@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium as gym
@@ -20,6 +21,7 @@ from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.patching import set_until
 from zoo.recipes.env_settings import UNKNOWN, class_name
+from zoo.recipes.known_envs import NEED_OPENCV
 from zoo.recipes.values import Name
 
 
@@ -74,6 +76,10 @@ def add_wrapper(env: Any, name: Name, arguments: dict[str, Any], spec: EnvSpec, 
         )
     if class_name(name) == "RecordEpisodeStatistics" and arguments.get("stats_key", "episode") == "episode":
         return env  # the monitor fills that entry of `info`, and this wrapper fails if it finds it filled
+    if class_name(name) in NEED_OPENCV and not find_spec("cv2"):
+        raise ZooError(
+            f"{name} needs OpenCV. Run pip install '.[atari]' in zoo's checkout, or pip install opencv-python-headless."
+        )
     kind, key = (VecEnv, "vec_env_wrapper") if isinstance(env, VecEnv) else (gym.Env, "env_wrapper")
     try:
         result = spec.trust.construct(name, env, **arguments)
