@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import signal
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +13,39 @@ import pytest
 
 from zoo.cli.main import main
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # test workers run side by side
+ROOT = Path(__file__).parent.parent
+
+os.environ["OMP_NUM_THREADS"] = "1"  # test workers run side by side
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="zoo-state-")  # where own runs are recorded
 atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
+os.environ["PYTHONPATH"] = str(ROOT)  # a child process imports `zoo` and `tests` from any folder
 
-ROOT = Path(__file__).parent.parent
-pytest_plugins = ["tests.support.hub_fixture"]
+pytest_plugins = ["pytester", "tests.support.hub_fixture", "tests.support.skips"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def same_surroundings(tmp_path_factory):
+    """Every test sees the same signals, terminal and current folder, however the suite was started.
+
+    A hangup stays ignored under `nohup`, so a test sends one only to a process from `start_zoo`.
+    """
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` ignores it
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("current"))
+        for name in (
+            "FORCE_COLOR",
+            "NO_COLOR",
+            "PYTHON_COLORS",
+            "TTY_COMPATIBLE",
+            "TTY_INTERACTIVE",
+            "SDL_VIDEODRIVER",
+        ):
+            patch.delenv(name, raising=False)
+        for name, value in {"COLUMNS": "100", "LINES": "24", "TERM": "xterm"}.items():
+            patch.setenv(name, value)
+        yield
 
 
 @dataclass

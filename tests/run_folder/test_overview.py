@@ -99,7 +99,7 @@ def test_rl_zoos_runs(shared):
 
 def test_our_own_run_is_listed_without_torch(ppo_run):
     code = "import json, sys, zoo; print(json.dumps([zoo.runs(sys.argv[1]), 'torch' in sys.modules]))"
-    (row,), imported = json.loads(subprocess.check_output([sys.executable, "-c", code, ppo_run], cwd=ROOT))
+    (row,), imported = json.loads(subprocess.check_output([sys.executable, "-c", code, ppo_run]))
     assert row["state"] == "finished"
     assert row["num_timesteps"] == 1024
     assert row["progress"] == 1

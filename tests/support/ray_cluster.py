@@ -68,7 +68,6 @@ def main(disk, signals, *sweep):
         wait_for(Path(signals, "stall-worker.seen"), process)
         return process
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # in case it was ignored, which children would inherit
     first = start_sweep("interrupted")
     first.send_signal(signal.SIGINT)
     statuses = [first.wait(300)]

@@ -1,7 +1,6 @@
 """Folders that are there already: the first release's, which must never be made again, and a stranger's."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -54,8 +53,7 @@ def test_no_worker_imports_from_the_current_folder():
     for module in ("multiprocessing", "torch", "ctypes", "socket"):
         Path(f"{module}.py").write_text("open('ran', 'w').close()\n")
     program = [sys.executable, "-P", "-c", "import sys, zoo.cli.main as cli; sys.exit(cli.main())"]  # as `zoo` is
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])}
-    subprocess.run([*program, *SWEEP], env=environment, check=True)
+    subprocess.run([*program, *SWEEP], check=True)
     assert states("sweep") == ["finished", "finished"]
     assert not Path("ran").exists()
 

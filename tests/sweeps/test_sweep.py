@@ -1,7 +1,6 @@
 import json
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,9 +9,8 @@ from PIL import Image
 
 import zoo
 from tests.support.mishaps import mishap, wait_for
+from tests.support.processes import start_zoo
 from tests.support.sweeps import QUICK, TINY, weights, written
-
-ROOT = Path(__file__).parents[2]
 
 
 def command(folder, *more, seeds=2, hyperparams=()):
@@ -175,13 +173,7 @@ def test_failures_stop_nothing_else_and_retries_end_where_the_plain_runs_did(zoo
 def test_a_signal_saves_the_runs_and_they_go_on_exactly(zoo_cli, plain, tmp_path, number):
     (tmp_path / "stall-1").touch()
     again = [str(word) for word in command(tmp_path / "sweep", "--jobs", 1, hyperparams=[mishap(tmp_path, at=70)])]
-    with subprocess.Popen(
-        [sys.executable, "-m", "zoo", *again],
-        cwd=ROOT,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with start_zoo(*again) as process:
         wait_for(tmp_path / "stall-1.seen", process)
         process.send_signal(number)
         stderr = process.stderr.read()

@@ -135,7 +135,7 @@ def test_a_crashed_script_ends_as_an_uninterrupted_one(tmp_path, capsys, name):
     assert_resumes_exactly(BUILDS[name], tmp_path, capsys)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks, to spare each worker the imports")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux to fork, which spares each worker the imports")
 @pytest.mark.parametrize("make", [line, Restless])
 def test_envs_in_worker_processes_resume_exactly(tmp_path, capsys, make):
     def build():

@@ -4,22 +4,19 @@ import errno
 import os
 import random
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 
 import zoo
 from tests.support import user_code
+from tests.support.processes import start_zoo
 from tests.support.runs import MISHAPS, USER_CODE, differing, final_zip, logs_of, only_run
 from zoo.run_folder.folder import claim_folder
 
 SAC = ["learning_starts:50", "batch_size:16", "policy_kwargs:dict(net_arch=[16])"]
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -98,11 +95,6 @@ def test_runs_started_at_once_get_different_folders(tmp_path):
     assert folders == {tmp_path / f"Env-v0_{n}" for n in range(1, 41)}
 
 
-def start(*args, **kwargs):
-    command = [sys.executable, "-m", "zoo", *map(str, args)]
-    return subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, **kwargs)
-
-
 def wait_for(condition, process):
     deadline = time.monotonic() + 300
     while not condition() and process.poll() is None:
@@ -112,7 +104,7 @@ def wait_for(condition, process):
 
 def test_a_live_run_is_locked_and_sigterm_to_its_group_saves_it(zoo_cli, tmp_path):
     flags = ["--num-threads", 1, "--vec-env", "subproc", "--hyperparams", "n_envs:2"]
-    process = start("train", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, *flags, start_new_session=True)
+    process = start_zoo("train", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, *flags)
     try:
         wait_for(lambda: list(tmp_path.glob("*/*/resume/0*.zip")), process)
         refused = zoo_cli("resume", tmp_path)  # the folder above it means the run too
@@ -131,7 +123,9 @@ def test_a_live_run_is_locked_and_sigterm_to_its_group_saves_it(zoo_cli, tmp_pat
 
 def test_a_dead_pipe_stops_nothing_and_a_hangup_saves(tmp_path):
     chatty = "callback:{'tests.support.user_code.Chatter': {}}"
-    process = start("train", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, "--hyperparams", chatty, "n_envs:1")
+    process = start_zoo(
+        "train", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, "--hyperparams", chatty, "n_envs:1"
+    )
     try:
         wait_for(lambda: list(tmp_path.glob("*/*/resume/0*.zip")), process)
         process.stderr.close()
@@ -142,6 +136,17 @@ def test_a_dead_pipe_stops_nothing_and_a_hangup_saves(tmp_path):
         process.send_signal(signal.SIGHUP)
     assert process.wait(120) == 129
     assert max(int(point.stem) for point in tmp_path.glob("*/*/resume/0*.zip")) > 0
+
+
+def test_a_hangup_under_nohup_stops_nothing(train, tmp_path):
+    user_code.SCRIPT[20] = lambda _: signal.raise_signal(signal.SIGHUP)
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        outcome = train("--eval-episodes", 1)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert outcome.status == 0, outcome.stderr
+    assert final_zip(only_run(tmp_path)).exists()
 
 
 def test_push_to_uploads_points_and_the_agent(train, hub, tmp_path):
@@ -161,7 +166,7 @@ def test_an_outage_does_not_stop_training(train, hub, tmp_path):
 @pytest.mark.slow
 def test_thirty_kills(tmp_path):
     train = ["train", "--algo", "sac", "--env", "FetchReach", "-n", 7000, "--seed", 5, "--eval-episodes", 2]
-    assert start(*train, "-f", tmp_path / "whole").wait() == 0
+    assert start_zoo(*train, "-f", tmp_path / "whole").wait() == 0
     rng, logs, during_save = random.Random(0), tmp_path / "killed", 0
 
     def points():
@@ -172,7 +177,7 @@ def test_thirty_kills(tmp_path):
 
     for kill in range(30):
         before, leftovers = points(), saving()
-        process = start("resume", only_run(logs)) if kill else start(*train, "-f", logs, "--save-freq", 70)
+        process = start_zoo("resume", only_run(logs)) if kill else start_zoo(*train, "-f", logs, "--save-freq", 70)
         wait_for(lambda before=before: points() - before, process)
         if rng.random() < 0.4:
             wait_for(lambda leftovers=leftovers: saving() - leftovers, process)
@@ -182,7 +187,7 @@ def test_thirty_kills(tmp_path):
         assert "not exact" not in process.communicate()[1]
         assert process.returncode == -signal.SIGKILL
         during_save += bool(saving() - leftovers)
-    assert start("resume", only_run(logs)).wait() == 0
+    assert start_zoo("resume", only_run(logs)).wait() == 0
 
     run, whole = only_run(logs), only_run(tmp_path / "whole")
     assert during_save >= 3
