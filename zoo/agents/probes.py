@@ -4,20 +4,46 @@ The gradient is the critic's for an off-policy algorithm and the whole policy's 
 """
 
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import CodeType, FrameType
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from sb3_contrib import QRDQN, TQC, CrossQ
+from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from zoo.agents.stock import is_checked
+from zoo.algorithms.dsac import DSAC
 from zoo.notes import note
 from zoo.patching import patched
+
+
+class _Variables(NamedTuple):
+    """What an off-policy update calls the things that are read from it."""
+
+    values: str  # the word after "current_" and "target_"
+    log_prob: str | None = None
+    method: str = "train"
+
+
+_UPDATES: dict[type, _Variables] = {
+    DQN: _Variables("q_values"),
+    TD3: _Variables("q_values"),
+    SAC: _Variables("q_values", "log_prob"),
+    CrossQ: _Variables("q_values", "next_log_prob"),  # it scores the present actions after the critic's step
+    QRDQN: _Variables("quantiles"),
+    TQC: _Variables("quantiles", "log_prob"),
+    DSAC: _Variables("quantiles", "log_prob", "_step"),
+}
 
 
 def record_gradients(logger: Logger, steps: float, sum_of_norms: float, largest_entry: float) -> None:
@@ -27,7 +53,7 @@ def record_gradients(logger: Logger, steps: float, sum_of_norms: float, largest_
         logger.record("train/grad_max", largest_entry)
 
 
-def rollout_td_error(buffer: Any) -> float:
+def rollout_td_error(buffer: RolloutBuffer) -> float:
     """The mean size of a rollout's one-step TD errors, recovered from the advantages that were summed from them."""
     advantages, starts = (
         table if table.shape == buffer.rewards.shape else table.reshape(buffer.n_envs, -1).T  # flattened, env by env
@@ -38,44 +64,41 @@ def rollout_td_error(buffer: Any) -> float:
     return float(np.abs(errors).mean())
 
 
-def _readable_updates(model: Any) -> set[CodeType]:
-    """The code of the model's updates whose variables are known to mean what their names say."""
-    classes = [base for base in type(model).__mro__ if is_checked(base) or base.__module__.startswith("zoo.")]
-    return {vars(base)[name].__code__ for base in classes for name in ("train", "_step") if name in vars(base)}
-
-
-def _update_variables(readable: set[CodeType]) -> dict[str, Any]:
-    """The local variables of the update that is now stepping an optimizer, if it is a readable one.
-
-    SB3 has no hook inside an update. Computing the same things again would be slow, and would use up random numbers.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code not in readable:
-        frame = frame.f_back
-    return {} if frame is None else frame.f_locals
-
-
-def _td_error(variables: dict[str, Any]) -> torch.Tensor | None:
-    if "current_quantiles" in variables:
-        current, target = variables["current_quantiles"], variables["target_quantiles"]
-        return (current.flatten(1).mean(dim=1) - target.flatten(1).mean(dim=1)).abs().mean()
-    if "current_q_values" in variables:
-        current = variables["current_q_values"]
-        current = current if isinstance(current, torch.Tensor) else torch.cat(tuple(current), dim=1)
-        return (current - variables["target_q_values"]).abs().mean()
+def _known_update(model: BaseAlgorithm) -> tuple[CodeType, _Variables] | None:
+    for base in type(model).__mro__:
+        if base in _UPDATES and (base is DSAC or is_checked(base)):
+            return vars(base)[_UPDATES[base].method].__code__, _UPDATES[base]
     return None
 
 
-def _main_optimizer(model: Any) -> Any:
+def _read_update(code: CodeType, names: _Variables) -> dict[str, float]:
+    """The TD error and the entropy, from the variables of the update that is now stepping an optimizer.
+
+    SB3 has no hook inside an update. Computing the same things again would be slow, and would use up random numbers.
+    """
+    frame = next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is code), None)
+    if frame is None:
+        return {}
+    current, target = (frame.f_locals[f"{which}_{names.values}"] for which in ("current", "target"))
+    if names.values == "quantiles":
+        current, target = current.flatten(1).mean(dim=1), target.flatten(1).mean(dim=1)
+    elif not isinstance(current, torch.Tensor):
+        current = torch.cat(current, dim=1)
+    figures = {"td_error": (current - target).abs().mean().item()}
+    if names.log_prob:
+        figures["entropy"] = -frame.f_locals[names.log_prob].mean().item()
+    return figures
+
+
+def _main_optimizer(model: BaseAlgorithm) -> Any:
     return getattr(getattr(model, "critic", model.policy), "optimizer", None)
 
 
 class Probe:
     """Watches a model's main optimizer during SB3's own `train`, and leaves no hook behind."""
 
-    def __init__(self, model: Any, train: Callable[..., None]) -> None:
-        self._model, self._train, self._readable = model, train, _readable_updates(model)
-        self._on_policy = isinstance(getattr(model, "rollout_buffer", None), RolloutBuffer)
+    def __init__(self, model: OnPolicyAlgorithm | OffPolicyAlgorithm, train: Callable[..., None]) -> None:
+        self._model, self._train, self._update = model, train, _known_update(model)
         self._gradients: dict[int, torch.Tensor] = {}
         self._figures: dict[str, list[float]] = defaultdict(list)
         self._sizes: list[tuple[float, float]] = []
@@ -93,7 +116,8 @@ class Probe:
                         hooks.enter_context(tensor.register_post_accumulate_grad_hook(self._keep_gradient))
             yield
 
-    def _keep_gradient(self, tensor: Any) -> None:
+    def _keep_gradient(self, tensor: torch.Tensor) -> None:
+        assert tensor.grad is not None
         self._gradients[id(tensor)] = tensor.grad.clone()
 
     @torch.no_grad()
@@ -103,16 +127,13 @@ class Probe:
         if parts:
             gradient = torch.cat([part.reshape(-1) for part in parts])
             self._sizes.append((gradient.norm().item(), gradient.abs().max().item()))
-        if not self._on_policy:
-            variables = _update_variables(self._readable)
-            if (error := _td_error(variables)) is not None:
-                self._figures["td_error"].append(error.item())
-            elif not self._noted:
+        if isinstance(self._model, OffPolicyAlgorithm):
+            figures = _read_update(*self._update) if self._update else {}
+            for name, value in figures.items():
+                self._figures[name].append(value)
+            if not figures and not self._noted:
                 self._noted, name = True, type(self._model).__name__
                 note(f"train/td_error and train/entropy are not logged, as zoo doesn't know this {name}.train")
-            # CrossQ has only scored the next actions by now.
-            if (log_prob := variables.get("next_log_prob" if "all_obs" in variables else "log_prob")) is not None:
-                self._figures["entropy"].append(-log_prob.mean().item())
 
     def train(self, *args: Any, **kwargs: Any) -> None:
         self._sizes.clear()
@@ -124,7 +145,7 @@ class Probe:
         record_gradients(logger, len(norms), sum(norms), max(entries, default=0))
         for name, values in self._figures.items():
             logger.record(f"train/{name}", sum(values) / len(values))
-        if self._on_policy:
+        if isinstance(self._model, OnPolicyAlgorithm) and isinstance(self._model.rollout_buffer, RolloutBuffer):
             buffer = self._model.rollout_buffer
             logger.record("train/td_error", rollout_td_error(buffer))
             # TRPO logs no entropy loss, but the rollout's log-probabilities estimate it.
@@ -134,10 +155,11 @@ class Probe:
 
 
 @contextmanager
-def probed(model: Any) -> Iterator[None]:
+def probed(model: BaseAlgorithm) -> Iterator[None]:
     """Inside the block, SB3's `train` also logs the diagnostics. It learns exactly as it would without them."""
-    if not (isinstance(_main_optimizer(model), torch.optim.Optimizer) and hasattr(model, "train")):  # as for ARS
-        yield
-        return
-    with patched(model, train=Probe(model, model.train).train):
+    with ExitStack() as stack:
+        if isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm) and isinstance(
+            _main_optimizer(model), torch.optim.Optimizer
+        ):
+            stack.enter_context(patched(model, train=Probe(model, model.train).train))
         yield

@@ -71,7 +71,7 @@ def changed_in_sb3(kind: type) -> Iterator[str]:
             yield f"this {base.__name__} is not the one of SB3 {_CHECKED['version']}, which the engine knows"
 
 
-def own_methods(thing: Any, known: type = object, allowed: Collection[str] = ()) -> Iterator[str]:
+def own_methods(thing: object, known: type = object, allowed: Collection[str] = ()) -> Iterator[str]:
     """A clause for each method relied on that `thing` has from neither SB3, torch, nor the class `known`."""
     names, inherited = [name for name in vars(thing).keys() & RELIED_ON if _is_foreign(thing, name)], set[str]()
     for base in type(thing).__mro__:
@@ -82,7 +82,7 @@ def own_methods(thing: Any, known: type = object, allowed: Collection[str] = ())
     yield from (f"{type(thing).__name__} has its own {n}()" for n in names if n in inherited and n not in allowed)
 
 
-def _is_foreign(thing: Any, name: str) -> bool:
+def _is_foreign(thing: object, name: str) -> bool:
     """Whether an attribute of the object itself is other than a patch of ours, or its class's own method."""
     original = unpatched_vars(thing)
     return name in original and getattr(original[name], "__func__", None) is not getattr(type(thing), name, True)

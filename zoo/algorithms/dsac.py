@@ -2,6 +2,10 @@
 
 It borrows TQC's networks, so stock `TQC.load` opens its zips. Where TQC pools every critic's quantiles and drops
 the highest, this takes, for each sample, the whole distribution of the critic with the lower mean.
+
+The idea is that of Ma et al., "DSAC: Distributional Soft Actor Critic for Risk-Sensitive Reinforcement Learning", 2020,
+and the loss that of Dabney et al., "Distributional Reinforcement Learning with Quantile Regression", 2018. Choosing a
+whole distribution by its mean, and `max_ent_coef`, are our own.
 """
 
 import math
@@ -12,7 +16,8 @@ import numpy as np
 import torch
 from sb3_contrib import TQC
 from sb3_contrib.common.utils import quantile_huber_loss
-from sb3_contrib.tqc.policies import LOG_STD_MAX, LOG_STD_MIN
+from sb3_contrib.tqc.policies import LOG_STD_MAX, LOG_STD_MIN, TQCPolicy
+from stable_baselines3.common.type_aliases import GymEnv, ReplayBufferSamples
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
@@ -34,7 +39,9 @@ class DSAC(TQC):
 
     unused_keys = ("top_quantiles_to_drop_per_net",)
 
-    def __init__(self, policy: Any, env: Any, *, max_ent_coef: float = 10.0, **kwargs: Any) -> None:
+    def __init__(
+        self, policy: str | type[TQCPolicy], env: GymEnv | str, *, max_ent_coef: float = 10.0, **kwargs: Any
+    ) -> None:
         self.max_ent_coef = max_ent_coef
         super().__init__(policy, env, top_quantiles_to_drop_per_net=0, **kwargs)
 
@@ -81,7 +88,7 @@ class DSAC(TQC):
         for name, values in logs.items():
             self.logger.record(f"train/{name}", np.mean(values))
 
-    def _step(self, batch: Any) -> dict[str, Tensor]:
+    def _step(self, batch: ReplayBufferSamples) -> dict[str, Tensor]:
         """One step each for the entropy coefficient, the critics and the actor, in SAC's order."""
         if self.use_sde:
             self.actor.reset_noise()

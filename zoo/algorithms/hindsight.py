@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 STILL = 1e-3  # an achieved goal has moved if one of its numbers changed by more: a millimetre, in the robot tasks
 
 
-def _moved(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+def _has_moved(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return (np.abs(after.astype(float) - before) > STILL).reshape(len(before), -1).any(axis=1)
 
 
@@ -56,7 +56,9 @@ class MotionSampler:
             ends = (starts + _take(buffer.ep_length, cells) - 1) % buffer.buffer_size
             first = _take(buffer.observations["achieved_goal"], starts * buffer.n_envs + envs)
             last = _take(buffer.next_observations["achieved_goal"], ends * buffer.n_envs + envs)
-            found = np.append(found, cells[_moved(first, last) | (np.random.rand(len(cells)) < self.still_episodes)])
+            found = np.append(
+                found, cells[_has_moved(first, last) | (np.random.rand(len(cells)) < self.still_episodes)]
+            )
         return found[:size]
 
     def draw(self, batch_size: int) -> Draw:
@@ -66,11 +68,11 @@ class MotionSampler:
         rewards, relabelled, goals = _take(buffer.rewards, cells), np.zeros(0, np.int64), after
         if n := int(buffer.her_ratio * batch_size):
             goals = buffer._sample_goals(*np.divmod(cells[:n], buffer.n_envs))
-            relabelled = np.flatnonzero(_moved(before[:n], goals) | (np.random.rand(n) < self.still_goals))
+            relabelled = np.flatnonzero(_has_moved(before[:n], goals) | (np.random.rand(n) < self.still_goals))
         goals = goals[relabelled]
         if len(relabelled):
             rewards[relabelled] = self._rewards(after[relabelled], goals, cells[relabelled])
-        rewards[(rewards < 0) & _moved(before, after)] *= 1 - self.motion_bonus
+        rewards[(rewards < 0) & _has_moved(before, after)] *= 1 - self.motion_bonus
         return Draw(cells, rewards, relabelled, goals)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:

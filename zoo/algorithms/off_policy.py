@@ -11,7 +11,8 @@ import sb3_contrib
 import stable_baselines3 as sb3
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 
 from zoo.algorithms.hindsight import MotionSampler
 from zoo.errors import ZooError
@@ -30,6 +31,10 @@ _LEAST_SHARES = {
 class OffPolicyOptions(OffPolicyAlgorithm):
     """More arguments for an off-policy algorithm, each of which works alone.
 
+    `random_actions` is from Andrychowicz et al., "Hindsight Experience Replay", 2017. The others are our own. For ideas
+    like `still_episodes` and `still_goals`, see Zhao and Tresp, "Energy-Based Hindsight Experience Prioritization",
+    2018, and Manela and Biess, "Bias-reduced hindsight experience replay with virtual goal prioritization", 2021.
+
     :param overlap: Choose each action before the last step's update and not after it. The policy acts one update
         behind, and the fast engine runs that update while the envs step.
     :param random_actions: The share of training actions that are drawn uniformly, as in the warm-up.
@@ -44,8 +49,8 @@ class OffPolicyOptions(OffPolicyAlgorithm):
 
     def __init__(
         self,
-        policy: Any,
-        env: Any,
+        policy: str | type[BasePolicy],
+        env: GymEnv | str,
         *,
         overlap: bool = False,
         random_actions: float = 0.0,

@@ -1,5 +1,8 @@
 """PPO with the options that large batches call for, after rl_games' recipes.
 
+PPO is from Schulman et al., "Proximal Policy Optimization Algorithms", 2017. An option that cites no paper follows
+rl_games (Makoviichuk and Makoviychuk, 2021).
+
 Between updates the policy is an ordinary SB3 one, so stock `PPO.load` gives the same actions and values.
 """
 
@@ -15,8 +18,10 @@ from gymnasium import spaces
 from stable_baselines3 import PPO as StockPPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
@@ -45,25 +50,28 @@ def smoothly_clamped(ratio: Tensor, clip: float) -> Tensor:
 
 
 def approximate_kl(log_ratio: Tensor) -> float:
-    """SB3's estimate of KL(old, new) from log(new / old) at actions drawn from the old policy."""
+    """KL(old, new) from log(new / old) at the old policy's actions: Schulman, "Approximating KL Divergence", 2020."""
     return (log_ratio.exp() - 1 - log_ratio).mean().item()
 
 
 class PPO(StockPPO):
     """SB3's PPO and six more arguments, each of which works alone.
 
-    :param adaptive_kl: Steer the learning rate so that an epoch moves the policy by about this KL divergence.
-    :param normalize_value: Fit the critic to returns standardised by their running mean and variance.
+    :param adaptive_kl: Steer the learning rate so that an epoch moves the policy by about this KL divergence (Rudin et
+        al., "Learning to Walk in Minutes Using Massively Parallel Deep Reinforcement Learning", 2021).
+    :param normalize_value: Fit the critic to returns standardised by their running mean and variance (van Hasselt et
+        al., "Learning values across many orders of magnitude", 2016).
     :param reward_scale: Multiply rewards by this before learning from them. Logged returns stay as they were.
     :param shared_trunk: Let the actor and the critic share their hidden layers.
     :param smooth_clamp: Clip the probability ratio with a smooth curve.
-    :param variance_scaling: Draw the hidden layers' first weights with variance `variance_scaling / fan_in`.
+    :param variance_scaling: Draw the hidden layers' first weights with variance `variance_scaling / fan_in` (for 2, He
+        et al., "Delving Deep into Rectifiers", 2015).
     """
 
     def __init__(
         self,
-        policy: Any,
-        env: Any,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
         *,
         adaptive_kl: float | None = None,
         normalize_value: bool = False,
@@ -104,7 +112,9 @@ class PPO(StockPPO):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_spare_trunk"]
 
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
+    ) -> None:
         parameters = load_path_or_dict
         if not isinstance(parameters, dict):
             parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
@@ -124,7 +134,7 @@ class PPO(StockPPO):
         """Inside the block, the value head and the rollout's values and returns are in standard units.
 
         The head is rescaled on the way in and out, so new statistics leave its predictions as they were
-        (PopArt, van Hasselt et al. 2016), and nothing outside an update has to know about them.
+        (PopArt), and nothing outside an update has to know about them.
         """
         if not self.normalize_value:
             yield
@@ -147,7 +157,7 @@ class PPO(StockPPO):
             head.bias.data.mul_(std).add_(mean)
             buffer.values, buffer.returns = values, returns
 
-    def _update_learning_rate(self, optimizers: Any) -> None:
+    def _update_learning_rate(self, optimizers: list[torch.optim.Optimizer] | torch.optim.Optimizer) -> None:
         if not self.adaptive_kl:
             return super()._update_learning_rate(optimizers)
         if self.adapted_rate is None:
@@ -224,9 +234,9 @@ class PPO(StockPPO):
         self.policy.optimizer.step()
 
         if self.adaptive_kl and self.adapted_rate is not None:
-            moved = approximate_kl(log_prob - rollout.last_log_probs[rows])
+            step_kl = approximate_kl(log_prob - rollout.last_log_probs[rows])
             rollout.last_log_probs[rows] = log_prob.detach()
-            self.adapted_rate = adapt_rate(self.adapted_rate, moved, self.adaptive_kl)
+            self.adapted_rate = adapt_rate(self.adapted_rate, step_kl, self.adaptive_kl)
             self._update_learning_rate(self.policy.optimizer)
         return True
 

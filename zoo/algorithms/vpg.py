@@ -1,6 +1,9 @@
 """Vanilla policy gradient with GAE: each epoch takes one policy step, then several value steps.
 
-SB3 collects the epoch, and bootstraps from the critic wherever its end or a time limit cuts a trajectory.
+Williams, "Simple Statistical Gradient-Following Algorithms for Connectionist Reinforcement Learning", 1992; Schulman et
+al., "High-Dimensional Continuous Control Using Generalized Advantage Estimation", 2016.
+
+SB3 collects the epoch, and bootstraps from the critic wherever its end or a time limit truncates a trajectory.
 The networks are A2C's, so stock `A2C.load` opens the zips.
 """
 
@@ -8,7 +11,8 @@ from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3 import A2C
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
 from torch import Tensor, nn
 
@@ -28,8 +32,8 @@ class VPG(A2C):
 
     def __init__(
         self,
-        policy: Any,
-        env: Any,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
         *,
         learning_rate: float | Schedule = 3e-3,
         n_steps: int = 2048,

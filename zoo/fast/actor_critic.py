@@ -1,15 +1,19 @@
 """The policy of PPO and A2C, and acting with it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from sb3_contrib.common.maskable.distributions import MaskableDistribution
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from stable_baselines3.common.distributions import StateDependentNoiseDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from zoo.fast.batches import Batch, Tile, lanes_for
-from zoo.fast.distributions import DISTRIBUTIONS, Distribution, Exploration, StateDependent
+from zoo.fast.distributions import DISTRIBUTIONS, Distribution, Exploration
 from zoo.fast.features import Features
 from zoo.fast.layers import Layers, UnsupportedError, chain, output_size
 from zoo.fast.native.plan import Plan, Stage, WorkerThread
@@ -17,8 +21,10 @@ from zoo.fast.networks import Network, Pass
 from zoo.fast.parameters import Parameters
 from zoo.fast.tracing import extractor_layers, hidden_layers
 
+Policy = ActorCriticPolicy | MaskableActorCriticPolicy
 
-def policy_layers(policy: Any) -> tuple[Layers, Layers, Layers]:
+
+def policy_layers(policy: Policy) -> tuple[Layers, Layers, Layers]:
     """From the observation to the actor's last features, from those to its output, and the whole critic."""
     if type(policy.action_net) is not nn.Linear:  # the distributions overwrite its output
         raise UnsupportedError(f"the policy's action_net is {type(policy.action_net).__name__}")
@@ -32,7 +38,7 @@ def policy_layers(policy: Any) -> tuple[Layers, Layers, Layers]:
 class ActorCritic:
     """Two heads on a trunk, which is the layers that the actor and the critic both begin with."""
 
-    def __init__(self, policy: Any, parameters: Parameters) -> None:
+    def __init__(self, policy: Policy, parameters: Parameters) -> None:
         self.parameters, self.stock_distribution = parameters, policy.action_dist
         self.features = Features(policy.observation_space)
         hidden, last, critic = policy_layers(policy)
@@ -73,10 +79,10 @@ class Acting:
         self.estimates, self.log_probs = np.zeros((2, n_envs), np.float32)
         self._batch = Batch(n_envs, lanes_for(n_envs // 4, policy.parameters.size))
         self._exploration = None
-        self._draw = functools.partial(distribution.draw, self._noise)
-        if isinstance(distribution, StateDependent):
+        self._draw: Callable[[], object] = functools.partial(distribution.draw, self._noise)
+        if isinstance(policy.stock_distribution, StateDependentNoiseDistribution):
             self._exploration = Exploration(policy.stock_distribution, n_envs)
-            self._draw = functools.partial(self._exploration.refresh)
+            self._draw = self._exploration.refresh
 
     def _record(self, tile: Tile, actor: bool = True, critic: bool = True) -> None:
         policy, distribution = self._policy, self._policy.distribution

@@ -1,4 +1,4 @@
-"""Cutting a batch into tiles that fit the cache, and sharing them between two lanes."""
+"""Splitting a batch into tiles that fit the cache, and sharing them between two lanes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from zoo.fast.kernels.layers import drain, gather, scatter
+from zoo.fast.kernels.layers import gather, scatter, sum_tallies
 from zoo.fast.native.library import Processor
 from zoo.fast.native.plan import Lane, Stage, aligned, single
 from zoo.fast.native.simd import Registers
@@ -104,7 +104,7 @@ class Batch:
 
     def total_stage(self) -> Stage:
         """Sums the tallies into `means`, and clears them."""
-        return single(drain, self.means, self._sums, self.tallies)
+        return single(sum_tallies, self.means, self._sums, self.tallies)
 
     def take_sums(self) -> list[float]:
         """The sums of `means` over the runs since the last call."""

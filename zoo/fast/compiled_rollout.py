@@ -1,7 +1,7 @@
 """Many steps of an on-policy rollout with no Python but the simulators': acting, VecNormalize and the bookkeeping.
 
 On the compiled envs that is one native call. The kernels are those of single steps, in the same order, so it makes no
-difference where a callback cuts a rollout.
+difference where a callback interrupts a rollout.
 """
 
 import math

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.policies import BaseModel
 from torch import nn
 
 from zoo.fast.batches import Tile
@@ -15,8 +16,9 @@ from zoo.fast.replay import Transitions
 from zoo.fast.tracing import extractor_layers
 
 
-def encoder(owner: Any, parameters: Parameters, *modules: nn.Module) -> Network:
+def encoder(owner: BaseModel, parameters: Parameters, *modules: nn.Module) -> Network:
     """An actor's or a critic's features extractor, and some modules after it."""
+    assert owner.features_extractor is not None
     return Network(extractor_layers(owner.features_extractor, owner.observation_space) + chain(*modules), parameters)
 
 
@@ -139,7 +141,11 @@ class QuantileCritics(Critics):
 
 
 class TruncatedCritics(QuantileCritics):
-    """TQC's: the target pools all the quantiles and drops the highest, and the actor hears every critic."""
+    """TQC's: the target pools all the quantiles and drops the highest, and the actor uses every critic.
+
+    Kuznetsov et al., "Controlling Overestimation Bias with Truncated Mixture of Continuous Distributional Quantile
+    Critics", 2020.
+    """
 
     def __init__(self, model: Any, actor: Parameters, tau: np.ndarray) -> None:
         super().__init__(model, actor, tau)

@@ -1,6 +1,7 @@
 """The action distributions of the on-policy algorithms. Like SB3's, each holds the batch that it was last given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from zoo.fast.kernels import sde
 from zoo.fast.networks import copy, multiply, product, sum_outer_products
 from zoo.fast.parameters import Parameters
 
+_SINGLE_CHOICE = (sb3.CategoricalDistribution, maskable.MaskableCategoricalDistribution)
 _MASKED_LOGIT = -1e8
 _NORMAL_BLOCK = 16  # torch draws a contiguous tensor of this size or more in blocks, and any other one by one
 
@@ -21,7 +23,7 @@ _NORMAL_BLOCK = 16  # torch draws a contiguous tensor of this size or more in bl
 class Distribution(ABC):
     action_size: int
     noise_size: int  # the random numbers that one sample takes
-    draw: Any  # fills a tensor with a step's noise
+    draw: Callable[[torch.Tensor], object]  # fills a tensor with a step's noise
 
     def draw_steps(self, steps: int, size: int) -> np.ndarray:
         """What `draw` would give in so many calls."""
@@ -53,7 +55,7 @@ class Categorical(Distribution):
 
     def __init__(self, policy: Any, parameters: Parameters) -> None:
         stock = policy.action_dist
-        sizes = stock.action_dims if hasattr(stock, "action_dims") else [stock.action_dim]
+        sizes = [stock.action_dim] if isinstance(stock, _SINGLE_CHOICE) else stock.action_dims
         self._edges = np.cumsum(sizes)[:-1]
         self.action_size, self.noise_size = len(sizes), int(sum(sizes))
 

@@ -62,7 +62,7 @@ def _note_fallback(reason: str, when: str = "") -> None:
     note(f"training on SB3's engine{when}, not the fast one: {reason}")
 
 
-class _Supervisor:
+class _Dispatcher:
     """Stands in for a model's methods. When the model changes, it records new plans or hands it back to SB3."""
 
     def __init__(self, model: Any, threads: int | None, stack: ExitStack) -> None:
@@ -79,14 +79,14 @@ class _Supervisor:
 
     def adopt(self) -> str | None:
         """Take the model as it is now. Return the reason if that fails."""
+        from zoo.fast.changes import ChangeDetector
         from zoo.fast.support import engine_class
-        from zoo.fast.watch import Watch
 
         try:
             self._fast = engine_class(self._model)(self._model, self._worker)
         except (TypeError, LookupError) as error:  # a kernel refused its arguments
             return f"its kernels don't fit the model ({error})"
-        self._watch = Watch(self._model, [optimizer.optimizer for optimizer in self._fast.optimizers])
+        self._changes = ChangeDetector(self._model, [optimizer.optimizer for optimizer in self._fast.optimizers])
         return None
 
     def _release(self) -> None:
@@ -96,9 +96,9 @@ class _Supervisor:
 
     def _check(self, after_rollout: bool) -> None:
         model = self._model
-        if not self._watch.changed() and all(optimizer.in_step() for optimizer in self._fast.optimizers):
+        if not self._changes.changed() and all(optimizer.in_step() for optimizer in self._fast.optimizers):
             return
-        if after_rollout and self._watch.modules != list(model.policy.modules()):  # it acted with the old ones
+        if after_rollout and self._changes.modules != list(model.policy.modules()):  # it acted with the old ones
             reason: str | None = "the policy's layers were replaced during a rollout"
         else:
             reason = why_not_fast(model) or self.adopt()
@@ -115,8 +115,8 @@ class _Supervisor:
         return (self._fast.collect_rollouts if self._fast else self._stock["collect_rollouts"])(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> None:
-        if self._fast and (self._subclassed or not getattr(self._fast, "undisturbed", False)):
-            self._fast.undisturbed = False
+        if self._fast and (self._subclassed or not getattr(self._fast, "no_user_code", False)):
+            self._fast.no_user_code = False
             self._check(after_rollout=True)
         (self._fast.train if self._fast else self._stock["train"])(*args, **kwargs)
 
@@ -132,15 +132,15 @@ def use_engine(model: Any, engine: str = "auto", threads: int | None = None, *, 
         raise ZooError(f"Unknown engine {engine!r}. Choose from {', '.join(ENGINES)}.")
     threads = threads if threads and threads > 0 else None
     with ExitStack() as stack:
-        if isinstance(getattr(vars(model).get("train"), "__self__", None), _Supervisor):  # the inner block decides
+        if isinstance(getattr(vars(model).get("train"), "__self__", None), _Dispatcher):  # the inner block decides
             stock = {name: getattr(type(model), name).__get__(model) for name in _REPLACED}
             stack.enter_context(patched(model, **stock))
         reason = None if engine == "sb3" else why_not_fast(model)
         if engine != "sb3" and not reason:
-            supervisor = _Supervisor(model, threads, stack)
-            if not (reason := supervisor.adopt()):
+            dispatcher = _Dispatcher(model, threads, stack)
+            if not (reason := dispatcher.adopt()):
                 stack.enter_context(torch_threads(1))  # little is left to torch, and its idle threads would spin
-                stack.enter_context(patched(model, **{name: getattr(supervisor, name) for name in _REPLACED}))
+                stack.enter_context(patched(model, **{name: getattr(dispatcher, name) for name in _REPLACED}))
                 yield "fast"
                 return
         if reason and engine == "fast":

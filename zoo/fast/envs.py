@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from zoo.envs.ids import register
 from zoo.envs.vec.compiled import CompiledVecEnv, make_reference_env
@@ -92,7 +92,7 @@ class NativeVecEnv(CompiledVecEnv):
     def step_tables(self) -> None:
         self._step()
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         self._step()
         dones = self.ends[:, ENDING].astype(bool)
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]

@@ -1,5 +1,6 @@
 """Observations as rows of numbers, in the order that SB3's flattening feature extractors give."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,12 @@ class Features:
             out[:, columns] = values
 
 
-def _one_hot_columns(sizes: Any) -> tuple[np.ndarray, np.ndarray]:
+def _one_hot_columns(sizes: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each column, which entry of an observation it shows, and for which value of that it is 1."""
     return np.repeat(np.arange(len(sizes)), sizes), np.concatenate([np.arange(size) for size in sizes])
 
 
-def apply(function: Any, observations: Any) -> Any:
+def apply(function: Callable[[Any], Any], observations: Any) -> Any:
     """Apply a function to an array, or to each array of a dict."""
     if isinstance(observations, dict):
         return {key: function(value) for key, value in observations.items()}

@@ -44,27 +44,25 @@ class Concatenation:
 Layers = tuple[Weighted | Columns | Concatenation, ...]
 
 
-def _activation(module: Any) -> Activation | None:
+def _activation(module: nn.Module) -> Activation | None:
     """Those whose derivative follows from their output."""
-    kind = type(module)
-    if kind is nn.ELU and module.alpha > 0:
+    if type(module) is nn.ELU and module.alpha > 0:
         return ELU, module.alpha
-    if kind is nn.LeakyReLU and module.negative_slope >= 0:
+    if type(module) is nn.LeakyReLU and module.negative_slope >= 0:
         return LEAKY_RELU, module.negative_slope
-    if kind is nn.Hardtanh and module.min_val == -module.max_val:
+    if type(module) is nn.Hardtanh and module.min_val == -module.max_val:
         return HARDTANH, module.max_val
-    return {nn.ReLU: (RELU, 0.0), nn.Tanh: (TANH, 0.0), nn.Sigmoid: (SIGMOID, 0.0)}.get(kind)
+    return {nn.ReLU: (RELU, 0.0), nn.Tanh: (TANH, 0.0), nn.Sigmoid: (SIGMOID, 0.0)}.get(type(module))
 
 
-def followed_by(layers: Layers, *modules: Any) -> Layers:
+def followed_by(layers: Layers, *modules: nn.Module) -> Layers:
     """Add modules that are applied, one after another, to a flat input."""
     for module in modules:
-        kind = type(module)
-        if kind is nn.Sequential:
+        if type(module) is nn.Sequential:
             layers = followed_by(layers, *module)
-        elif kind is nn.Linear and not module.weight.numel():
+        elif type(module) is nn.Linear and not module.weight.numel():
             raise UnsupportedError("a layer has no units")
-        elif kind is nn.Linear or (kind is nn.LayerNorm and len(module.normalized_shape) == 1):
+        elif type(module) is nn.Linear or (type(module) is nn.LayerNorm and len(module.normalized_shape) == 1):
             layers += (Weighted(module),)
         elif activation := _activation(module):
             # It works in place, so it gets a copy of any output that a backward pass still needs.
@@ -72,12 +70,12 @@ def followed_by(layers: Layers, *modules: Any) -> Layers:
                 layers += (Columns(),)
             last: Any = layers[-1]
             layers = (*layers[:-1], replace(last, activation=activation))
-        elif kind is not nn.Identity:
-            raise UnsupportedError(f"the policy uses {kind.__name__}")
+        elif type(module) is not nn.Identity:
+            raise UnsupportedError(f"the policy uses {type(module).__name__}")
     return layers
 
 
-def chain(*modules: Any) -> Layers:
+def chain(*modules: nn.Module) -> Layers:
     return followed_by((), *modules)
 
 

@@ -75,7 +75,7 @@ class Network:
             done.kept.append(kept)
         return done
 
-    def _apply(self, tile: Tile, layer: Any, x: np.ndarray, y: np.ndarray) -> Any:
+    def _apply(self, tile: Tile, layer: Weighted | Columns | Concatenation, x: np.ndarray, y: np.ndarray) -> Any:
         """Fill `y`, and return what else the backward pass needs."""
         match layer:
             case Weighted(nn.Linear() as linear):

@@ -41,7 +41,7 @@ class OffPolicy(ABC):
         self._callback: BaseCallback | None = None
         self._stock = type(model).__module__.startswith(("stable_baselines3.", "sb3_contrib.", "zoo."))
         self._checked = False  # whether an update has looked the model over since that callback came
-        self.undisturbed = False  # from a rollout's start to its update: no user's code can have changed the model
+        self.no_user_code = False  # from a rollout's start to its update: no user's code can have changed the model
         self._rate: float | None = None  # the learning rate that the optimizers were last given
         self._updates_left = 0  # before the last of them, `_actions` wait for the envs
         self._actions = self.outputs
@@ -66,7 +66,7 @@ class OffPolicy(ABC):
 
     def explore(self) -> np.ndarray:
         """An action for each env, as the buffer stores it, before any action noise."""
-        if not self.undisturbed:
+        if not self.no_user_code:
             self.acting.attach()
         self.features.write(self.observations, self.model._last_obs)
         self._act()
@@ -111,8 +111,8 @@ class OffPolicy(ABC):
         return self._statistics
 
     def begin_training(self, batch_size: int) -> None:
-        model, same = self.model, self.undisturbed
-        self.undisturbed, self._checked = False, True
+        model, same = self.model, self.no_user_code
+        self.no_user_code, self._checked = False, True
         if not same:
             self.attach()
         self.tau[0] = model.tau
@@ -176,11 +176,11 @@ class OffPolicy(ABC):
             assert n_envs == 1 or train_freq.unit.value == "step", "Episodic training needs a single env."
             self._env, self._step_env = env, stepper(env, self._current_statistics())
             self._callback, self._quiet_until, self._checked = callback, quiet_until(callback), False
-        self.undisturbed = False
+        self.no_user_code = False
         if model.use_sde:
             model.actor.reset_noise(n_envs)
         callback.on_rollout_start()
-        self.undisturbed = self._checked and self._stock and self._quiet_until() > 0  # a user's callback is never quiet
+        self.no_user_code = self._checked and self._stock and self._quiet_until() > 0  # a user's is never quiet
         while should_collect_more_steps(train_freq, steps, episodes):
             if model.use_sde and model.sde_sample_freq > 0 and steps % model.sde_sample_freq == 0:
                 model.actor.reset_noise(n_envs)
@@ -215,7 +215,7 @@ class OffPolicy(ABC):
                     }
                 )
                 if not callback.on_step():
-                    self.undisturbed = False
+                    self.no_user_code = False
                     return RolloutReturn(steps * n_envs, episodes, continue_training=False)
 
             model._update_info_buffer(infos, dones)

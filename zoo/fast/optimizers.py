@@ -1,7 +1,6 @@
 """Steps of torch's optimizers, in place on their own state."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +26,7 @@ UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "differentiable", "momentum", "cen
 class Optimizer:
     """Steps those of a torch optimizer's tensors that are given. Its state moves into flat arrays that torch shares."""
 
-    def __init__(self, optimizer: Any, tensors: Iterable[torch.Tensor]) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, tensors: Iterable[torch.Tensor]) -> None:
         self.optimizer, self.parameters = optimizer, Parameters(tensors)
         self.attach = self.parameters.attach
         self.max_norm = aligned(1)
@@ -62,7 +61,9 @@ class Optimizer:
         second = [Lane() for _ in range(lanes)] if clip else first  # clipping needs the norm of both halves
         for side, half in enumerate(parameters.halves()):
             gradient, other = (flat[half] for flat in parameters.gradients)
-            first[side % lanes].call(kernels.measure, self._sizes[side], gradient, other if lanes == 2 else other[:0])
+            first[side % lanes].call(
+                kernels.gradient_norms, self._sizes[side], gradient, other if lanes == 2 else other[:0]
+            )
             lane, weights = second[side % lanes], parameters.values[half]
             *means, squares = (flat[half] for flat in self._moments.values())
             if clip:
@@ -80,7 +81,7 @@ class Optimizer:
 
     def summary_stage(self) -> Stage:
         """After a step, takes note of its gradient for `record_gradients`."""
-        return single(kernels.summarize, self._summary, self._sizes)
+        return single(kernels.summarize_gradient, self._summary, self._sizes)
 
     def configure(self) -> None:
         """Pass the optimizer's present settings to the kernels."""

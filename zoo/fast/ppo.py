@@ -75,7 +75,7 @@ class PolicyGradient(OnPolicy):
         optimizer, samples, counter, choose = self._optimizer, self._samples, self._counter, Lane()
         batch = Batch(size, lanes_for(size, optimizer.parameters.size), n_tallies=6)
         choose.call(kernels.next_minibatch, batch.rows, samples.order, counter, self._sizes[1])
-        choose.call(kernels.standardizer, self._standardize, samples.advantages, batch.rows, self._settings)
+        choose.call(kernels.advantage_moments, self._standardize, samples.advantages, batch.rows, self._settings)
         return Plan(
             [choose],
             batch.stage(self._record_gradient),
@@ -153,7 +153,7 @@ class FastPPO(PolicyGradient):
     def _record_policy_loss(self, tile: Tile, log_prob: np.ndarray, arguments: Any) -> None:
         tile.call(kernels.surrogate_loss, *(*arguments, tile.load(self._samples.log_probs)))
         if self._option("adaptive_kl", None):
-            tile.call(kernels.tally_movement, tile.tallies, self._samples.latest, tile.rows, log_prob, tile.share)
+            tile.call(kernels.tally_step_kl, tile.tallies, self._samples.latest, tile.rows, log_prob, tile.share)
 
     def _run_epoch(self) -> bool:
         model = self.model
@@ -163,7 +163,7 @@ class FastPPO(PolicyGradient):
         for index, means in enumerate(self._history):
             if not self._run_until(index + 1):
                 return False
-            model.adapted_rate = adapt_rate(model.adapted_rate, means[kernels.MOVED], adaptive_kl)
+            model.adapted_rate = adapt_rate(model.adapted_rate, means[kernels.STEP_KL], adaptive_kl)
             model._update_learning_rate(model.policy.optimizer)
             self._optimizer.configure()
         return True

@@ -20,6 +20,7 @@ from torch import nn
 from zoo.agents.stock import changed_in_sb3, is_listed, is_sb3, own_methods
 from zoo.algorithms import dsac, off_policy, ppo
 from zoo.fast.actor_critic import policy_layers
+from zoo.fast.changes import NETWORKS
 from zoo.fast.distributions import DISTRIBUTIONS
 from zoo.fast.dqn import FastDQN
 from zoo.fast.layers import UnsupportedError, chain, tensors_of
@@ -28,7 +29,6 @@ from zoo.fast.ppo import FastA2C, FastPPO
 from zoo.fast.sac import FastDSAC, FastSAC, FastTQC
 from zoo.fast.td3 import FastTD3
 from zoo.fast.tracing import extractor_layers
-from zoo.fast.watch import NETWORKS
 
 _ENGINES: dict[type, type] = {
     **dict.fromkeys((PPO, ppo.PPO, MaskablePPO), FastPPO),

@@ -93,7 +93,7 @@ def _join(parts: list[_Value], size: int) -> _Value:
     return _Value(() if whole_input else (Concatenation(branches),), paths=paths)
 
 
-def _apply(module: Any, x: _Value, node: fx.Node) -> _Value:
+def _apply(module: nn.Module, x: _Value, node: fx.Node) -> _Value:
     if type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
         return replace(x, flat=True)
     if not x.flat and type(module) in (nn.Linear, nn.LayerNorm):
@@ -138,8 +138,8 @@ def _reindex(name: str, size: int, x: Any, *rest: Any) -> Any:
         if name in ("view", "reshape") and rest in ((_BATCH_SIZE, -1), (-1, output_size(x.layers, size))):
             return replace(x, flat=True)
         match name, x, rest:
-            case "getitem", _Value([Columns() as whole], True), [[rows, slice(step=None) as cut]]:
-                if rows in (slice(None), ...) and (kept := range(size)[whole.start : whole.stop][cut]):
+            case "getitem", _Value([Columns() as whole], True), [[rows, slice(step=None) as columns]]:
+                if rows in (slice(None), ...) and (kept := range(size)[whole.start : whole.stop][columns]):
                     return _Value((replace(whole, start=kept.start, stop=kept.stop),))
     raise UnsupportedError(f"uses {name} in a way that moves numbers")
 
@@ -163,7 +163,7 @@ def _trace(module: nn.Module, call: Callable[[Any, Any], Any], x: Any, size: int
         raise UnsupportedError(f"torch.fx can't follow {type(module).__name__} ({error})") from None
 
 
-def extractor_layers(extractor: Any, space: spaces.Space) -> Layers:
+def extractor_layers(extractor: nn.Module, space: spaces.Space) -> Layers:
     """They take an observation as `Features` lays it out."""
     features = Features(space)
     stock = {FlattenExtractor: "flatten", CombinedExtractor: "extractors"}.get(type(extractor))
@@ -185,7 +185,7 @@ def extractor_layers(extractor: Any, space: spaces.Space) -> Layers:
     return () if output.layers == (Columns(0, features.size),) else output.layers
 
 
-def hidden_layers(hidden: Any, size: int) -> tuple[Layers, Layers]:
+def hidden_layers(hidden: nn.Module, size: int) -> tuple[Layers, Layers]:
     """The actor's and the critic's, of an on-policy policy's `mlp_extractor`."""
     if type(hidden) is MlpExtractor:
         return chain(hidden.policy_net), chain(hidden.value_net)

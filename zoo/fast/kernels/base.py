@@ -30,7 +30,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 KERNELS: dict[Callable[..., None], set[str]] = {}
 """Each kernel, with the liberties that LLVM may take with its arithmetic. None of them can hide a NaN."""
-HELPERS: list[Callable[..., Any]] = []
+INLINED: list[Callable[..., Any]] = []
 
 # A Python float would turn the arithmetic around it into float64.
 f32 = np.float32
@@ -51,13 +51,13 @@ def summing_kernel(function: Function) -> Function:
     return function
 
 
-def worker(function: Function) -> Function:
-    """Mark a function that kernels call. It is inlined."""
-    HELPERS.append(function)
+def inlined(function: Function) -> Function:
+    """Mark a function that kernels call."""
+    INLINED.append(function)
     return function
 
 
-@worker
+@inlined
 def clamp(x: Real, low: Real, high: Real) -> Real:
     x = low if x < low else x
     return high if x > high else x
@@ -72,7 +72,7 @@ _EXP_FLOOR, _EXP_CEILING, _TANH_CEILING = f32(-60), f32(89), f32(20)
 _SQRT_HALF_BITS = int(f32(np.sqrt(0.5)).view(np.int32))
 
 
-@worker
+@inlined
 def _split_exp(x: Real) -> tuple[Real, Real]:
     """Return (s, p) with exp(x) = s * (1 + p), where s is a power of two."""
     shifted = f32(x * _LOG2_E + _ROUNDER)
@@ -82,7 +82,7 @@ def _split_exp(x: Real) -> tuple[Real, Real]:
     return np.int32(shifted.view(np.int32) << 23).view(np.float32), p
 
 
-@worker
+@inlined
 def exp(x: Real) -> Real:
     """Zero below exp(-60), which keeps denormal numbers, a hundred times slower, out of the gradients."""
     scale, p = _split_exp(clamp(x, _EXP_FLOOR, _EXP_CEILING))
@@ -90,14 +90,14 @@ def exp(x: Real) -> Real:
     return ZERO if x < _EXP_FLOOR else result
 
 
-@worker
+@inlined
 def expm1(x: Real) -> Real:
     """exp(x) - 1, for x up to 20."""
     scale, p = _split_exp(clamp(x, -_TANH_CEILING, _TANH_CEILING))
     return scale * p + (scale - ONE)
 
 
-@worker
+@inlined
 def tanh(x: Real) -> Real:
     """Rounded with care near 1, since SAC takes the logarithm of what is missing."""
     scale, p = _split_exp(-TWO * (_TANH_CEILING if abs(x) > _TANH_CEILING else abs(x)))
@@ -114,7 +114,7 @@ _Q1, _Q2, _Q3, _Q4 = map(f32, (0.46717298, 0.0258901902, 0.000329103175, 7.80469
 _SATURATED = f32(9)
 
 
-@worker
+@inlined
 def quick_tanh(x: Real) -> Real:
     """For layers: about twice as quick as `tanh`, and a few ulps off near 1."""
     z = x * x
@@ -124,13 +124,13 @@ def quick_tanh(x: Real) -> Real:
     return clamp(x if abs(x) > _SATURATED else ratio, -ONE, ONE)
 
 
-@worker
+@inlined
 def sigmoid(x: Real) -> Real:
     e = exp(-abs(x))
     return (e if x < ZERO else ONE) / (ONE + e)
 
 
-@worker
+@inlined
 def log(x: Real) -> Real:
     """For positive x. An infinity or a NaN gives NaN."""
     bits = f32(x).view(np.int32)

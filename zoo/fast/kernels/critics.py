@@ -42,7 +42,10 @@ def maximum(out: Row, values: Block) -> None:
 
 @kernel
 def pick_lowest(choice: Block, lowest: Row, values: Block) -> None:
-    """Mark the first of each column's lowest values with a one, and the others with zeros."""
+    """Mark the first of each column's lowest values with a one, and the others with zeros.
+
+    Clipped double Q-learning: Fujimoto et al., "Addressing Function Approximation Error in Actor-Critic Methods", 2018.
+    """
     for b in range(len(lowest)):
         lowest[b] = values[0, b]
         choice[0, b] = ONE
@@ -79,6 +82,7 @@ def sort_columns(values: Block, network: Indices) -> None:
 
 @kernel
 def subtract_entropy(values: Block, log_prob: Row, alpha: Scalar) -> None:
+    """The soft value: Haarnoja et al., "Soft Actor-Critic Algorithms and Applications", 2018."""
     for i in range(values.shape[0]):
         for b in range(values.shape[1]):
             values[i, b] -= alpha[0] * log_prob[b]
@@ -94,7 +98,10 @@ def bellman(values: Block, reward: Row, discount: Row) -> None:
 
 @kernel
 def squared_loss(d_q: Block, tallies: Tallies, q: Block, target: Row, share: Row, weight: float) -> None:
-    """`weight` times the sum of the critics' mean squared errors."""
+    """`weight` times the sum of the critics' mean squared errors.
+
+    Lillicrap et al., "Continuous control with deep reinforcement learning", 2016.
+    """
     for i in range(q.shape[0]):
         for b in range(q.shape[1]):
             error = q[i, b] - target[b]
@@ -105,7 +112,10 @@ def squared_loss(d_q: Block, tallies: Tallies, q: Block, target: Row, share: Row
 
 @kernel
 def huber_loss(d_q: Block, tallies: Tallies, q: Block, action: Row, target: Row, share: Row) -> None:
-    """DQN's smooth L1 loss on the value of the action taken."""
+    """DQN's smooth L1 loss on the value of the action taken.
+
+    Mnih et al., "Human-level control through deep reinforcement learning", 2015.
+    """
     for i in range(q.shape[0]):
         for b in range(q.shape[1]):
             difference = q[i, b] - target[b]
@@ -120,7 +130,10 @@ def huber_loss(d_q: Block, tallies: Tallies, q: Block, action: Row, target: Row,
 def quantile_loss(
     d_q: Block, tallies: Tallies, spare: Row, q: Block, targets: Other, share: Row, n_quantiles: int
 ) -> None:
-    """The quantile Huber loss, averaged over every pair of a critic's quantile and a target quantile."""
+    """The quantile Huber loss, averaged over every pair of a critic's quantile and a target quantile.
+
+    Dabney et al., "Distributional Reinforcement Learning with Quantile Regression", 2018.
+    """
     scale = ONE / f32(q.shape[0] * targets.shape[0])
     for i in range(q.shape[0]):
         level = (f32(i % n_quantiles) + HALF) / f32(n_quantiles)
@@ -155,7 +168,10 @@ def tally_error(tallies: Tallies, q: Row, target: Row, share: Row) -> None:
 
 @kernel
 def actor_loss(d_q: Block, tallies: Tallies, q: Block, choice: Choice, share: Row) -> None:
-    """The actor's loss: minus the mean of each critic's rows, weighted by `choice`."""
+    """The actor's loss: minus the mean of each critic's rows, weighted by `choice`.
+
+    Silver et al., "Deterministic Policy Gradient Algorithms", 2014.
+    """
     rows = q.shape[0] // choice.shape[0]
     for i in range(q.shape[0]):
         for b in range(len(share)):
@@ -165,6 +181,7 @@ def actor_loss(d_q: Block, tallies: Tallies, q: Block, choice: Choice, share: Ro
 
 @kernel
 def entropy_loss(d_log_prob: Row, tallies: Tallies, log_prob: Row, alpha: Scalar, share: Row) -> None:
+    """The term that SAC adds to the actor's loss (Haarnoja et al., 2018)."""
     for b in range(len(share)):
         d_log_prob[b] = share[b] * alpha[0]
         tallies[ACTOR_LOSS, b] += share[b] * alpha[0] * log_prob[b]
@@ -180,7 +197,7 @@ def temperature_loss(
     means: Annotated[Vector64, "4"],
     target_entropy: Scalar,
 ) -> None:
-    """SAC's loss for the entropy coefficient, from a minibatch's summed tallies."""
+    """SAC's loss for the entropy coefficient (Haarnoja et al., 2018), from a minibatch's summed tallies."""
     excess = means[LOG_PROB] + target_entropy[0]
     d_log_alpha[0] = -excess
     sums[ALPHA] += alpha[0]

@@ -51,7 +51,10 @@ def log_softmax(logits: Block, spare: Row) -> None:
 
 @kernel
 def fill_masked(x: Flat, masks: Flat, value: float) -> None:
-    """Where an action is not allowed."""
+    """Overwrite `x` where an action is not allowed.
+
+    Huang and Ontañón, "A Closer Look at Invalid Action Masking in Policy Gradient Algorithms", 2020.
+    """
     for i in range(len(x)):
         old = x[i]
         x[i] = old if masks[i] else f32(value)
@@ -160,7 +163,7 @@ def gaussian_backward(
 
 @kernel
 def squashed_sample(action: Block, log_prob: Row, mean: Block, log_std: Block, noise: Block) -> None:
-    """SAC's tanh of a Gaussian."""
+    """The tanh of a Gaussian: Haarnoja et al., "Soft Actor-Critic Algorithms and Applications", 2018."""
     for b in range(len(log_prob)):
         log_prob[b] = ZERO
     for i in range(mean.shape[0]):
@@ -194,6 +197,9 @@ def squashed_backward(
 
 @kernel
 def smooth_action(out: Flat, action: Flat, noise: Flat, limit: Scalar) -> None:
-    """TD3's target policy smoothing."""
+    """TD3's target policy smoothing.
+
+    Fujimoto et al., "Addressing Function Approximation Error in Actor-Critic Methods", 2018.
+    """
     for i in range(len(out)):
         out[i] = clamp(action[i] + clamp(noise[i], -limit[0], limit[0]), -ONE, ONE)

@@ -2,6 +2,8 @@
 
 Each env has a row in each table. `states` holds its coordinates, then the length and the return of its open episode.
 `generators` holds the four words of numpy's PCG64: the state and the increment, each with its high word first.
+See O'Neill, "PCG: A Family of Simple Fast Space-Efficient Statistically Good Algorithms for Random Number Generation",
+2014.
 """
 
 from typing import Annotated, Any
@@ -9,7 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from zoo.envs.vec.ends import ENDING, FINAL_LENGTH, FINAL_OBSERVATION, FINAL_RETURN, RUNNING, TERMINATED, TRUNCATED
-from zoo.fast.kernels.base import Matrix64, Vector, Vector64, clamp, f32, kernel, worker
+from zoo.fast.kernels.base import Matrix64, Vector, Vector64, clamp, f32, inlined, kernel
 
 Observations = Annotated[Matrix64, "envs features"]
 States = Annotated[Matrix64, "envs 6"]
@@ -29,7 +31,7 @@ _MULTIPLIER_HIGH, _MULTIPLIER_LOW = u64(0x2360ED051FC65DA4), u64(0x4385DF649FCCF
 _HALF_WORD, _LOW_HALF = u64(32), u64(2**32 - 1)
 
 
-@worker
+@inlined
 def _nearest(x: float) -> float:
     return (x + _ROUNDER) - _ROUNDER
 
@@ -38,7 +40,7 @@ _SINE_TERMS = tuple(1 / (n * (n + 1)) for n in range(20, 0, -2))
 _COSINE_TERMS = tuple(1 / (n * (n - 1)) for n in range(20, 0, -2))
 
 
-@worker
+@inlined
 def _sin_cos(x: float) -> tuple[float, float]:
     """By Taylor's series, to about 1e-16, so that no symbol is needed from a C library."""
     half_turns = _nearest(x * (1 / _PI))
@@ -50,12 +52,12 @@ def _sin_cos(x: float) -> tuple[float, float]:
     return sign * r * sine, sign * cosine
 
 
-@worker
+@inlined
 def _wrap(angle: float) -> float:
     return angle - 2 * _PI * _nearest(angle * (0.5 / _PI))
 
 
-@worker
+@inlined
 def _high_word(a: Any, b: Any) -> Any:
     """Of the 128-bit product."""
     a_high, a_low, b_high, b_low = a >> _HALF_WORD, a & _LOW_HALF, b >> _HALF_WORD, b & _LOW_HALF
@@ -63,7 +65,7 @@ def _high_word(a: Any, b: Any) -> Any:
     return a_high * b_high + (middle >> _HALF_WORD) + ((middle & _LOW_HALF) + a_low * b_high >> _HALF_WORD)
 
 
-@worker
+@inlined
 def _uniform(generator: np.ndarray, least: float, most: float) -> float:
     """`numpy.random.Generator.uniform` on PCG64 (O'Neill, 2014)."""
     high, low = u64(generator[0]), u64(generator[1])
@@ -76,7 +78,7 @@ def _uniform(generator: np.ndarray, least: float, most: float) -> float:
     return least + (most - least) * (float(bits >> u64(11)) * 2.0**-53)
 
 
-@worker
+@inlined
 def _cart_pole(state: np.ndarray, action: float, sutton_barto_reward: float) -> tuple[float, bool]:
     x, speed, angle, spin = state[0], state[1], state[2], state[3]
     sine, cosine = _sin_cos(angle)
@@ -88,7 +90,7 @@ def _cart_pole(state: np.ndarray, action: float, sutton_barto_reward: float) -> 
     return (-1.0 if fallen else 0.0) if sutton_barto_reward else 1.0, fallen
 
 
-@worker
+@inlined
 def _pendulum(state: np.ndarray, action: float, gravity: float) -> tuple[float, bool]:
     angle, spin, torque = state[0], state[1], clamp(action, -2.0, 2.0)
     state[1] = clamp(spin + (1.5 * gravity * _sin_cos(angle)[0] + 3 * torque) * 0.05, -8.0, 8.0)
@@ -96,7 +98,7 @@ def _pendulum(state: np.ndarray, action: float, gravity: float) -> tuple[float, 
     return -(_wrap(angle) * _wrap(angle) + 0.1 * spin * spin + 0.001 * torque * torque), False
 
 
-@worker
+@inlined
 def _acrobot_accelerations(first: float, second: float, spin1: float, spin2: float, torque: float) -> Any:
     """Sutton and Barto's equations, for links of unit length, mass and moment of inertia."""
     sine, cosine = _sin_cos(second)
@@ -107,7 +109,7 @@ def _acrobot_accelerations(first: float, second: float, spin1: float, spin2: flo
     return -(d2 * turning2 + phi1) / d1, turning2
 
 
-@worker
+@inlined
 def _acrobot(state: np.ndarray, action: float) -> tuple[float, bool]:
     """One Runge-Kutta step of 0.2 seconds."""
     start = state[0], state[1], state[2], state[3]
@@ -125,7 +127,7 @@ def _acrobot(state: np.ndarray, action: float) -> tuple[float, bool]:
     return 0.0 if raised else -1.0, raised
 
 
-@worker
+@inlined
 def _drive(state: np.ndarray, force: float, goal: float, goal_speed: float) -> bool:
     """Move a mountain car, and tell whether it has arrived."""
     speed = clamp(state[1] + (force - 0.0025 * _sin_cos(3 * state[0])[1]), -0.07, 0.07)
@@ -134,7 +136,7 @@ def _drive(state: np.ndarray, force: float, goal: float, goal_speed: float) -> b
     return state[0] >= goal and state[1] >= goal_speed
 
 
-@worker
+@inlined
 def _advance(task: int, state: np.ndarray, action: float, option: float) -> tuple[float, bool]:
     """Return the reward, and whether the episode has terminated."""
     if task == CART_POLE:
@@ -150,7 +152,7 @@ def _advance(task: int, state: np.ndarray, action: float, option: float) -> tupl
     return 100.0 * arrived - action * action * 0.1, arrived
 
 
-@worker
+@inlined
 def _restart(task: int, state: np.ndarray, generator: np.ndarray) -> None:
     for i in range(len(state)):
         state[i] = 0
@@ -167,7 +169,7 @@ def _restart(task: int, state: np.ndarray, generator: np.ndarray) -> None:
         state[0] = _uniform(generator, -0.6, -0.4)
 
 
-@worker
+@inlined
 def _observe(task: int, observation: np.ndarray, state: np.ndarray) -> None:
     """Angles are shown as a cosine and a sine, and everything with float32's precision."""
     angles = 1 if task == PENDULUM else 2 if task == ACROBOT else 0

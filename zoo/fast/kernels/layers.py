@@ -80,7 +80,10 @@ def activate_backward(gradient: Flat, output: Flat, activation: int, setting: fl
 
 @kernel
 def layer_norm(y: Block, standard: Block, scale: Row, x: Block, weight: Column, bias: Column, epsilon: float) -> None:
-    """Also keep each sample standardised, and one over its standard deviation, for the backward pass."""
+    """Ba et al., "Layer Normalization", 2016.
+
+    For the backward pass, also keep each sample standardised, and one over its standard deviation.
+    """
     n, width = x.shape
     for b in range(width):
         scale[b] = ZERO
@@ -151,7 +154,7 @@ def scatter(table: Table, tile: Block) -> None:
 
 
 @summing_kernel
-def drain(means: Totals, sums: Totals, tallies: Annotated[np.ndarray, "float32", 3, "_ n _"]) -> None:
+def sum_tallies(means: Totals, sums: Totals, tallies: Annotated[np.ndarray, "float32", 3, "_ n _"]) -> None:
     """Sum each row of both lanes' `tallies` into `means`, add that to `sums`, and clear the row."""
     for i in range(len(means)):
         total = ZERO

@@ -20,7 +20,7 @@ _TINY_MEAN, _TINY_SQUARE = f32(1e-25), f32(1e-34)
 
 
 @summing_kernel
-def measure(size: Annotated[Vector64, "8"], gradient: Flat, other: Vector) -> None:
+def gradient_norms(size: Annotated[Vector64, "8"], gradient: Flat, other: Vector) -> None:
     """Add the other lane's gradient, unless that is empty. Put the sum of squares and the largest entry in `size`."""
     for i in range(min(len(other), len(gradient))):
         gradient[i] += other[i]
@@ -35,7 +35,10 @@ def measure(size: Annotated[Vector64, "8"], gradient: Flat, other: Vector) -> No
 
 @kernel
 def clip_norm(gradient: Flat, sizes: Sizes, limit: Scalar) -> None:
-    """torch's `clip_grad_norm_`, given what `measure` found in the two halves of the whole gradient."""
+    """torch's `clip_grad_norm_`, given what `gradient_norms` found in the two halves of the whole gradient.
+
+    Pascanu et al., "On the difficulty of training recurrent neural networks", 2013.
+    """
     scale = f32(limit[0] / (np.sqrt(sizes[0, 0] + sizes[1, 0]) + 1e-6))
     if not scale >= ONE:
         for i in range(len(gradient)):
@@ -43,7 +46,7 @@ def clip_norm(gradient: Flat, sizes: Sizes, limit: Scalar) -> None:
 
 
 @kernel
-def summarize(summary: Annotated[Vector64, "3"], sizes: Sizes) -> None:
+def summarize_gradient(summary: Annotated[Vector64, "3"], sizes: Sizes) -> None:
     """Count a step, add its gradient's norm, and keep the largest entry."""
     summary[STEPS] += 1
     summary[NORM] += np.sqrt(sizes[0, 0] + sizes[1, 0])
@@ -68,6 +71,10 @@ def count_step(corrections: Corrections, steps: Vector, settings: Settings) -> N
 def adam(
     weights: Flat, gradient: Flat, means: Flat, squares: Flat, settings: Settings, corrections: Corrections
 ) -> None:
+    """Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
+
+    With DECOUPLED it is AdamW: Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
+    """
     step_size, correction = f32(settings[RATE] * corrections[0]), np.sqrt(corrections[1])
     rate1, rate2, epsilon = f32(1 - settings[BETA1]), f32(1 - settings[BETA2]), f32(settings[EPSILON])
     penalty = ZERO if settings[DECOUPLED] else f32(settings[DECAY])
@@ -85,7 +92,10 @@ def adam(
 
 @kernel
 def rmsprop(weights: Flat, gradient: Flat, squares: Flat, settings: Settings, like_tensorflow: int) -> None:
-    """TensorFlow adds epsilon under the root, and torch after it."""
+    """Tieleman and Hinton, "Neural Networks for Machine Learning", lecture 6.5, 2012.
+
+    TensorFlow adds epsilon under the root, and torch after it.
+    """
     rate, alpha, rest = f32(settings[RATE]), f32(settings[BETA2]), f32(1 - settings[BETA2])
     penalty, epsilon = f32(settings[DECAY]), f32(settings[EPSILON])
     under, after = (epsilon, ZERO) if like_tensorflow else (ZERO, epsilon)
@@ -99,5 +109,6 @@ def rmsprop(weights: Flat, gradient: Flat, squares: Flat, settings: Settings, li
 
 @kernel
 def polyak(target: Flat, source: Flat, tau: Scalar) -> None:
+    """The soft target update: Lillicrap et al., "Continuous control with deep reinforcement learning", 2016."""
     for i in range(len(target)):
         target[i] = target[i] * (ONE - tau[0]) + tau[0] * source[i]

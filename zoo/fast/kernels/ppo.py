@@ -25,7 +25,7 @@ from zoo.fast.kernels.base import (
 
 CLIP, CLIP_VALUE, ENTROPY_COEF, VALUE_COEF, SMOOTH, STANDARDIZE, KL_LIMIT = range(7)
 """The entries of `settings`."""
-POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIPPED, MOVED = range(6)
+POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIPPED, STEP_KL = range(6)
 """The rows of `tallies`."""
 
 Settings = Annotated[Vector, "7"]
@@ -40,7 +40,7 @@ def next_minibatch(rows: Indices, order: Indices, counter: Counter, batch_size: 
 
 
 @summing_kernel
-def standardizer(out: Pair, values: Vector, rows: Indices, settings: Settings) -> None:
+def advantage_moments(out: Pair, values: Vector, rows: Indices, settings: Settings) -> None:
     """The mean of a minibatch's values, and one over their standard deviation."""
     if not settings[STANDARDIZE] or len(rows) == 1:
         out[0], out[1] = ZERO, ONE
@@ -78,7 +78,7 @@ def policy_gradient_loss(
     share: Row,
     settings: Settings,
 ) -> None:
-    """A2C's."""
+    """A2C's loss: Mnih et al., "Asynchronous Methods for Deep Reinforcement Learning", 2016."""
     for b in range(len(share)):
         d_log_prob[b] = -share[b] * (advantages[b] - standardize[0]) * standardize[1]
         d_entropy[b] = -share[b] * settings[ENTROPY_COEF]
@@ -99,6 +99,7 @@ def surrogate_loss(
     settings: Settings,
     old_log_prob: Row,
 ) -> None:
+    """The clipped objective: Schulman et al., "Proximal Policy Optimization Algorithms", 2017."""
     clip = settings[CLIP]
     smooth = settings[SMOOTH] * clip > ZERO
     for b in range(len(share)):
@@ -121,6 +122,10 @@ def surrogate_loss(
 def value_loss(
     d_value: Row, tallies: Tallies, value: Row, old_value: Row, returns: Row, share: Row, settings: Settings
 ) -> None:
+    """The critic's squared error. Its clipping is SB3's variant of one that is not in PPO's paper.
+
+    Engstrom et al., "Implementation Matters in Deep Policy Gradients", 2020, describe the original.
+    """
     clip = settings[CLIP_VALUE]
     for b in range(len(share)):
         change = value[b] - old_value[b]
@@ -131,9 +136,9 @@ def value_loss(
 
 
 @kernel
-def tally_movement(tallies: Tallies, latest: Vector, rows: Indices, log_prob: Row, share: Row) -> None:
+def tally_step_kl(tallies: Tallies, latest: Vector, rows: Indices, log_prob: Row, share: Row) -> None:
     """The KL divergence from the policy that last scored these rows, whose log-probabilities are in `latest`."""
     for b in range(len(rows)):
         log_ratio = log_prob[b] - latest[rows[b]]
         latest[rows[b]] = log_prob[b]
-        tallies[MOVED, b] += share[b] * (exp(log_ratio) - ONE - log_ratio)
+        tallies[STEP_KL, b] += share[b] * (exp(log_ratio) - ONE - log_ratio)

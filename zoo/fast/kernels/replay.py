@@ -4,7 +4,7 @@ from typing import Annotated
 
 import numpy as np
 
-from zoo.fast.kernels.base import ONE, Indices, Matrix, Matrix64, Vector, kernel, worker
+from zoo.fast.kernels.base import ONE, Indices, Matrix, Matrix64, Vector, inlined, kernel
 
 Integers = Annotated[np.ndarray, "int64", 2]
 
@@ -29,7 +29,10 @@ def pick_cells(cells: Indices, candidates: Indices, draws: Indices, n_relabelled
 def find_goal_rows(
     first: Indices, count: Indices, cells: Indices, starts: Integers, lengths: Integers, strategy: int
 ) -> None:
-    """The rows that each transition's new goal may come from. They can run past the end of the buffer."""
+    """The rows that each transition's new goal may come from. They can run past the end of the buffer.
+
+    The strategies are those of Andrychowicz et al., "Hindsight Experience Replay", 2017.
+    """
     size, n_envs = starts.shape
     for b in range(len(cells)):
         row = cells[b] // n_envs
@@ -45,7 +48,7 @@ def find_goal_cells(goals: Indices, first: Indices, draws: Indices, cells: Indic
         goals[b] = (first[b] + draws[b]) % size * n_envs + cells[b] % n_envs
 
 
-@worker
+@inlined
 def _take(out: np.ndarray, column: int, table: np.ndarray, cells: np.ndarray) -> None:
     for b in range(len(cells)):
         source, target = table[cells[b]], out[b, column:]

@@ -16,7 +16,10 @@ Table = Annotated[Matrix, "steps size"]  # a row for each step of a rollout
 
 @kernel
 def update_moments(moments: Moments, batch: Raw) -> None:
-    """SB3's `RunningMeanStd.update`."""
+    """SB3's `RunningMeanStd.update`.
+
+    Chan et al., "Updating Formulae and a Pairwise Algorithm for Computing Sample Variances", 1979.
+    """
     n = batch.shape[0]
     for i in range(batch.shape[1]):
         mean = squares = 0.0
@@ -87,7 +90,10 @@ def estimate_advantages(
     gamma: float,
     gae_lambda: float,
 ) -> None:
-    """Generalised advantage estimation. Rows are steps and columns are envs."""
+    """Rows are steps and columns are envs.
+
+    Schulman et al., "High-Dimensional Continuous Control Using Generalized Advantage Estimation", 2016.
+    """
     for env in range(rewards.shape[1]):
         advantage, next_value, goes_on = f32(0), last_values[env], ONE - last_dones[env]
         for step in range(rewards.shape[0] - 1, -1, -1):

@@ -1,4 +1,7 @@
-"""Generalised state-dependent exploration (Raffin et al. 2021): Gaussian actions whose noise is linear in features."""
+"""Generalised state-dependent exploration (gSDE): Gaussian actions whose noise is linear in the features.
+
+Raffin et al., "Smooth Exploration for Robotic Reinforcement Learning", 2021.
+"""
 
 from typing import Annotated
 

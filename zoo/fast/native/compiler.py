@@ -16,7 +16,7 @@ import numba
 from numba.extending import register_jitable
 
 from zoo.fast import kernels
-from zoo.fast.kernels.base import HELPERS, KERNELS
+from zoo.fast.kernels.base import INLINED, KERNELS
 from zoo.fast.native.library import Processor, load
 from zoo.fast.native.self_test import self_test
 from zoo.fast.native.signatures import Array, annotations, symbol
@@ -67,8 +67,8 @@ def _pause(triple: str) -> str:
 def compile_kernels(processor: Processor) -> bytes:
     for found in pkgutil.iter_modules(kernels.__path__):
         importlib.import_module(f"{kernels.__name__}.{found.name}")
-    for worker in HELPERS:
-        register_jitable(forceinline=True, fastmath={"contract"}, **_OPTIONS)(worker)
+    for function in INLINED:
+        register_jitable(forceinline=True, fastmath={"contract"}, **_OPTIONS)(function)
 
     machine = processor.target_machine()
     llvm.initialize_native_asmparser()

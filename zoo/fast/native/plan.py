@@ -19,7 +19,7 @@ Arguments = ParamSpec("Arguments")
 
 _ALIGNMENT = 64
 _WANTED = 1  # the mailbox's word that keeps the worker looking for work
-_PATIENCE = 1000  # times that the worker looks for work before it sleeps: a few milliseconds
+_POLLS_BEFORE_SLEEP = 1000  # times that the worker looks for work before it sleeps: a few milliseconds
 
 
 def aligned(*shape: int) -> np.ndarray:
@@ -95,28 +95,28 @@ class WorkerThread:
         self._mailbox = aligned(_ALIGNMENT // 4).view(np.int64)
         self._awake = threading.Event()
         self._closed = False
-        self._benched_until = 0.0
+        self._idle_until = 0.0
         self._thread = threading.Thread(target=self._serve, args=(_native("help", 3),), name="zoo-fast", daemon=True)
         self.address = self._mailbox.ctypes.data
         self._thread.start()
 
-    def _serve(self, help_out: Any) -> None:
+    def _serve(self, poll: Any) -> None:
         while not self._closed:
             self._awake.wait()
-            help_out(self.address, _PATIENCE, _yield_address())
+            poll(self.address, _POLLS_BEFORE_SLEEP, _yield_address())
             self._awake.clear()
 
     def wake(self, now: float) -> bool:
-        if now < self._benched_until:
+        if now < self._idle_until:
             return False
         if not self._awake.is_set():
             self._mailbox[_WANTED] = True
             self._awake.set()
         return True
 
-    def bench(self, now: float, lost: float) -> None:
+    def back_off(self, now: float, lost: float) -> None:
         """On a busy machine the worker loses its core in mid-lane. Work alone for long enough to make up for that."""
-        self._benched_until = now + min(30 * lost, 10.0)
+        self._idle_until = now + min(30 * lost, 10.0)
         self._mailbox[_WANTED] = False
 
     def close(self) -> None:
@@ -142,9 +142,9 @@ class Plan:
         self._once = counter is None
         counter = np.array([0, 1], np.int64) if counter is None else counter
         self._counter = counter.data  # quicker to index than the array
-        self._unwatched = np.zeros(1, np.int64)  # a mailbox that no worker reads
+        self._private_mailbox = np.zeros(1, np.int64)  # a mailbox that no worker reads
         self._run = functools.partial(_native("run_plan", 4), self._stages.ctypes.data, counter.ctypes.data)
-        self._alone = (self._unwatched.ctypes.data, _yield_address())
+        self._alone = (self._private_mailbox.ctypes.data, _yield_address())
         self._any_worker = worker
         self._worker = worker if any(len(stage) == 2 for stage in stages) else None
         self._best = float("inf")  # seconds for a pass
@@ -163,7 +163,7 @@ class Plan:
             self._best = min(self._best, (end - start) / passes)
             lost = end - start - 2.5 * passes * self._best  # working alone takes at most twice as long as the best run
             if lost > 1e-3:
-                worker.bench(end, lost)
+                worker.back_off(end, lost)
 
     @functools.cached_property
     def _as_one_lane(self) -> np.ndarray:
@@ -185,4 +185,4 @@ class Plan:
             _native("collect", 3)(lane, worker.address, _yield_address())
         end = time.perf_counter()
         if (lost := end - start - (time.thread_time() - busy)) > 1e-3:  # for so long this thread had no core
-            worker.bench(end, lost)
+            worker.back_off(end, lost)

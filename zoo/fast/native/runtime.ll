@@ -1,7 +1,7 @@
 ; Runs plans. A lane is a list of calls, each stored as [kernel, number of arguments, arguments...], and ends with 0.
 ; A stage is two lanes that may run at the same time; the second may be null.
-; The mailbox holds 0 when empty, a lane on offer to the helper thread, or 1 while the helper runs that lane.
-; The word after it is not 0 while the helper is wanted. The compiler adds @pause, the processor's hint for a busy wait.
+; The mailbox holds 0 when empty, a lane on offer to the worker thread, or 1 while the worker runs that lane.
+; The word after it is not 0 while the worker is wanted. The compiler adds @pause, the processor's hint for a busy wait.
 
 define internal void @run_lane(ptr %lane) {
 start:
@@ -45,7 +45,7 @@ define void @zoo_offer(ptr %lane, ptr %mailbox) {
   ret void
 }
 
-; Takes the offer back and runs the lane if the helper has not begun.
+; Takes the offer back and runs the lane if the worker has not begun.
 ; So it waits only for work in progress, and gives up the core if that takes long.
 define void @zoo_collect(ptr %lane, ptr %mailbox, ptr %yield) {
 start:
@@ -111,7 +111,7 @@ end:
   ret void
 }
 
-; The helper thread: runs the lanes on offer, until it is dismissed or has found none `patience` times in a row.
+; The worker thread: runs the lanes on offer, until it is dismissed or has found none `patience` times in a row.
 define void @zoo_help(ptr %mailbox, i64 %patience, ptr %yield) {
 start:
   br label %look

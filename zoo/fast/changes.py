@@ -1,6 +1,6 @@
 """Noticing that a callback has changed something that the engine's plans were recorded from.
 
-Numbers that the engine reads anew for each update, such as rates, coefficients and weights, need no watching.
+Numbers that the engine reads anew for each update, such as rates, coefficients and weights, need no check.
 """
 
 import operator
@@ -33,7 +33,7 @@ def _is_users(module: Any) -> bool:
     return not (isinstance(module, BaseModel) or is_sb3(kind) or kind.__module__.startswith("torch."))
 
 
-class Watch:
+class ChangeDetector:
     """It runs before every update, so it only compares identities and lengths, in loops that are not Python's."""
 
     def __init__(self, model: Any, optimizers: list[torch.optim.Optimizer]) -> None:
