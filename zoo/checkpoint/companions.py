@@ -1,8 +1,7 @@
 """The files beside a checkpoint, and the manifest that they add up to when the zip has none."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from enum import IntEnum
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +17,6 @@ _DEFAULTED = ("learning_rate", "clip_range")
 _DEFAULT_BUFFER_SIZE = 1_000_000
 
 
-class Claim(IntEnum):
-    """What the name and place of a pickle say about whether it belongs to a checkpoint."""
-
-    OTHERS = 0  # it is named for another agent, or lies with one
-    CONTESTED = 1  # it could as well be another agent's
-    WEAK = 2  # it has no rival, but an unrelated name or another folder
-    SIBLING = 3  # it is named for another checkpoint of the same run
-    SHARED = 4  # it is the run's
-    SIMILAR = 5  # its name is more like this checkpoint's than any other's
-    OWN = 6  # it is where RL Zoo, huggingface_sb3 or CheckpointCallback would put this checkpoint's
-
-
 @dataclass(frozen=True)
 class Companions:
     config: Path | None = None
@@ -38,7 +25,7 @@ class Companions:
     statistics: Path | None = None
     replay_buffer: Path | None = None
     env_id: str | None = None  # a hint from the card, or from the folder's or the file's name
-    candidates: dict[Path, Claim] = field(default_factory=dict)  # statistics that have yet to be chosen from
+    ambiguous_statistics: tuple[Path, ...] = ()  # files that could each be its statistics, when none is chosen
 
 
 def read_settings(path: Path | None, *, keep_case: bool = False) -> dict[str, Any]:

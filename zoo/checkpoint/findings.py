@@ -82,7 +82,7 @@ def _untrusted(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _no_statistics(checkpoint: Checkpoint) -> Iterator[Finding]:
-    if candidates := checkpoint.companions.candidates:
+    if candidates := checkpoint.companions.ambiguous_statistics:
         yield ambiguous_statistics(candidates)
     elif checkpoint.lacks_statistics and not checkpoint.is_bare:
         yield Finding(

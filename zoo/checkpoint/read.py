@@ -10,7 +10,6 @@ import numpy as np
 
 from zoo.checkpoint import manifest as manifests
 from zoo.checkpoint.companions import Companions, assemble_manifest, read_settings, restore_from_config
-from zoo.checkpoint.evidence import frames_per_observation, was_normalized
 from zoo.checkpoint.formats import statistics as stored_statistics
 from zoo.checkpoint.formats.archive import Archive
 from zoo.checkpoint.formats.damage import (
@@ -27,6 +26,7 @@ from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.formats.tensors import Tensor, read_pth
 from zoo.checkpoint.hyperparameters import foreign_library, hyperparameters, identify
 from zoo.checkpoint.manifest import Manifest
+from zoo.checkpoint.normalization import frames_per_observation, was_normalized
 from zoo.checkpoint.policy_file import DUMMY_SCHEDULE, policy_contents
 from zoo.checkpoint.upgrades import attributes, weights
 from zoo.checkpoint.upgrades.contents import Contents, Subclass
@@ -35,8 +35,6 @@ from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe
-
-__all__ = ["Checkpoint", "Companions", "read_checkpoint"]
 
 STEPS = (
     attributes.gymnasium_spaces,

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from zoo.checkpoint.diff import compare
-    from zoo.sources.pairing import one_for_each
+    from zoo.pairing.choose import one_for_each
     from zoo.sources.resolve import resolve
 
     given = zip((args.a, args.b), one_for_each(args.statistics, 2), strict=True)

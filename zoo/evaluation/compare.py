@@ -12,11 +12,11 @@ from zoo.errors import ZooError
 from zoo.evaluation.player import EvalRequest, Player, find_player, undisturbed
 from zoo.files import refuse_overwrite
 from zoo.notes import note
+from zoo.pairing.choose import one_for_each
 from zoo.recipes.lookup import split_version
 from zoo.recipes.serialize import plain
 from zoo.run_folder import layout
 from zoo.sources.local import find_path
-from zoo.sources.pairing import one_for_each
 from zoo.sources.resolve import locate
 
 

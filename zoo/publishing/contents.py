@@ -30,10 +30,9 @@ from zoo.publishing.names import manifest_of
 from zoo.recipes.parse import ENV_KEYS, names_in
 from zoo.recipes.values import Recipe
 from zoo.recipes.yaml_files import dump_yaml
-from zoo.run_folder import layout
+from zoo.run_folder import layout, peek
 from zoo.run_folder.folder import write_companions
 from zoo.run_folder.listing import entries, is_folder
-from zoo.sources import peek
 from zoo.sources.source import Source
 
 

@@ -14,11 +14,11 @@ from zoo.checkpoint.manifest import Manifest
 from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.notes import printable
+from zoo.pairing.by_name import find_companions
 from zoo.publishing.card import is_ours
 from zoo.publishing.names import AGENT_FILES, CARD, zip_name
 from zoo.run_folder import layout
 from zoo.run_folder.listing import entries
-from zoo.run_folder.sidecars import sidecar_files
 from zoo.sources.client import NoRepoError, NoRevisionError, call
 from zoo.sources.snapshot import Snapshot, fetch_snapshot, worth_a_bar
 
@@ -72,7 +72,7 @@ def _files_of(snapshot: Snapshot, agents: list[str]) -> list[str]:
     described = [path for path in snapshot.sizes if path.lower() in lowercase]
     for entry in layout.zips(snapshot.root):
         if entry.path in agents:
-            found = sidecar_files(entry)
+            found = find_companions(entry)
             own = (found.own_statistics, found.replay_buffer)
             described += [each.path for each in own if each and not each.is_dir()]
     return list(dict.fromkeys([*agents, *described, *copies]))

@@ -6,13 +6,13 @@ from pathlib import Path
 from zoo.checkpoint.companions import Companions
 from zoo.checkpoint.manifest import MEMBER
 from zoo.notes import note
+from zoo.pairing.by_name import CompanionFiles
+from zoo.run_folder import peek
 from zoo.run_folder.layout import stem
-from zoo.run_folder.sidecars import SidecarFiles
-from zoo.sources import peek
 from zoo.sources.hints import env_in_card, env_in_name
 
 
-def companions_of(checkpoint: Path, found: SidecarFiles[Path], names: Iterable[str]) -> Companions:
+def companions_of(checkpoint: Path, found: CompanionFiles[Path], names: Iterable[str]) -> Companions:
     """Keep the settings that really are the checkpoint's. `names` are those of its folder or repo, for the env id."""
     whole = peek.holds(checkpoint, MEMBER)
     config, args = found.config, found.args
@@ -24,13 +24,12 @@ def companions_of(checkpoint: Path, found: SidecarFiles[Path], names: Iterable[s
         args=args,
         env_kwargs=found.env_kwargs,
         statistics=found.own_statistics,
-        candidates=found.statistics,
         replay_buffer=found.replay_buffer,
         env_id=_env_hint(checkpoint, found, names, quiet=whole or args is not None),
     )
 
 
-def _env_hint(checkpoint: Path, found: SidecarFiles[Path], names: Iterable[str], quiet: bool) -> str | None:
+def _env_hint(checkpoint: Path, found: CompanionFiles[Path], names: Iterable[str], quiet: bool) -> str | None:
     # One card can't speak for several agents, so there a zip's own name comes first.
     if found.card and (found.alone or not env_in_name(stem(checkpoint))) and (env_id := env_in_card(found.card)):
         return env_id

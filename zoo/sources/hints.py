@@ -6,7 +6,7 @@ from typing import Any
 
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.sources import peek
+from zoo.run_folder import peek
 
 _ENV_ID = re.compile(r"([\w.]+:)?([\w-]+/)?\w[\w.-]*", re.ASCII)
 _VERSIONED = re.compile(r"([\w-]+/)?[\w.-]+-v\d+", re.ASCII)

@@ -9,11 +9,10 @@ from pathlib import Path
 from zoo.errors import ZooError
 from zoo.files import leads_outside
 from zoo.notes import note, printable
-from zoo.run_folder import layout
+from zoo.pairing.by_name import find_companions
+from zoo.run_folder import layout, peek
 from zoo.run_folder.layout import is_snapshot
 from zoo.run_folder.listing import E, child, entries, is_folder
-from zoo.run_folder.sidecars import sidecar_files
-from zoo.sources import peek
 from zoo.sources.companions import companions_of
 from zoo.sources.source import Source, read_origin
 
@@ -168,9 +167,9 @@ def _with_companions(name: str, path: Path) -> Source:
         anchor = agents[0]
     origin = read_origin(anchor.parent)
     names = [origin.repo_id.partition("/")[2] if origin else anchor.parent.name]
-    found = sidecar_files(anchor).map(lambda file: _if_contained(file, anchor.parent))
+    found = find_companions(anchor).map(lambda file: _if_contained(file, anchor.parent))
     companions = companions_of(anchor, found, names)
-    return _with_origin(Source(name, path, companions), anchor.parent)
+    return _with_origin(Source(name, path, companions, name_matches=found.statistics), anchor.parent)
 
 
 def _if_contained(file: Path, folder: Path) -> Path | None:

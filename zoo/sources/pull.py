@@ -11,8 +11,8 @@ from pathlib import Path
 from zoo.errors import ZooError
 from zoo.files import atomic, refuse_links
 from zoo.notes import note, printable, recording
+from zoo.run_folder import peek
 from zoo.run_folder.layout import REPO_POINT
-from zoo.sources import peek
 from zoo.sources.address import checked_revision, parse_address
 from zoo.sources.remote import fetch
 from zoo.sources.source import Origin, read_origin, write_origin

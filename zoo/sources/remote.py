@@ -5,18 +5,16 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from zoo.checkpoint.companions import Claim
 from zoo.checkpoint.formats.damage import MB
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
-from zoo.run_folder import layout
+from zoo.pairing.by_name import NameMatch, find_companions
+from zoo.pairing.choose import MAX_GUESSED_BYTES
+from zoo.run_folder import layout, peek
 from zoo.run_folder.listing import child, entries
-from zoo.run_folder.sidecars import sidecar_files
-from zoo.sources import peek
 from zoo.sources.address import Address
 from zoo.sources.companions import companions_of
 from zoo.sources.local import choose, with_repo_point
-from zoo.sources.pairing import paired
 from zoo.sources.snapshot import RepoPath, Snapshot, open_snapshot
 from zoo.sources.source import Source
 
@@ -33,9 +31,9 @@ class Fetched:
 
     def files(self, statistics: str | os.PathLike[str] | None = None) -> dict[str, Path]:
         """What a copy of the agent takes. Away from their rivals, another agent's statistics would pass for its own."""
-        companions = paired(self.source, statistics).companions
-        if companions.candidates:
-            listed = " or ".join(path.name for path in companions.candidates)
+        companions = self.source.paired(statistics).companions
+        if companions.ambiguous_statistics:
+            listed = " or ".join(path.name for path in companions.ambiguous_statistics)
             note(f"No statistics are copied, as they may be {listed}. Pull again with --statistics FILE.")
         if statistics is not None and companions.statistics:  # under a name that leaves no doubt
             return self.needed | {layout.STATISTICS: companions.statistics}
@@ -55,29 +53,30 @@ def fetch(
     wanted = {layout.REPO_POINT: point} if point else {}
     statistics: list[RepoPath] = []
     if checkpoint:
-        found = sidecar_files(checkpoint).map(lambda entry: None if entry.is_dir() else entry)
+        found = find_companions(checkpoint).map(lambda entry: None if entry.is_dir() else entry)
         found = replace(
             found,
             card=found.card or child(snapshot.root, "README.md"),
             replay_buffer=found.replay_buffer if with_state else None,
             statistics={
-                entry: claim
-                for entry, claim in found.statistics.items()
-                if claim is Claim.OWN or _is_at_hand(entry, peek.MAX_GUESSED_BYTES)
+                entry: match
+                for entry, match in found.statistics.items()
+                if match is NameMatch.OWN or _is_at_hand(entry, MAX_GUESSED_BYTES)
             },
         )
         statistics = list(found.statistics)
         logs = child(checkpoint.parent, layout.METRICS_ZIP) if with_state and not for_training else None
         logs = logs if logs and _is_at_hand(logs) else None
-        sidecars = (found.config, found.args, found.env_kwargs, found.replay_buffer, found.card, logs)
-        for entry in (*_members(checkpoint), *(each for each in sidecars if each and not each.is_dir())):
+        companions = (found.config, found.args, found.env_kwargs, found.replay_buffer, found.card, logs)
+        for entry in (*_members(checkpoint), *(each for each in companions if each and not each.is_dir())):
             wanted[entry.path.removeprefix(f"{checkpoint.parent.path}/")] = entry
     root = snapshot.download([entry.path for entry in (*wanted.values(), *statistics)])
     snapshot.remember()
 
     if checkpoint:
         path, names = root / checkpoint.path, [checkpoint.parent.name, snapshot.root.name]
-        source = Source(name, path, companions_of(path, found.map(lambda entry: root / entry.path), names))
+        local = found.map(lambda entry: root / entry.path)
+        source = Source(name, path, companions_of(path, local, names), name_matches=local.statistics)
     if point:
         source = with_repo_point(name, source if checkpoint else None, root / point.path, for_training=for_training)
     source = replace(source, repo_id=snapshot.repo_id, commit=snapshot.commit)

@@ -10,11 +10,8 @@ from zoo.errors import ZooError, did_you_mean
 from zoo.notes import recording
 from zoo.run_folder.listing import entries
 from zoo.sources.address import is_explicit, is_repo_id, parse_address
-from zoo.sources.local import find_path, find_sources, resolve_path
-from zoo.sources.pairing import paired
+from zoo.sources.local import find_path, resolve_path
 from zoo.sources.source import Source
-
-__all__ = ["Source", "find_sources", "locate", "resolve"]
 
 _FILE_ENDINGS = (".zip", ".json", ".pkl", ".pth")
 
@@ -32,8 +29,8 @@ def resolve(
     Replay buffers and resume points can be large, so they are only downloaded `for_training`. Where several files
     could hold the agent's normalisation, `statistics` must name one, unless the caller is only `to_describe` it.
     """
-    found = paired(locate(source, load_best, for_training), statistics)
-    if (undecided := found.companions.candidates) and not to_describe:
+    found = locate(source, load_best, for_training).paired(statistics)
+    if (undecided := found.companions.ambiguous_statistics) and not to_describe:
         finding = ambiguous_statistics(undecided)
         raise ZooError(f"{found.path}: {finding.message} {finding.remedy}")
     return found

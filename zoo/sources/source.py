@@ -1,15 +1,18 @@
 """A SOURCE once it is resolved: a checkpoint on disk, its companions, and the repo and commit that it came from."""
 
 import json
+import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from zoo.checkpoint.companions import Companions
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.files import write_text
+from zoo.pairing.by_name import NameMatch
+from zoo.pairing.choose import with_statistics
 from zoo.recipes.trust import NO_TRUST, Trust
-from zoo.sources import peek
+from zoo.run_folder import peek
 from zoo.sources.address import is_repo_id, is_safe_path
 from zoo.sources.own_runs import recall_trust
 
@@ -23,6 +26,11 @@ class Source:
     repo_id: str | None = None
     commit: str | None = None
     resume_point: Path | None = None
+    name_matches: dict[Path, NameMatch] = field(default_factory=dict)  # the files that may hold its statistics
+
+    def paired(self, statistics: str | os.PathLike[str] | None = None) -> "Source":
+        """With its statistics chosen: the file that the user names, or else the one that fits."""
+        return replace(self, companions=with_statistics(self.path, self.companions, self.name_matches, statistics))
 
     def read(self, trust: Trust = NO_TRUST) -> Checkpoint:
         return read_checkpoint(self.path, self.companions, recall_trust(self.path, trust))

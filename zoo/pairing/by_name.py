@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Generic, TypeVar
 
-from zoo.checkpoint.companions import Claim
 from zoo.run_folder.layout import (
     ARGS,
     BUFFER,
@@ -40,12 +40,24 @@ _PART_OF_A_PROJECT = re.compile(
     r"|best|final|eval",
     re.IGNORECASE,
 )
-_MOMENTS = {"best", "final", "last", "latest"}
+_STAGE_WORDS = {"best", "final", "last", "latest"}
 _MAX_FOLDERS = 64
 
 
+class NameMatch(IntEnum):
+    """What the name and place of a pickle say about whether it belongs to a checkpoint."""
+
+    OTHER_AGENT = 0  # it is named for another agent, or lies with one
+    AMBIGUOUS = 1  # it could as well be another agent's
+    WEAK = 2  # it has no rival, but an unrelated name or another folder
+    SIBLING = 3  # it is named for another checkpoint of the same run
+    SHARED = 4  # it is the run's
+    SIMILAR = 5  # its name is more like this checkpoint's than any other's
+    OWN = 6  # it is where RL Zoo, huggingface_sb3 or CheckpointCallback would put this checkpoint's
+
+
 @dataclass(frozen=True)
-class SidecarFiles(Generic[E]):
+class CompanionFiles(Generic[E]):
     """The files that go with one checkpoint."""
 
     config: E | None
@@ -53,25 +65,25 @@ class SidecarFiles(Generic[E]):
     env_kwargs: E | None
     replay_buffer: E | None
     card: E | None
-    statistics: dict[E, Claim]  # the files that may hold them; their content decides
+    statistics: dict[E, NameMatch]  # the files that may hold them; their content decides
     alone: bool  # no unrelated agent shares the folder
 
     @property
     def own_statistics(self) -> E | None:
-        return next((entry for entry, claim in self.statistics.items() if claim is Claim.OWN), None)
+        return next((entry for entry, match in self.statistics.items() if match is NameMatch.OWN), None)
 
-    def map(self, change: Callable[[E], F | None]) -> "SidecarFiles[F]":
+    def map(self, change: Callable[[E], F | None]) -> "CompanionFiles[F]":
         """The same files in another place, less those for which `change` gives None."""
         single = (self.config, self.args, self.env_kwargs, self.replay_buffer, self.card)
         config, args, env_kwargs, buffer, card = (change(entry) if entry else None for entry in single)
-        statistics = {moved: claim for entry, claim in self.statistics.items() if (moved := change(entry))}
-        return SidecarFiles(config, args, env_kwargs, buffer, card, statistics, self.alone)
+        statistics = {moved: match for entry, match in self.statistics.items() if (moved := change(entry))}
+        return CompanionFiles(config, args, env_kwargs, buffer, card, statistics, self.alone)
 
 
-def sidecar_files(checkpoint: E) -> SidecarFiles[E]:
+def find_companions(checkpoint: E) -> CompanionFiles[E]:
     """Find them in RL Zoo's, huggingface_sb3's or CheckpointCallback's layout, or in a script's own."""
     folder = checkpoint.parent
-    alone = not _rivals(checkpoint, finals(folder))
+    alone = not _other_runs(checkpoint, finals(folder))
     named = child(folder, stem(checkpoint))  # `<env>/` beside `<env>.zip`, or the unzipped checkpoint itself
     if named and not child(named, CONFIG, ARGS, *_STATISTICS_NAMES):
         named = None
@@ -82,45 +94,45 @@ def sidecar_files(checkpoint: E) -> SidecarFiles[E]:
     def shared(*names: str) -> E | None:
         return child(settings, *names) or child(folder, *names)
 
-    last = not _is_early(checkpoint) and (alone or named is not None)
+    last = not _is_intermediate(checkpoint) and (alone or named is not None)
     best_alone = is_best(checkpoint) and len(zips(folder)) == 1 and settings is None
     own = _named_for(checkpoint, "vecnormalize", "vecnorm", "vecnormalizestats")
     buffer = _named_for(checkpoint, "replaybuffer", "buffer") or (child(folder, BUFFER) if last else None)
     if own and PERIODIC.fullmatch(stem(checkpoint)):  # CheckpointCallback wrote the two together
-        statistics = {own: Claim.OWN}
+        statistics = {own: NameMatch.OWN}
     else:
-        places = [folder, settings] if settings else _places(folder)
+        places = [folder, settings] if settings else _nearby_folders(folder)
         pickles = [entry for place in places for entry in files(place) if _is_pickle(entry)]
-        statistics = _claims(checkpoint, [entry for entry in pickles if not _is_buffer(entry)], places)
-        statistics |= {} if settings else _far_claims(checkpoint, places)
+        statistics = _matches(checkpoint, [entry for entry in pickles if not _is_buffer(entry)], places)
+        statistics |= {} if settings else _distant_matches(checkpoint, places)
         if own := own or (shared(*_STATISTICS_NAMES) if last or best_alone else None):
-            statistics[own] = Claim.OWN
-        buffer = buffer or _only_buffer(checkpoint, _claims(checkpoint, [*filter(_is_buffer, pickles)], places))
+            statistics[own] = NameMatch.OWN
+        buffer = buffer or _only_buffer(checkpoint, _matches(checkpoint, [*filter(_is_buffer, pickles)], places))
     card = child(folder, "README.md")
-    return SidecarFiles(shared(CONFIG), shared(ARGS), shared(ENV_KWARGS), buffer, card, statistics, alone)
+    return CompanionFiles(shared(CONFIG), shared(ARGS), shared(ENV_KWARGS), buffer, card, statistics, alone)
 
 
 def _named_for(checkpoint: E, *kinds: str) -> E | None:
     """A pickle that carries the checkpoint's name, such as `m_vecnormalize.pkl` or `m_vecnormalize_500_steps.pkl`."""
     name = stem(checkpoint)
     wanted = [text for kind in kinds for text in (f"{name}{kind}", f"{kind}{name}")]
-    if match := PERIODIC.fullmatch(name):
-        wanted += [f"{prefix}{kind}{match['steps']}steps" for kind in kinds for prefix in (match["prefix"], "")]
-    pickles = {_bare(entry.name[:-4]): entry for entry in files(checkpoint.parent, ".pkl")}
-    return next((pickles[_bare(text)] for text in wanted if _bare(text) in pickles), None)
+    if periodic := PERIODIC.fullmatch(name):
+        wanted += [f"{prefix}{kind}{periodic['steps']}steps" for kind in kinds for prefix in (periodic["prefix"], "")]
+    pickles = {_without_separators(entry.name[:-4]): entry for entry in files(checkpoint.parent, ".pkl")}
+    return next((pickles[_without_separators(text)] for text in wanted if _without_separators(text) in pickles), None)
 
 
-def _bare(name: str) -> str:
+def _without_separators(name: str) -> str:
     return re.sub(r"[-_. ]", "", name.lower())
 
 
-def _places(folder: E) -> list[E]:
+def _nearby_folders(folder: E) -> list[E]:
     """A folder, the one above it, and those in either that are named like `best_model/` or `stats/`."""
     parts = (entry for above in (folder, folder.parent) for entry in folders(above))
     return list(dict.fromkeys([folder, folder.parent, *(each for each in parts if _PART_OF_A_RUN.match(each.name))]))
 
 
-def _project(folder: E) -> list[E]:
+def _project_folders(folder: E) -> list[E]:
     """The top of the project that an agent's folder, such as `logs/best/`, is in, and two levels of folders below."""
     top = folder
     for above in (folder, folder.parent):
@@ -130,28 +142,28 @@ def _project(folder: E) -> list[E]:
     return [top, *inner, *[entry for place in inner for entry in folders(place)][:_MAX_FOLDERS]]
 
 
-def _far_claims(checkpoint: E, near: list[E]) -> dict[E, Claim]:
+def _distant_matches(checkpoint: E, near: list[E]) -> dict[E, NameMatch]:
     """The statistics elsewhere in the project. If it has other runs, only their content can speak for them."""
     folder = checkpoint.parent
-    further = [place for place in _project(folder) if place not in near]
+    further = [place for place in _project_folders(folder) if place not in near]
     found = []
     for place in further:
-        if (pickles := _evident_statistics(place)) and not zips(place):
+        if (pickles := _likely_statistics(place)) and not zips(place):
             is_anothers = place != folder.parent.parent and any(map(zips, folders(place)))
             found += [] if is_anothers else pickles
-    claims = _claims(checkpoint, found, [*near, *further])
+    matches = _matches(checkpoint, found, [*near, *further])
     others = [agent for place in (*near, *further) for agent in zips(place) if agent != checkpoint] if found else []
-    return dict.fromkeys(claims, Claim.OTHERS) if found and _rivals(checkpoint, others) else claims
+    return dict.fromkeys(matches, NameMatch.OTHER_AGENT) if found and _other_runs(checkpoint, others) else matches
 
 
-def _evident_statistics(place: E) -> list[E]:
+def _likely_statistics(place: E) -> list[E]:
     """The pickles whose name, folder or first bytes say that they are statistics."""
     named = [entry for entry in files(place) if _STATISTICS.search(f"{place.name}/{entry.name}") and _is_pickle(entry)]
     shown = [entry for entry in files(place, ".pkl")[:MAX_CANDIDATES] if b"VecNormalize" in head(entry)]
     return [entry for entry in dict.fromkeys([*named, *shown]) if not _is_buffer(entry)]
 
 
-def _is_early(checkpoint: Entry) -> bool:
+def _is_intermediate(checkpoint: Entry) -> bool:
     """Whether it was saved on the way, also under a name of the script's own, such as `ppo_best.zip`."""
     return is_snapshot(checkpoint) or "best" in _words(stem(checkpoint))
 
@@ -172,48 +184,48 @@ def _is_buffer(entry: Entry) -> bool:
     return bool(by_name) or (not _STATISTICS.search(entry.name) and b"ReplayBuffer" in head(entry))
 
 
-def _only_buffer(checkpoint: E, claims: dict[E, Claim]) -> E | None:
+def _only_buffer(checkpoint: E, matches: dict[E, NameMatch]) -> E | None:
     """The buffer that the names single out. A checkpoint from earlier in a run doesn't get the final one."""
-    best = max(claims.values(), default=Claim.OTHERS)
-    found = [entry for entry, claim in claims.items() if claim is best]
-    if len(found) != 1 or (_is_early(checkpoint) and _words(found[0].name) != _words(stem(checkpoint))):
+    best = max(matches.values(), default=NameMatch.OTHER_AGENT)
+    found = [entry for entry, match in matches.items() if match is best]
+    if len(found) != 1 or (_is_intermediate(checkpoint) and _words(found[0].name) != _words(stem(checkpoint))):
         return None
-    return found[0] if best >= Claim.SHARED else None
+    return found[0] if best >= NameMatch.SHARED else None
 
 
-def _claims(checkpoint: E, pickles: list[E], places: list[E]) -> dict[E, Claim]:
+def _matches(checkpoint: E, pickles: list[E], places: list[E]) -> dict[E, NameMatch]:
     """What the names say of the likeliest pickles."""
 
-    def promise(entry: E) -> tuple[object, ...]:
-        return _likeness(entry, checkpoint), entry.name in _STATISTICS_NAMES, bool(_STATISTICS.search(entry.name))
+    def priority(entry: E) -> tuple[object, ...]:
+        return _similarity(entry, checkpoint), entry.name in _STATISTICS_NAMES, bool(_STATISTICS.search(entry.name))
 
-    folder, claims = checkpoint.parent, {}
+    folder, matches = checkpoint.parent, {}
     agents = {place: [agent for agent in zips(place) if agent != checkpoint] for place in places} if pickles else {}
-    for entry in sorted(pickles, key=promise, reverse=True)[:MAX_CANDIDATES]:
+    for entry in sorted(pickles, key=priority, reverse=True)[:MAX_CANDIDATES]:
         is_taken = entry.parent != folder and bool(agents[entry.parent])
         near = folder in (entry.parent, entry.parent.parent) and not is_taken
         others = agents[folder] if near else [agent for group in agents.values() for agent in group]
-        claim = _claim(checkpoint, entry, others, near)
+        match = _match(checkpoint, entry, others, near)
         if not (near or _PART_OF_A_RUN.match(folder.name) or _words(entry.name) & _words(folder.name)):
-            claim = min(claim, Claim.WEAK)  # the folder above may be anything, such as Downloads
-        claims[entry] = Claim.OTHERS if is_taken and claim is Claim.CONTESTED else claim
-    return claims
+            match = min(match, NameMatch.WEAK)  # the folder above may be anything, such as Downloads
+        matches[entry] = NameMatch.OTHER_AGENT if is_taken and match is NameMatch.AMBIGUOUS else match
+    return matches
 
 
-def _claim(checkpoint: E, entry: E, others: list[E], near: bool) -> Claim:
+def _match(checkpoint: E, entry: E, others: list[E], near: bool) -> NameMatch:
     """`others` are the checkpoints that could as well be meant. A pickle is `near` in or below the agent's folder."""
-    rivals = _rivals(checkpoint, others)
-    mine, theirs = (max((_likeness(entry, one) for one in group), default=0) for group in ([checkpoint], rivals))
-    if any(_likeness(entry, other) > mine for other in others):
-        return Claim.OTHERS if rivals else Claim.SIBLING
+    other_runs = _other_runs(checkpoint, others)
+    mine, theirs = (max((_similarity(entry, one) for one in group), default=0) for group in ([checkpoint], other_runs))
+    if any(_similarity(entry, other) > mine for other in others):
+        return NameMatch.OTHER_AGENT if other_runs else NameMatch.SIBLING
     if mine > theirs:
-        return Claim.SIMILAR
-    if rivals:
-        return Claim.CONTESTED
-    return Claim.SHARED if _is_early(checkpoint) or (near and not _words(entry.name)) else Claim.WEAK
+        return NameMatch.SIMILAR
+    if other_runs:
+        return NameMatch.AMBIGUOUS
+    return NameMatch.SHARED if _is_intermediate(checkpoint) or (near and not _words(entry.name)) else NameMatch.WEAK
 
 
-def _rivals(checkpoint: E, others: list[E]) -> list[E]:
+def _other_runs(checkpoint: E, others: list[E]) -> list[E]:
     """The agents of other runs. A run has one final checkpoint and one best, and its periodic ones share a prefix."""
     folder, name, prefix = checkpoint.parent, stem(checkpoint), _prefix(checkpoint)
     beside = {other for other in finals(folder) if stem(other) != name and not _same_run(checkpoint, other)}
@@ -229,7 +241,7 @@ def _rivals(checkpoint: E, others: list[E]) -> list[E]:
 def _same_run(one: Entry, other: Entry) -> bool:
     """As `ppo_best.zip` and `ppo_final.zip` are."""
     ours, theirs = _words(stem(one)), _words(stem(other))
-    return "best" in ours ^ theirs and ours ^ theirs <= _MOMENTS and not is_snapshot(one)
+    return "best" in ours ^ theirs and ours ^ theirs <= _STAGE_WORDS and not is_snapshot(one)
 
 
 def _prefix(checkpoint: Entry) -> str | None:
@@ -237,7 +249,7 @@ def _prefix(checkpoint: Entry) -> str | None:
     return match["prefix"] if match else None
 
 
-def _likeness(entry: E, checkpoint: E) -> float:
+def _similarity(entry: E, checkpoint: E) -> float:
     """The share of their words that two names have in common, or 0 if each has a word that the other lacks."""
     ours, theirs = _words(entry.name), _words(stem(checkpoint))
     if entry.parent != checkpoint.parent and not ours <= theirs:  # as in `ppo_a/best_model.zip`
@@ -248,5 +260,5 @@ def _likeness(entry: E, checkpoint: E) -> float:
 @functools.lru_cache(maxsize=8192)
 def _words(name: str) -> frozenset[str]:
     """The words and numbers that tell one agent's files from another's."""
-    telling = _BUFFER.sub(" ", _STATISTICS.sub(" ", name.lower()))
-    return frozenset(re.findall(r"[^\W\d_]+|\d+", telling)) - _FILLER
+    distinctive = _BUFFER.sub(" ", _STATISTICS.sub(" ", name.lower()))
+    return frozenset(re.findall(r"[^\W\d_]+|\d+", distinctive)) - _FILLER

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import IO
 
 from zoo.checkpoint.formats.archive import check_sizes, open_zip
-from zoo.checkpoint.formats.damage import MB
 from zoo.files import decode_text
 from zoo.run_folder.layout import RESUME_FOLDER
 
-MAX_GUESSED_BYTES = 8 * MB  # of a pickle that may or may not be the statistics
 _CHUNK = 1 << 20
 _TEXT_LIMIT = 1 << 16
 
@@ -49,15 +47,6 @@ def holds(path: Path, name: str) -> bool:
 def is_other_zip(path: Path) -> bool:
     """Whether a file is a sound zip of something else, such as logs or source code."""
     return bool(members(path)) and not holds(path, "data")
-
-
-def may_hold_statistics(path: Path) -> bool:
-    """Whether a file is worth unpickling. A project has many pickles, and its data sets are large."""
-    try:
-        with _open(path) as file:
-            return path.stat().st_size <= MAX_GUESSED_BYTES and b"ret_rms" in file.read()
-    except OSError:
-        return False
 
 
 def is_intact(path: Path, *, with_state: bool) -> bool:
