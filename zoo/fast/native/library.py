@@ -82,7 +82,7 @@ def machine_code(processor: Processor, folders: list[Path]) -> bytes:
             stored = path.read_bytes()
             if hashlib.sha256(stored[_DIGEST_SIZE:]).digest() == stored[:_DIGEST_SIZE]:
                 return stored[_DIGEST_SIZE:]
-    say("Compiling the fast engine for this processor. It takes about twenty seconds, the first time only.")
+    say("Compiling the fast engine for this processor. It usually takes under a minute, the first time only.")
     code = compile_for(processor)
     for path in paths:
         with suppress(OSError):
