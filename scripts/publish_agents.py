@@ -18,7 +18,7 @@ import zoo
 from zoo.evaluation.curves import Points, smoothed
 from zoo.evaluation.intervals import mean_interval, rate_interval
 from zoo.files import atomic, write_text
-from zoo.recipes.lookup import departures, shipped_recipe, split_version
+from zoo.recipes.lookup import changed_keys, shipped_recipe, split_version
 from zoo.run_folder.history import describe_run, read_run
 from zoo.sources.resolve import resolve
 from zoo.sources.shipped import RECORDS, agent_records
@@ -61,7 +61,7 @@ def publish(run: Path, preset: str | None) -> dict[str, Any]:
     manifest = checkpoint.manifest
     assert manifest and manifest.env_id
     recipe = shipped_recipe(manifest.algorithm, manifest.env_id, preset) or {}
-    if (changed := departures(manifest.recipe, recipe)) or manifest.parents or manifest.env_kwargs:
+    if (changed := changed_keys(manifest.recipe, recipe)) or manifest.parents or manifest.env_kwargs:
         raise SystemExit(f"{run} is not the shipped recipe trained from scratch: {changed}")
     if (checkpoint.num_timesteps or 0) < recipe["n_timesteps"]:
         raise SystemExit(f"{run} is unfinished")

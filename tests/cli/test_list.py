@@ -10,7 +10,7 @@ from zoo.api import train
 from zoo.evaluation.plot import read_groups
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.known_envs import provider_of
-from zoo.recipes.lookup import departures, shipped_recipe
+from zoo.recipes.lookup import changed_keys, shipped_recipe
 from zoo.sources.resolve import resolve
 from zoo.sources.shipped import agent_records, records_for
 
@@ -50,7 +50,7 @@ def test_an_agent_has_its_record_its_recipe_and_its_curve(record):
     assert manifest.seed == record["seed"]
     assert checkpoint.num_timesteps == steps
     assert checkpoint.path.stat().st_size == record["bytes"]
-    assert departures(manifest.recipe, shipped_recipe(record["algorithm"], record["env"], record["preset"])) == []
+    assert changed_keys(manifest.recipe, shipped_recipe(record["algorithm"], record["env"], record["preset"])) == []
     assert record["ci_low"] <= record["mean_reward"] <= record["ci_high"]
     (group,) = read_groups(source)
     assert group.label == source

@@ -2,9 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from zoo.checkpoint.formats.spaces import read_space
 from zoo.errors import ZooError
 from zoo.recipes.values import Linear, Name
-from zoo.sweeps.space import Choice, Range, read_grid, read_space, with_values
+from zoo.sweeps.space import Choice, Range, read_grid, with_values
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 

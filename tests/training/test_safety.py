@@ -14,7 +14,7 @@ import zoo
 from tests.support import user_code
 from tests.support.processes import start_zoo
 from tests.support.runs import MISHAPS, USER_CODE, differing, final_zip, logs_of, only_run
-from zoo.run_folder.folder import claim_folder
+from zoo.run_folder.folder import make_numbered_folder
 
 SAC = ["learning_starts:50", "batch_size:16", "policy_kwargs:dict(net_arch=[16])"]
 
@@ -91,7 +91,7 @@ def test_a_dead_worker_ends_the_run(train, tmp_path):
 
 def test_runs_started_at_once_get_different_folders(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        folders = set(pool.map(lambda _: claim_folder(tmp_path, "Env-v0"), range(40)))
+        folders = set(pool.map(lambda _: make_numbered_folder(tmp_path, "Env-v0"), range(40)))
     assert folders == {tmp_path / f"Env-v0_{n}" for n in range(1, 41)}
 
 

@@ -69,7 +69,7 @@ class Agent:
         :param env_kwargs: Arguments for the env, on top of the recorded ones.
         """
         from zoo.envs.build.single import single_env
-        from zoo.envs.recorded import recorded_spec
+        from zoo.envs.from_checkpoint import recorded_spec
 
         if self._checkpoint is None:
             raise ZooError("This agent has no record of its env. Get it from zoo.load.")

@@ -107,7 +107,7 @@ def _mark_truncated(buffer: ReplayBuffer, rows: np.ndarray, envs: np.ndarray) ->
         buffer.timeouts[rows, envs] = buffer.handle_timeout_termination
 
 
-LEAST, MOST = 5_000, 50_000  # transitions; between them, a tenth of the agent's steps so far
+MIN_REFILL, MAX_REFILL = 5_000, 50_000  # transitions; between them, a tenth of the agent's steps so far
 _NOISE_STEPS = 16  # gSDE draws new noise this often
 
 
@@ -115,7 +115,7 @@ def refill(model: OffPolicyAlgorithm, trained_steps: int) -> None:
     """Play the loaded policy into the empty buffer. No counter, weight or statistic changes."""
     venv, buffer = model.env, model.replay_buffer
     assert venv is not None and buffer is not None
-    wanted = min(max(trained_steps // 10, LEAST), MOST, trained_steps, model.buffer_size)
+    wanted = min(max(trained_steps // 10, MIN_REFILL), MAX_REFILL, trained_steps, model.buffer_size)
     if wanted == 0:
         return
     note(f"there is no saved buffer, so the loaded policy plays {wanted:,} steps to refill one before any update")

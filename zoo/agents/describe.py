@@ -83,15 +83,19 @@ def _recipe(model: Any, algorithm: Algorithm) -> Recipe:
     if is_number(model.learning_rate) and model.learning_rate != (rate := schedules["learning_rate"]):
         note(f"learning_rate was set to {model.learning_rate}, but the model trains by its lr_schedule: {rate}")
     keys = ("policy_class", "n_envs", "_stats_window_size", *argument_keys(algorithm.name))
-    data = {key: _tidy(parse_value(key, vars(model)[key])) for key in keys if key in vars(model).keys() - schedules}
+    data = {
+        key: _with_current_names(parse_value(key, vars(model)[key]))
+        for key in keys
+        if key in vars(model).keys() - schedules
+    }
     if (noise := _noise_of(model)) is not None:
         data["action_noise"] = Instance(name_of(type(noise)).path, (), vars(noise))
     return hyperparameters(algorithm.name, data | schedules)
 
 
-def _tidy(value: Any) -> Any:
+def _with_current_names(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _tidy(item) for key, item in value.items()}
+        return {key: _with_current_names(item) for key, item in value.items()}
     return replace(value, path=current_name(value.path)) if isinstance(value, Name) else value
 
 

@@ -36,7 +36,7 @@ def seed_generators(seed: int) -> None:
 
 
 @contextmanager
-def own_randomness(seed: int) -> Iterator[None]:
+def fork_generators(seed: int) -> Iterator[None]:
     """Seed the generators for the block, and put them back afterwards as if it had never run."""
     state = capture_generators()
     seed_generators(seed)

@@ -22,7 +22,7 @@ from zoo.checkpoint.formats.damage import MB, cause_of, size_text
 from zoo.checkpoint.formats.inert import Instance, Unknown, is_number, is_plain
 from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.hyperparameters import NOISES, argument_keys, base_noise
-from zoo.checkpoint.read import Checkpoint, other_readings
+from zoo.checkpoint.read import Checkpoint, alternative_upgrades
 from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.envs.spaces import build_space, shape_of
 from zoo.errors import ZooError
@@ -52,7 +52,7 @@ def load_model(
 ) -> BaseAlgorithm:
     """Build the model and load its weights strictly. No random generator is seeded or advanced."""
     failures = []
-    for reading in chain([checkpoint], other_readings(checkpoint)):
+    for reading in chain([checkpoint], alternative_upgrades(checkpoint)):
         try:
             model = _build(reading, env, device, overrides or {}, for_training, model_class)
         except ZooError as error:

@@ -5,8 +5,8 @@ from typing import Any
 from zoo.checkpoint.formats.inert import Unknown, is_number, leaves, names_needed
 from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.hyperparameters import stored_arguments
-from zoo.checkpoint.needs import missing_trust, own_schedules
 from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.required_trust import missing_trust, own_schedules
 from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
@@ -28,7 +28,7 @@ def loadable_algorithm(checkpoint: Checkpoint) -> Algorithm:
     path = checkpoint.path
     if checkpoint.library:
         raise ZooError(f"{path} was written by {checkpoint.library}, not by Stable-Baselines3. Load it with that.")
-    if checkpoint.is_bare:
+    if checkpoint.is_data_only:
         raise ZooError(f"{path} is a checkpoint's metadata, without its weights. Give the zip that it came from.")
     if not checkpoint.weights:
         raise ZooError(f"{path} has no policy.pth, so no weights. Get the whole zip that SB3 wrote.")

@@ -16,7 +16,7 @@ from zoo.files import atomic, refuse_overwrite
 from zoo.notes import note, recording
 from zoo.recipes.parse import RUN_KEYS, parse_recipe
 from zoo.recipes.trust import Trust
-from zoo.recipes.values import FIRST_WEIGHTS, Name, Recipe, merge_recipes
+from zoo.recipes.values import INITIALIZATION_KEYS, Name, Recipe, merge_recipes
 from zoo.sources.resolve import resolve
 
 
@@ -84,7 +84,7 @@ def rewrite(
     """Load, save, and read back. `out` appears only once its weights are known to be the source's."""
     overrides = overrides or {}
     algorithm = loadable_algorithm(checkpoint)
-    _refuse_idle(checkpoint, overrides)
+    _refuse_ineffective(checkpoint, overrides)
     own = {key: value for key, value in overrides.items() if key not in RUN_KEYS}
     inert_arguments(checkpoint, own, need_schedules=True)
     from zoo.agents.build import check_recipe  # torch takes seconds to import, so refusals come first
@@ -111,18 +111,18 @@ def rewrite(
     return manifest
 
 
-def _refuse_idle(checkpoint: Checkpoint, overrides: Recipe) -> None:
+def _refuse_ineffective(checkpoint: Checkpoint, overrides: Recipe) -> None:
     """Refuse a value that would be recorded, although the agent and its statistics stay as they are."""
     stored = merge_recipes(checkpoint.manifest.recipe if checkpoint.manifest else {}, checkpoint.hyperparameters)
     wanted = merge_recipes(stored, overrides)
     old, new = (kwargs if isinstance(kwargs := each.get("policy_kwargs"), dict) else {} for each in (stored, wanted))
-    idle = [f"policy_kwargs.{key}" for key in FIRST_WEIGHTS if key in new and new[key] != old.get(key)]
+    ineffective = [f"policy_kwargs.{key}" for key in INITIALIZATION_KEYS if key in new and new[key] != old.get(key)]
     if (normalize := wanted.get("normalize")) != stored.get("normalize"):
         of_observations = normalize.get("norm_obs", True) if isinstance(normalize, dict) else normalize
-        idle += ["normalize"] * bool(checkpoint.statistics or of_observations)
-    if idle:
+        ineffective += ["normalize"] * bool(checkpoint.statistics or of_observations)
+    if ineffective:
         raise ZooError(
-            f"{idle[0]} would be recorded, but can't change an agent that is already trained. Leave it out. "
+            f"{ineffective[0]} would be recorded, but can't change an agent that is already trained. Leave it out. "
             "--statistics FILE supplies missing statistics, and `zoo train --like SOURCE` trains afresh."
         )
 

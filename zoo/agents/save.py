@@ -20,7 +20,7 @@ from zoo.checkpoint import manifest as manifests
 from zoo.checkpoint.formats import statistics as stored_statistics
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
-from zoo.envs.vec.normalize import detached, statistics_of
+from zoo.envs.vec.normalize import standalone_vecnormalize, statistics_of
 from zoo.errors import ZooError
 from zoo.files import atomic, refuse_overwrite
 from zoo.notes import note, recording
@@ -87,7 +87,7 @@ def save_model(
         with zipfile.ZipFile(partial, "a") as archive:
             archive.writestr(manifests.MEMBER, manifests.dump_manifest(manifest))
             if statistics is not None:
-                wrapper = detached(statistics, model.observation_space, model.action_space)
+                wrapper = standalone_vecnormalize(statistics, model.observation_space, model.action_space)
                 archive.writestr(stored_statistics.MEMBER, pickle.dumps(wrapper))
         remember_trust(partial, trust)
 

@@ -10,7 +10,7 @@ import torch
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
 from zoo.checkpoint.formats.schedules import read_curve
-from zoo.recipes.schedules import spell_schedule
+from zoo.recipes.schedules import format_schedule
 from zoo.recipes.tables import tabulate
 from zoo.recipes.values import SCHEDULE_KEYS, Linear, Schedule
 
@@ -23,14 +23,14 @@ def sb3_schedule(schedule: Schedule) -> Callable[[float], float]:
         return LinearSchedule(schedule.start, schedule.end, schedule.end_fraction)
     table: Any = functools.partial(np.interp, **schedule.knots)
     if schedule.shape != "table":
-        table.schedule = spell_schedule(schedule)
+        table.schedule = format_schedule(schedule)
     return table
 
 
 def schedules_of(model: Any) -> dict[str, float | Schedule]:
     """What a model trains with, by recipe key."""
     live = {key: getattr(model, _IN_USE.get(key, key), None) for key in SCHEDULE_KEYS}
-    return {key: _as_data(value, key) for key, value in live.items() if value is not None}
+    return {key: _schedule_from(value, key) for key, value in live.items() if value is not None}
 
 
 def storable_schedules(model: Any) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def storable_schedules(model: Any) -> dict[str, Any]:
     schedules |= {attribute: schedules[key] for key, attribute in _IN_USE.items() if key in schedules}
     for name, value in vars(model).items():
         if name not in schedules and (isinstance(value, FloatSchedule) or name == "exploration_schedule"):
-            schedules[name] = _as_data(value, name)
+            schedules[name] = _schedule_from(value, name)
     stored = {}
     for name in schedules.keys() & vars(model).keys():
         value = schedules[name]
@@ -48,7 +48,7 @@ def storable_schedules(model: Any) -> dict[str, Any]:
     return stored
 
 
-def _as_data(live: Any, key: str) -> float | Schedule:
+def _schedule_from(live: Any, key: str) -> float | Schedule:
     while type(live) is FloatSchedule:
         live = live.value_schedule
     if isinstance(live, Schedule):

@@ -67,7 +67,7 @@ def transfer_weights(old: BaseAlgorithm, new: BaseAlgorithm, frames: tuple[int, 
             report.kept.append(name)
         else:
             state[name] = _merged(source.to(fresh.device), fresh, axes)
-            report.adapted[name] = "; ".join(_account(*axis) for axis in axes.values())
+            report.adapted[name] = "; ".join(_describe_matching(*axis) for axis in axes.values())
     new.policy.load_state_dict(state)
     if hasattr(new, "weights"):  # ARS searches around this vector
         new.weights = nn.utils.parameters_to_vector(new.policy.parameters()).detach()
@@ -118,7 +118,7 @@ def _merged(old: Tensor, fresh: Tensor, axes: dict[int, tuple[Matching, str]]) -
     return merged
 
 
-def _account(matching: Matching, role: str) -> str:
+def _describe_matching(matching: Matching, role: str) -> str:
     added, dropped = matching.sizes[1] - len(matching.new), matching.sizes[0] - len(matching.old)
     parts = [f"{len(matching.old)} {role}s kept"]
     parts += [f"{added} new {'at zero' if role == 'input' else 'and fresh'}"] * bool(added)

@@ -29,7 +29,7 @@ def no_larger_than(checkpoint: Checkpoint) -> Iterator[None]:
         nonlocal room
         room -= 1000 + (0 if parameter is None else parameter.numel())
         if room < 0:
-            raise _misfit(checkpoint, "the networks that it describes are far larger than its weights")
+            raise _mismatch(checkpoint, "the networks that it describes are far larger than its weights")
 
     with register_module_parameter_registration_hook(count):
         yield
@@ -58,7 +58,7 @@ def load_weights(model: Any, checkpoint: Checkpoint, overrides: Recipe) -> None:
             note(f"{name} starts afresh, over all its layers and at one rate, since the saved one {problem}")
             continue
         if not is_optimizer and (problem := _check_network(target, checkpoint.states[name])):
-            raise _misfit(checkpoint, f"in {name}.pth, {problem}")
+            raise _mismatch(checkpoint, f"in {name}.pth, {problem}")
         states[name] = instantiate(checkpoint.states[name])
         for group in states[name]["param_groups"] if is_optimizer else ():
             if new_optimizer and name.endswith(".optimizer"):
@@ -93,9 +93,9 @@ def _changes_entropy(checkpoint: Checkpoint, overrides: Recipe) -> bool:
 def _check_network(network: torch.nn.Module, stored: dict[str, Tensor]) -> str | None:
     wanted = network.state_dict()
     if missing := wanted.keys() - stored.keys():
-        return f"{_some(missing)} missing"
+        return f"{_names_with_verb(missing)} missing"
     if extra := stored.keys() - wanted.keys():
-        return f"{_some(extra)} not part of the network"
+        return f"{_names_with_verb(extra)} not part of the network"
     for name, tensor in wanted.items():
         if stored[name].shape != tuple(tensor.shape):
             return f"{name} has the shape {stored[name].shape}, not {tuple(tensor.shape)}"
@@ -139,12 +139,12 @@ def _load_search_centre(model: Any, checkpoint: Checkpoint) -> None:
         model.weights.copy_(instantiate(stored))
 
 
-def _some(names: Collection[str]) -> str:
+def _names_with_verb(names: Collection[str]) -> str:
     first = min(names)[:100]
     return f"{first} is" if len(names) == 1 else f"{first} and {len(names) - 1} more are"
 
 
-def _misfit(checkpoint: Checkpoint, problem: str) -> ZooError:
+def _mismatch(checkpoint: Checkpoint, problem: str) -> ZooError:
     return ZooError(
         f"The weights in {checkpoint.path} don't fit its settings: {problem}. Check any --hyperparams or --trust "
         "given; otherwise the file is damaged, or its networks were changed after they were built."

@@ -19,7 +19,7 @@ _SECTIONS = {
 }
 
 
-def compare(a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
+def diff_checkpoints(a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
     """Each section maps what differs to its two values. Both are upgraded first, so a migrated copy is the same."""
     first, second = summarize(a, brief=False), summarize(b, brief=False)
     sections = {

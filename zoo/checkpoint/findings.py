@@ -9,8 +9,8 @@ import numpy as np
 from zoo.checkpoint.formats.damage import MB, size_text
 from zoo.checkpoint.formats.inert import Unknown, foreign_names, is_number, leaves
 from zoo.checkpoint.formats.tensors import Tensor
-from zoo.checkpoint.needs import missing_trust
 from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.required_trust import missing_trust
 from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.recipes.names import trust_flags
 from zoo.recipes.trust import NO_TRUST
@@ -28,7 +28,7 @@ class Finding:
     field: str | None = None  # the attribute that it is about, if there is one
 
 
-def find(checkpoint: Checkpoint) -> list[Finding]:
+def findings_of(checkpoint: Checkpoint) -> list[Finding]:
     if checkpoint.library:
         message = f"It was written by {checkpoint.library}, not by Stable-Baselines3, so zoo doesn't load it."
         return [Finding("other-library", message, "Load it with that library, or train again with `zoo train`.")]
@@ -42,7 +42,7 @@ def untrusted_names(checkpoint: Checkpoint) -> list[str]:
 
 
 def _incomplete(checkpoint: Checkpoint) -> Iterator[Finding]:
-    if not (checkpoint.weights or checkpoint.is_bare):
+    if not (checkpoint.weights or checkpoint.is_data_only):
         yield Finding("no-weights", "It has no policy.pth, so no weights.", "Get the whole zip that SB3 wrote.")
     if checkpoint.algorithm is None:
         message = "Its attributes match no algorithm of SB3 or sb3-contrib."
@@ -84,7 +84,7 @@ def _untrusted(checkpoint: Checkpoint) -> Iterator[Finding]:
 def _no_statistics(checkpoint: Checkpoint) -> Iterator[Finding]:
     if candidates := checkpoint.companions.ambiguous_statistics:
         yield ambiguous_statistics(candidates)
-    elif checkpoint.lacks_statistics and not checkpoint.is_bare:
+    elif checkpoint.lacks_statistics and not checkpoint.is_data_only:
         yield Finding(
             "missing-statistics",
             "It was trained with VecNormalize, but the statistics are missing. If observations were normalised, as "

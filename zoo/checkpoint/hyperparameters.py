@@ -54,7 +54,7 @@ def argument_keys(algorithm: str) -> list[str]:
 
 def stored_arguments(algorithm: str, data: dict[str, Any]) -> dict[str, Any]:
     """The constructor's arguments as inert values, without those that SB3 filled in by itself."""
-    arguments = {key: _unboxed(data[key]) for key in argument_keys(algorithm) if key in data}
+    arguments = {key: _with_scalars(data[key]) for key in argument_keys(algorithm) if key in data}
     if ALGORITHMS[algorithm].off_policy and "policy_kwargs" in arguments:
         arguments["policy_kwargs"].pop("use_sde", None)
     if algorithm == "a2c" and "optimizer_class" not in arguments.get("policy_kwargs", {}):
@@ -72,11 +72,11 @@ def stored_arguments(algorithm: str, data: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if value or not key.endswith("_kwargs")}
 
 
-def _unboxed(value: Any) -> Any:
+def _with_scalars(value: Any) -> Any:
     """A copy, with arrays of one number as that number."""
     if isinstance(value, np.ndarray) and value.size == 1:
         return value.item()
-    return {key: _unboxed(item) for key, item in value.items()} if isinstance(value, dict) else value
+    return {key: _with_scalars(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def hyperparameters(algorithm: str | None, data: dict[str, Any]) -> Recipe:
@@ -120,7 +120,7 @@ def _is_serializable(value: Any) -> bool:
     return all(isinstance(leaf, str | int | float | Name | Schedule | None) for leaf in leaves(value))
 
 
-_TELLTALES = {
+_IDENTIFYING_KEYS = {
     "n_delta": "ars",
     "cg_max_steps": "trpo",
     "vf_steps": "vpg",
@@ -134,7 +134,7 @@ def identify(data: dict[str, Any], names: Iterable[str], weights: Iterable[str])
     weights = list(weights)
     clues = " ".join((*names, *weights))
     networks = {name.partition(".")[0] for name in weights}  # a subclass may add another algorithm's attribute
-    if algorithm := next((algorithm for key, algorithm in _TELLTALES.items() if key in data), None):
+    if algorithm := next((algorithm for key, algorithm in _IDENTIFYING_KEYS.items() if key in data), None):
         return algorithm
     if "value_net" not in networks and "gae_lambda" not in data:
         if "exploration_fraction" in data and "actor" not in networks:

@@ -40,7 +40,7 @@ STEPS = (
     attributes.gymnasium_spaces,
     attributes.schedules_as_data,
     attributes.train_freq_pair,
-    attributes.frugal_buffer,
+    attributes.memory_optimized_buffer,
     attributes.target_update_interval,
     attributes.policy_arguments,
     attributes.moved_classes,
@@ -65,7 +65,7 @@ _SB3_MEMBERS = (
     *(f"{network}.optimizer.pth" for network in ("policy", "actor", "critic")),
 )
 _SB3_VARIABLES = ("log_ent_coef", "ent_coef_tensor")
-_ALONE = Companions()
+_NO_COMPANIONS = Companions()
 
 
 @dataclass
@@ -78,9 +78,9 @@ class Checkpoint(Contents):
     changes: list[str] = field(default_factory=list)
     system: dict[str, str] = field(default_factory=dict)  # the versions that wrote it
     library: str | None = None  # set when another library than SB3 wrote it
-    is_bare: bool = False  # a `data` file alone
+    is_data_only: bool = False  # a `data` file alone
     is_policy: bool = False  # from `policy.save`, so without hyperparameters or optimizers
-    is_whole: bool = False  # it holds its own manifest
+    has_own_manifest: bool = False  # it holds its own manifest
     statistics_file: Path | None = None  # the checkpoint itself, if they are inside
     names: dict[str, list[str]] = field(default_factory=dict)  # what each field's or member's pickle refers to
     sizes: dict[str, int] = field(default_factory=dict)  # of each field, as stored
@@ -122,7 +122,7 @@ class Checkpoint(Contents):
 
 
 def read_checkpoint(
-    path: Path, companions: Companions = _ALONE, trust: Trust = NO_TRUST, subclass: Subclass = Subclass.INHERITS
+    path: Path, companions: Companions = _NO_COMPANIONS, trust: Trust = NO_TRUST, subclass: Subclass = Subclass.INHERITS
 ) -> Checkpoint:
     """Read a zip, an unzipped folder, a bare `data` or a `policy.save` file. Nothing in it is imported or run."""
     with reading(path), np.errstate(all="ignore"):
@@ -141,11 +141,11 @@ def read_checkpoint(
             checkpoint.changes += step(checkpoint)
         if checkpoint.is_policy:
             del checkpoint.data["learning_rate"]
-        _complete(checkpoint)
+        _add_from_companions(checkpoint)
     return checkpoint
 
 
-def other_readings(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
+def alternative_upgrades(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
     """The checkpoint as upgraded for the other things that an old release's policy subclass may do."""
     if checkpoint.before(1, 8) and not checkpoint.stock_policy:
         for subclass in Subclass:
@@ -169,7 +169,7 @@ def _read_members(archive: Archive) -> Checkpoint:
     with archive.stream("data") as stream:
         data = read_data(stream, path)
     found = Checkpoint(data.values, path=path, names=data.names, sizes=data.sizes)
-    found.is_bare = archive.is_bare
+    found.is_data_only = archive.is_data_only
     found.bytecode = tuple(key for key in SCHEDULE_KEYS if attributes.holds_bytecode(found.data.get(key)))
     found.system = _system(archive, found.data.pop("system_info", None))
     found.sb3_version = found.system.get("Stable-Baselines3")
@@ -185,7 +185,7 @@ def _read_members(archive: Archive) -> Checkpoint:
             found.states[member.removesuffix(".pth")], found.names[member] = _read_state(archive, member)
     if manifests.MEMBER in archive:
         found.manifest = manifests.parse_manifest(archive.read(manifests.MEMBER), str(path))
-        found.is_whole = True
+        found.has_own_manifest = True
     found.algorithm = found.manifest.algorithm if found.manifest else identify(found.data, classes, found.weights)
     if stored_statistics.MEMBER in archive:
         raw = archive.read(stored_statistics.MEMBER, MAX_DATA_BYTES)
@@ -249,7 +249,7 @@ def _check_declared(checkpoint: Checkpoint) -> None:
         raise LimitError(f"it declares {data['n_envs']:,} envs, over the limit of {MAX_ENVS:,}")
 
 
-def _complete(checkpoint: Checkpoint) -> None:
+def _add_from_companions(checkpoint: Checkpoint) -> None:
     """Add what the companions know."""
     data, manifest = checkpoint.data, checkpoint.manifest
     config = {} if manifest else read_settings(checkpoint.companions.config)
@@ -262,7 +262,7 @@ def _complete(checkpoint: Checkpoint) -> None:
         checkpoint.algorithm, checkpoint.companions, config, stored, data.get("seed")
     )
     recipe = dict(manifest.recipe)
-    if not checkpoint.is_whole or checkpoint.statistics_file not in (None, checkpoint.path):
+    if not checkpoint.has_own_manifest or checkpoint.statistics_file not in (None, checkpoint.path):
         if not recipe.get("normalize") and (normalize := _normalization(checkpoint)):
             recipe["normalize"] = normalize
         recipe |= _stacking(checkpoint, recipe)

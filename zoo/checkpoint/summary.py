@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.findings import find, untrusted_names
+from zoo.checkpoint.findings import findings_of, untrusted_names
 from zoo.checkpoint.formats.damage import reading
 from zoo.checkpoint.formats.inert import Unknown, is_number
 from zoo.checkpoint.formats.spaces import describe_space
@@ -29,7 +29,7 @@ _ON_POLICY_PARTS = {
 def summarize(checkpoint: Checkpoint, *, brief: bool = True) -> dict[str, Any]:
     """`brief` describes a schedule that is a table of values, instead of listing it."""
     with reading(checkpoint.path), np.errstate(all="ignore"):
-        return _json(_summary(checkpoint, brief))
+        return _as_json(_summary(checkpoint, brief))
 
 
 def _summary(checkpoint: Checkpoint, brief: bool) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def _summary(checkpoint: Checkpoint, brief: bool) -> dict[str, Any]:
         "n_updates": _number(data.get("_n_updates")),
         "n_envs": _number(data.get("n_envs")),
         "seed": manifest.seed if manifest else None,
-        "hyperparameters": _spelt(hyperparameters, brief) if checkpoint.algorithm else hyperparameters,
+        "hyperparameters": _serialized(hyperparameters, brief) if checkpoint.algorithm else hyperparameters,
         "her": _her(checkpoint),
         "observation_space": observation and describe_space(observation),
         "action_space": action and describe_space(action),
@@ -71,11 +71,11 @@ def _summary(checkpoint: Checkpoint, brief: bool) -> dict[str, Any]:
         "notes": manifest.notes if manifest else [],
         "upgrades": checkpoint.changes,
         "untrusted_names": [] if checkpoint.library else untrusted_names(checkpoint),
-        "findings": [asdict(finding) for finding in find(checkpoint)],
+        "findings": [asdict(finding) for finding in findings_of(checkpoint)],
     }
 
 
-def _spelt(recipe: dict[str, Any], brief: bool) -> dict[str, Any]:
+def _serialized(recipe: dict[str, Any], brief: bool) -> dict[str, Any]:
     """Schedules as a recipe spells them, while dicts stay dicts."""
     return recipe | serialize_recipe({k: v for k, v in recipe.items() if not isinstance(v, dict)}, brief=brief)
 
@@ -141,12 +141,12 @@ def _number(value: Any) -> float | None:
     return value if is_number(value) else None
 
 
-def _json(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """Only what strict JSON holds."""
     if isinstance(value, dict):
-        return {str(key): _json(item) for key, item in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_json(item) for item in value]
+        return [_as_json(item) for item in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     return value if isinstance(value, int | None) else str(value)[:2000]

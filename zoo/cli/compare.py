@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from zoo.cli import options
-from zoo.cli.layout import headed_table, show
 from zoo.cli.output import print_json
+from zoo.cli.text import headed_table, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

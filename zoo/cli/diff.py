@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from zoo.cli.layout import Line, fields, heading, show, table, text_of
 from zoo.cli.options import add_json, add_statistics_of_each
 from zoo.cli.output import print_json
+from zoo.cli.text import Line, fields, heading, show, table, text_of
 
 _SECTIONS = ("agent", "hyperparameters", "spaces", "progress", "versions")
 _SHOWN = 12
@@ -20,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from zoo.checkpoint.diff import compare
+    from zoo.checkpoint.diff import diff_checkpoints
     from zoo.pairing.choose import one_for_each
     from zoo.sources.resolve import resolve
 
     given = zip((args.a, args.b), one_for_each(args.statistics, 2), strict=True)
     sources = (resolve(name, load_best=args.load_best, statistics=file, to_describe=True) for name, file in given)
-    difference = compare(*(source.read() for source in sources))
+    difference = diff_checkpoints(*(source.read() for source in sources))
     print_json(difference) if args.json else show(_report(difference))
 
 

@@ -2,10 +2,10 @@
 
 import argparse
 
-from zoo.cli import enjoy
+from zoo.cli import rl_zoo_flags
 from zoo.cli.options import add_device, add_env, add_force, add_json, add_source, add_trust, whole_number
 from zoo.cli.output import print_json, print_text
-from zoo.cli.running import describe_score
+from zoo.cli.train_options import describe_score
 from zoo.errors import ZooError
 from zoo.notes import note
 
@@ -20,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--render", action="store_true", help="watch in a window")
     for add in (add_device, add_trust, add_force, add_json):
         add(parser)
-    enjoy.add_playing(parser)
+    rl_zoo_flags.add_playing(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from zoo.evaluation.evaluate import evaluate
 
-    source = enjoy.source_of(args)
+    source = rl_zoo_flags.source_of(args)
     if args.render and args.no_render:
         raise ZooError("--render and --no-render contradict each other. Leave one out.")
     if args.source is None and not (args.render or args.no_render):

@@ -6,7 +6,7 @@ The env may have other spaces: new inputs enter with weights of zero, and new ac
 import argparse
 
 from zoo.cli.options import add_source
-from zoo.cli.running import add_run_arguments, run_and_report
+from zoo.cli.train_options import add_run_arguments, run_and_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _show(summaries: list[dict[str, Any]]) -> None:
     from zoo.cli.inspect_view import overview_table, report  # --json is spared rich's import
-    from zoo.cli.layout import show
+    from zoo.cli.text import show
 
     show(overview_table(summaries) if len(summaries) > 1 else report(summaries[0]))
 

@@ -3,7 +3,7 @@
 from itertools import groupby, zip_longest
 from typing import Any
 
-from zoo.cli.layout import Line, fields, headed_table, heading, paragraph, table, text_of, width
+from zoo.cli.text import Line, fields, headed_table, heading, paragraph, table, text_of, width
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.parse import parse_value

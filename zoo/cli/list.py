@@ -4,9 +4,9 @@ import argparse
 from collections import defaultdict
 from typing import Any
 
-from zoo.cli.layout import fields, headed_table, heading, paragraph, show
 from zoo.cli.options import add_json
 from zoo.cli.output import print_json
+from zoo.cli.text import fields, headed_table, heading, paragraph, show
 
 _LEGEND = (
     "Minutes are from a machine with 2 cores. An untried recipe starts, but has no published agent or time. "

@@ -5,9 +5,9 @@ The source is left alone. Normalisation statistics go inside the new zip, and be
 
 import argparse
 
-from zoo.cli.layout import fields, show
 from zoo.cli.options import add_force, add_hyperparams, add_json, add_source, add_trust
 from zoo.cli.output import print_json
+from zoo.cli.text import fields, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from zoo.cli import enjoy, options
+from zoo.cli import options, rl_zoo_flags
 from zoo.cli.output import print_json, print_text
 
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_device(parser)
     options.add_force(parser)
     options.add_json(parser)
-    enjoy.add_playing(parser, repo=True)
+    rl_zoo_flags.add_playing(parser, repo=True)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     names = "private dry_run resumable episodes seed env env_kwargs gym_packages hyperparams trust device load_best"
     if args.source and not args.repo_id and (args.algo or args.folder) and not args.organization:
         args.source, args.repo_id = None, args.source  # the flags name the agent, so the one word is the repo
-    source, repo_id = enjoy.source_of(args), enjoy.repo_of(args)
+    source, repo_id = rl_zoo_flags.source_of(args), rl_zoo_flags.repo_of(args)
     given = {name: getattr(args, name) for name in (*names.split(), "statistics", "commit_message", "force")}
     result = push(source, repo_id, deterministic=not args.stochastic, video=not args.no_render, **given)
     if args.json:

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _show(rows: list[dict[str, Any]], top: Path) -> None:
     from zoo.checkpoint.formats.damage import size_text
-    from zoo.cli.layout import headed_table, show, text_of
+    from zoo.cli.text import headed_table, show, text_of
 
     columns = {
         "run": [os.path.relpath(row["run"], top) if Path(row["run"]) != top else row["run"] for row in rows],
@@ -92,10 +92,10 @@ def _age(seconds: float) -> str:
 
 def _clean(top: Path, rows: list[dict[str, Any]], args: argparse.Namespace) -> None:
     from zoo.checkpoint.formats.damage import size_text
-    from zoo.cli.layout import headed_table, show
-    from zoo.run_folder.overview import remove, spare_files
+    from zoo.cli.text import headed_table, show
+    from zoo.run_folder.overview import deletable_files, remove
 
-    spare = spare_files(top, rows)
+    spare = deletable_files(top, rows)
     sizes = {str(path): path.stat().st_size for paths in spare.values() for path in paths}
     total = sum(sizes.values())
     if args.json:

@@ -7,10 +7,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from zoo.cli.layout import headed_table, show
-from zoo.cli.many import add_shared_arguments, estimate_cells, settings_from
 from zoo.cli.options import add_env, whole_number
 from zoo.cli.output import print_json, print_text
+from zoo.cli.sweep_options import add_shared_arguments, estimate_cells, settings_from
+from zoo.cli.text import headed_table, show
 from zoo.errors import FailureError, ZooError
 
 MAX_SEEDS = 10_000

@@ -2,7 +2,7 @@
 
 import argparse
 
-from zoo.cli.running import add_run_arguments, run_and_report
+from zoo.cli.train_options import add_run_arguments, run_and_report
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS
 

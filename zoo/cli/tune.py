@@ -8,10 +8,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from zoo.cli.layout import headed_table, show
-from zoo.cli.many import add_shared_arguments, estimate_cells, settings_from
 from zoo.cli.options import add_env, add_force, whole_number
 from zoo.cli.output import print_json, print_text
+from zoo.cli.sweep_options import add_shared_arguments, estimate_cells, settings_from
+from zoo.cli.text import headed_table, show
 from zoo.errors import ZooError
 
 

@@ -77,7 +77,7 @@ def is_goal_space(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Dict) and {"achieved_goal", "desired_goal"} <= space.spaces.keys()
 
 
-def check_fit(model: BaseAlgorithm, venv: VecEnv, env_id: str) -> None:
+def check_agent_fits_env(model: BaseAlgorithm, venv: VecEnv, env_id: str) -> None:
     """Another shape is an error. Other bounds are only a note, since they change between an env's versions."""
     seen = BaseAlgorithm._wrap_env(venv)  # images reach a model with their channels first
     for kind in ("observation", "action"):

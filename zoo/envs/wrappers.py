@@ -55,7 +55,7 @@ class FlattenNested(gym.ObservationWrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        parts = list(leaves(env.observation_space))
+        parts = list(leaf_spaces(env.observation_space))
         self._paths = {"_".join(map(str, path)): path for path, _ in parts}
         if len(self._paths) < len(parts):
             raise ValueError("two of the joined keys are the same, so rename one")
@@ -65,10 +65,10 @@ class FlattenNested(gym.ObservationWrapper):
         return {key: functools.reduce(operator.getitem, path, observation) for key, path in self._paths.items()}
 
 
-def leaves(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], spaces.Space]]:
+def leaf_spaces(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], spaces.Space]]:
     """The spaces inside Dicts and Tuples, each with the keys that lead to it."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         yield path, space
         return
     for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-        yield from leaves(part, (*path, key))
+        yield from leaf_spaces(part, (*path, key))

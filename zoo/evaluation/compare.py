@@ -9,7 +9,7 @@ from typing import Any
 
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
-from zoo.evaluation.player import EvalRequest, Player, find_player, undisturbed
+from zoo.evaluation.player import EvalRequest, Player, find_player, isolated_evaluation
 from zoo.files import refuse_overwrite
 from zoo.notes import note
 from zoo.pairing.choose import one_for_each
@@ -60,7 +60,7 @@ def compare(
             raise ZooError(f"Can't tell which kind of picture {out} should be. End its name in .png, .pdf or .svg.")
         refuse_overwrite(Path(out).expanduser(), force)
     listed = list(sources[0] if len(sources) == 1 and isinstance(sources[0], list | tuple) else sources)
-    with undisturbed(request):
+    with isolated_evaluation(request):
         if len(listed) < 2:
             listed, request = _checkpoints_of(listed), replace(request, load_best=False)
         players = _on_one_env(listed, one_for_each(statistics, len(listed)), request)

@@ -15,7 +15,7 @@ from zoo.run_folder.logs import Series
 
 POINTS = 250
 CELLS = 1000
-REACH = 1.1  # a run's last episode ends a little before its last step
+END_MARGIN = 1.1  # a run's last episode ends a little before its last step
 SMOOTHING = 0.018  # the Gaussian window's standard deviation, as a share of the run
 
 
@@ -137,7 +137,7 @@ def _aligned(groups: list[SeedGroup]) -> list[SeedGroup]:
     """A continued run goes on from a run that reaches its start. Runs that then still begin apart all begin at 0."""
     origins: dict[float, float] = {}
     for start in sorted({group.origin for group in groups}):
-        parents = (group for group in groups if group.origin < start <= REACH * group.end)
+        parents = (group for group in groups if group.origin < start <= END_MARGIN * group.end)
         origins[start] = next((origins[parent.origin] for parent in parents), start)
     groups = [replace(group, origin=origins[group.origin]) for group in groups]
     return groups if len(set(origins.values())) == 1 else [_from_zero(group) for group in groups]

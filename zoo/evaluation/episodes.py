@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 
-from zoo.agents.global_state import own_randomness
+from zoo.agents.global_state import fork_generators
 from zoo.cores import usable_cores
 from zoo.errors import FailureError
 from zoo.evaluation.player import EvalRequest, Player
@@ -43,7 +43,7 @@ def _play(player: Player, seeds: range, deterministic: bool) -> Scores:
     while seeds:
         # A wrapper may carry state across a reset, as Atari's do, so envs that have any are made anew each time.
         with ExitStack() as stack:
-            stack.enter_context(own_randomness(seeds[0]))
+            stack.enter_context(fork_generators(seeds[0]))
             venv = stack.enter_context(player.playing(min(len(seeds), MAX_ENVS)))
             while seeds:
                 batch, seeds = seeds[: venv.num_envs], seeds[venv.num_envs :]

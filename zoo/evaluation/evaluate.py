@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.evaluation.player import EvalRequest, Player, find_player, undisturbed
+from zoo.evaluation.player import EvalRequest, Player, find_player, isolated_evaluation
 from zoo.files import refuse_overwrite
 from zoo.recipes.serialize import plain
 
@@ -53,14 +53,14 @@ def evaluate(
         if not isinstance(video, str | os.PathLike) or Path(video).suffix.lower() not in (".mp4", ".gif"):
             raise ZooError(f"Can't write a video named {video}. End the name in .mp4 or .gif.")
         refuse_overwrite(Path(video).expanduser(), force)
-    with undisturbed(request):
+    with isolated_evaluation(request):
         player = find_player(source, request)
         if video is not None:
-            film(player, request, Path(video).expanduser())
+            record_player(player, request, Path(video).expanduser())
         return score_of(player, request, render=render)
 
 
-def film(player: Player, request: EvalRequest, path: Path) -> None:
+def record_player(player: Player, request: EvalRequest, path: Path) -> None:
     """Its env is closed before any other is made: closing one that draws can blank what the others see."""
     from zoo.evaluation import video
 

@@ -11,8 +11,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.envs.build.borrowed import with_copies
 from zoo.envs.build.vectorize import build_env
+from zoo.envs.from_user import named_spec
 from zoo.envs.layers import find_wrapper, simulators
-from zoo.envs.naming import named_spec
 from zoo.envs.record.describe import describe_env, describe_single
 from zoo.envs.spec import HOW_TO_PASS, EnvSpec, with_own_wrappers
 from zoo.envs.vec.normalize import statistics_of
@@ -20,7 +20,7 @@ from zoo.errors import ZooError
 from zoo.notes import note
 
 
-def live_setup(
+def live_env_spec(
     model: BaseAlgorithm, env: Any, env_kwargs: Mapping[str, Any], gym_packages: Sequence[str]
 ) -> tuple[EnvSpec, Statistics | None, str | None]:
     """`env` or the model's own, with the model's wrappers; a copy of its statistics; and the id of its own env."""

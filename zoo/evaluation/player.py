@@ -17,7 +17,7 @@ from zoo.agents.loadable import require_trust
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.cores import safe_children
-from zoo.envs.recorded import missing_statistics, recorded_spec
+from zoo.envs.from_checkpoint import missing_statistics, recorded_spec
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note, recording
@@ -58,13 +58,13 @@ class EvalRequest:
 
 
 @contextmanager
-def undisturbed(request: EvalRequest) -> Iterator[None]:
+def isolated_evaluation(request: EvalRequest) -> Iterator[None]:
     """Notes come once, children are safe, and a caller who holds live objects gets the random generators back."""
     with recording(), safe_children(), ExitStack() as stack:
         if "torch" in sys.modules:  # otherwise nothing is being trained, and a refusal should not wait for the import
-            from zoo.agents.global_state import own_randomness
+            from zoo.agents.global_state import fork_generators
 
-            stack.enter_context(own_randomness(request.seed))
+            stack.enter_context(fork_generators(request.seed))
         yield
 
 
@@ -107,13 +107,13 @@ class Player:
     def playing(self, n_envs: int = 1, render_mode: str | None = None) -> Iterator["VecEnv"]:
         """The env as the model saw it, with its statistics frozen. An env of the user's stays open afterwards."""
         from zoo.envs.build.vectorize import build_env
-        from zoo.envs.spaces import check_fit
+        from zoo.envs.spaces import check_agent_fits_env
 
         model = self.model
         if self.missing_statistics:  # only a note: VecNormalize may have been for the rewards alone
             note(f"{self.missing_statistics}, or expect a poor score.")
         with closing(build_env(self.spec, n_envs=n_envs, statistics=self.statistics, render_mode=render_mode)) as venv:
-            check_fit(model, venv, self.spec.id)
+            check_agent_fits_env(model, venv, self.spec.id)
             yield venv
 
 
@@ -123,7 +123,7 @@ def find_player(source: Any, request: EvalRequest) -> Player:
         return stored_player(resolve(source, load_best=request.load_best, statistics=request.statistics), request)
     from stable_baselines3.common.base_class import BaseAlgorithm
 
-    from zoo.evaluation.live import live_setup
+    from zoo.evaluation.live import live_env_spec
 
     model = source.model if isinstance(source, Agent) else source
     if not isinstance(model, BaseAlgorithm):
@@ -137,7 +137,7 @@ def find_player(source: Any, request: EvalRequest) -> Player:
     if isinstance(source, Agent) and source._checkpoint and model.env is None:
         trust = source._checkpoint.trust.plus([*Trust.of(request.trust).names, *request.gym_packages])
         return replace(_player_of(name, replace(source._checkpoint, trust=trust), request), live=model)
-    spec, statistics, trained_on = live_setup(model, request.env, request.env_kwargs or {}, request.gym_packages)
+    spec, statistics, trained_on = live_env_spec(model, request.env, request.env_kwargs or {}, request.gym_packages)
     return Player(name, spec, statistics or getattr(source, "_statistics", None), trained_on, live=model)
 
 

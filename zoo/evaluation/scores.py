@@ -12,7 +12,7 @@ from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_suppo
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from zoo.agents.global_state import own_randomness, torch_threads
+from zoo.agents.global_state import fork_generators, torch_threads
 from zoo.envs.build.base import EPISODE_CAP
 from zoo.notes import note
 from zoo.patching import patched
@@ -46,14 +46,14 @@ class Scores:
 
 
 @contextmanager
-def acting(model: BaseAlgorithm, seed: int) -> Iterator[None]:
+def predicting(model: BaseAlgorithm, seed: int) -> Iterator[None]:
     """Let a model predict, and leave it and every generator that training uses as they were."""
     modes = {module: module.training for module in model.policy.modules()}
     actions = copy.deepcopy(model.action_space)  # DQN explores with its space's generator
     actions.seed(seed)
     try:
         # More threads gain nothing here, and stall on a busy machine.
-        with own_randomness(seed), torch_threads(1), patched(model, action_space=actions):
+        with fork_generators(seed), torch_threads(1), patched(model, action_space=actions):
             yield
     finally:
         for module, training in modes.items():
@@ -76,13 +76,13 @@ def play(model: BaseAlgorithm, venv: VecEnv, seed: int, deterministic: bool) -> 
 def score(model: BaseAlgorithm, venv: VecEnv, episodes: int, seed: int, deterministic: bool = True) -> Scores:
     """Score `episodes` episodes: each env's first, then each env's second, and so on."""
     # Each env has its share fixed beforehand: taking episodes as they finish would favour short ones.
-    owed = [list(range(rank, episodes, venv.num_envs)) for rank in range(venv.num_envs)]
+    remaining = [list(range(rank, episodes, venv.num_envs)) for rank in range(venv.num_envs)]
     ends: dict[int, dict[str, Any]] = {}
-    with acting(model, seed):
+    with predicting(model, seed):
         for infos in play(model, venv, seed, deterministic):
             for rank, info in enumerate(infos):
-                if "episode" in info and owed[rank]:
-                    ends[owed[rank].pop(0)] = {**info["episode"], "success": info.get("is_success")}
+                if "episode" in info and remaining[rank]:
+                    ends[remaining[rank].pop(0)] = {**info["episode"], "success": info.get("is_success")}
             if len(ends) == episodes:
                 break
     ordered = [ends[number] for number in range(episodes)]

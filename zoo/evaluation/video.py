@@ -16,7 +16,7 @@ from zoo.cores import safe_children
 from zoo.envs.families.table import families_of, video_view
 from zoo.envs.layers import local_envs
 from zoo.errors import FailureError, RenderError
-from zoo.evaluation.scores import acting, play
+from zoo.evaluation.scores import play, predicting
 from zoo.files import atomic
 
 
@@ -73,7 +73,7 @@ def record_video(
     import imageio_ffmpeg
 
     fps: Any = venv.metadata.get("render_fps") or 25
-    with _drawing(venv), acting(model, seed), atomic(path) as partial:
+    with _drawing(venv), predicting(model, seed), atomic(path) as partial:
         frames = _frames(venv, play(model, venv, seed, deterministic), episodes, ENOUGH_SECONDS * fps)
         first = next(frames)
         size = first.shape[1], first.shape[0]

@@ -17,8 +17,8 @@ from zoo.agents.load import load_model
 from zoo.checkpoint.formats.statistics import Moments, Statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.envs.build.vectorize import build_env
-from zoo.envs.recorded import missing_statistics, recorded_spec
-from zoo.envs.spaces import check_fit
+from zoo.envs.from_checkpoint import missing_statistics, recorded_spec
+from zoo.envs.spaces import check_agent_fits_env
 from zoo.errors import FailureError, ZooError
 from zoo.notes import note
 
@@ -131,7 +131,7 @@ def _env_space(checkpoint: Checkpoint, model: BaseAlgorithm, env: str | None, **
     try:
         spec = recorded_spec(checkpoint, env=env, **how)
         with closing(build_env(spec, statistics=checkpoint.statistics)) as venv:
-            check_fit(model, venv, spec.id)
+            check_agent_fits_env(model, venv, spec.id)
             return venv.observation_space
     except ZooError:
         if env:

@@ -13,7 +13,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import fx, nn
 from torch.nn import functional
 
-from zoo.agents.global_state import capture_generators, own_randomness
+from zoo.agents.global_state import capture_generators, fork_generators
 from zoo.fast.features import Features
 from zoo.fast.layers import (
     LINEAR,
@@ -75,7 +75,7 @@ def _state(module: nn.Module) -> list[Any]:
 def _graph(module: nn.Module, call: Callable[[Any, Any], Any], training: bool) -> fx.Graph:
     """A copy is traced, so that the module stays as it was."""
     root = _Root(copy.deepcopy(module, {id(tensor): tensor for tensor in module.parameters()}), call).train(training)
-    with torch.enable_grad(), own_randomness(0):
+    with torch.enable_grad(), fork_generators(0):
         before = _state(root.module)
         graph = _Tracer().trace(root)
         if _state(root.module) != before:

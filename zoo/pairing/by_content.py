@@ -28,7 +28,7 @@ class Fit(IntEnum):
 def fit_of(checkpoint: Checkpoint, statistics: Statistics) -> tuple[Fit, str]:
     """The fit, and the reason for it."""
     recorded = checkpoint.manifest and checkpoint.manifest.recipe.get("normalize")
-    normalized = True if recorded else False if checkpoint.is_whole else was_normalized(checkpoint)
+    normalized = True if recorded else False if checkpoint.has_own_manifest else was_normalized(checkpoint)
     if mismatch := _shape_mismatch(checkpoint, statistics):
         return Fit.IMPOSSIBLE, mismatch
     distance = _distance(checkpoint, statistics)

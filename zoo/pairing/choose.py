@@ -47,7 +47,7 @@ def with_statistics(
     without = replace(companions, statistics=None)
     if named is not None:
         return replace(companions, statistics=_named(path, without, list(matches), named))
-    if not matches or peek.holds(path, MEMBER):
+    if not matches or peek.has_member(path, MEMBER):
         return companions
     with reading(path), np.errstate(all="ignore"):
         try:

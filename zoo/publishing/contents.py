@@ -17,7 +17,7 @@ from zoo.checkpoint.formats.inert import foreign_names
 from zoo.checkpoint.formats.statistics import MEMBER as STATISTICS_MEMBER
 from zoo.checkpoint.manifest import MEMBER, Manifest, dump_manifest
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
-from zoo.envs.build.base import describe_product
+from zoo.envs.build.base import describe_factory_env
 from zoo.envs.spaces import build_space
 from zoo.envs.spec import EnvSpec, with_own_wrappers
 from zoo.envs.vec.normalize import write_vecnormalize
@@ -71,7 +71,7 @@ def write_agent(player: Player, folder: Path, *, overrides: Recipe | None) -> Ch
 
 def _as_recorded(spec: EnvSpec) -> EnvSpec:
     """A visitor lacks the user's factory, so what it makes is recorded where that says it all."""
-    if inspect.isfunction(spec.target) and spec.described is None and not (made := describe_product(spec)).gaps:
+    if inspect.isfunction(spec.target) and spec.described is None and not (made := describe_factory_env(spec)).gaps:
         return with_own_wrappers(replace(made, recipe=spec.recipe, described=made, trust=spec.trust))
     return spec
 

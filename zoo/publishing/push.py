@@ -13,8 +13,8 @@ from huggingface_hub import constants
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
 from zoo.errors import ZooError
-from zoo.evaluation.evaluate import film, score_of
-from zoo.evaluation.player import EvalRequest, Player, find_player, stored_player, undisturbed
+from zoo.evaluation.evaluate import record_player, score_of
+from zoo.evaluation.player import EvalRequest, Player, find_player, isolated_evaluation, stored_player
 from zoo.notes import note, say
 from zoo.publishing import names, repo
 from zoo.publishing.card import Card, make_card
@@ -22,7 +22,7 @@ from zoo.publishing.names import manifest_of
 from zoo.recipes.parse import ENV_KEYS, parse_recipe
 from zoo.run_folder.layout import REPO_POINT
 from zoo.sources.client import call, require_token
-from zoo.sources.pull import place
+from zoo.sources.pull import copy_into
 from zoo.sources.resolve import resolve
 
 
@@ -33,8 +33,8 @@ class _Destination:
     private: bool
     force: bool
 
-    def survey(self) -> repo.Occupant:
-        return repo.survey(self.repo_id, self.lineage, private=self.private, force=self.force)
+    def check_target(self) -> repo.RepoState:
+        return repo.check_target(self.repo_id, self.lineage, private=self.private, force=self.force)
 
 
 def push(
@@ -59,7 +59,7 @@ def push(
     statistics: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
-    """Score an agent, film it, and publish it with a card in one commit.
+    """Score an agent, record a video, and publish it with a card in one commit.
 
     The agent may replace an earlier push of the same algorithm and env, or the agent that it was trained from.
 
@@ -100,7 +100,7 @@ def push(
         require_token(repo_id)
     elif not isinstance(dry_run, str | os.PathLike) or not os.fspath(dry_run):
         raise ZooError("--dry-run takes the folder to write the repo to.")
-    with undisturbed(request), tempfile.TemporaryDirectory(prefix="zoo-push-") as scratch:
+    with isolated_evaluation(request), tempfile.TemporaryDirectory(prefix="zoo-push-") as scratch:
         folder = Path(scratch)
         if resumable:
             player = stored_player(resolve(source, for_training=True, statistics=statistics), request)
@@ -117,7 +117,9 @@ def push(
         # An agent that goes back to the repo it came from may replace itself there, as its descendants may.
         parents = ({"repo": origin and origin.repo_id}, *manifest_of(agent).parents)
         to = _Destination(repo_id, replace(manifest_of(agent), parents=parents), private, force)
-        vacant = dry_run is None and not call(to.survey, repo_id).agents  # refuse before the scoring, which takes long
+        had_no_agent = (
+            dry_run is None and not call(to.check_target, repo_id).agents
+        )  # refuse before the scoring, which takes long
 
         score = _score(_as_published(player, agent), request, folder / names.VIDEO if video else None)
         contents.write_descriptions(agent, score, folder)
@@ -129,10 +131,14 @@ def push(
         result = {"repo": repo_id, "url": None, "commit": None, "folder": None, "files": sorted(files), **score}
         if dry_run is not None:
             files[names.CARD].write_text(card.text(), encoding="utf-8", newline="\n")
-            place(files, Path(dry_run).expanduser(), stale=names.AGENT_FILES, ours={}, force=force)
+            copy_into(files, Path(dry_run).expanduser(), stale=names.AGENT_FILES, ours={}, force=force)
             return {**result, "folder": os.fspath(dry_run)}
         message = (commit_message or "").strip() or f"Upload {to.lineage.algorithm} agent for {to.lineage.env_id}"
-        return {**result, "url": f"{constants.ENDPOINT}/{repo_id}", "commit": _upload(to, files, card, message, vacant)}
+        return {
+            **result,
+            "url": f"{constants.ENDPOINT}/{repo_id}",
+            "commit": _upload(to, files, card, message, had_no_agent),
+        }
 
 
 def _as_published(player: Player, agent: Checkpoint) -> Player:
@@ -148,7 +154,7 @@ def _score(player: Player, request: EvalRequest, video: Path | None) -> dict[str
 
     try:
         if video:
-            film(player, request, video)
+            record_player(player, request, video)
     except RenderError as error:
         note(f"The repo gets no video. {error}")
     score = score_of(player, request)
@@ -157,38 +163,42 @@ def _score(player: Player, request: EvalRequest, video: Path | None) -> dict[str
     return score
 
 
-def _upload(to: _Destination, files: dict[str, Path], card: Card, message: str, was_vacant: bool) -> str:
+def _upload(to: _Destination, files: dict[str, Path], card: Card, message: str, had_no_agent: bool) -> str:
     repo_id = to.repo_id
 
     def attempt() -> str:
         # Each attempt looks again: the repo may have moved on, even by our own commit whose answer was lost.
-        if (occupant := to.survey()).commit is None:
+        if (current := to.check_target()).commit is None:
             repo.create(repo_id, to.private)
-            occupant = to.survey()  # a commit without a parent would land on top of anyone's
-        if was_vacant and not to.force and not all(repo.holds(repo_id, n, files.get(n)) for n in occupant.agents):
+            current = to.check_target()  # a commit without a parent would land on top of anyone's
+        if (
+            had_no_agent
+            and not to.force
+            and not all(repo.has_same_file(repo_id, n, files.get(n)) for n in current.agents)
+        ):
             raise ZooError(
                 f"Another agent was pushed to {repo_id} meanwhile, and this one would replace it. "
                 "Choose another repo, or push again to replace it."
             )
-        text = card.text(occupant.card, keep_foreign=not occupant.agents)
+        text = card.text(current.card, keep_foreign=not current.agents)
         files[names.CARD].write_text(text, encoding="utf-8", newline="\n")
-        removed = [path for path in occupant.files if path not in files]
-        commit = repo.commit(repo_id, occupant.commit, files, removed, message)
-        if commit != occupant.commit:
-            _report(repo_id, occupant, removed)
+        removed = [path for path in current.files if path not in files]
+        commit = repo.commit(repo_id, current.commit, files, removed, message)
+        if commit != current.commit:
+            _report(repo_id, current, removed)
         return commit
 
     say(f"Uploading {sum(path.stat().st_size for path in files.values() if path.exists()) / 1e6:,.1f} MB to {repo_id}")
     return call(attempt, repo_id, writing=True)
 
 
-def _report(repo_id: str, occupant: repo.Occupant, removed: list[str]) -> None:
-    history = f"hf://{repo_id}@{occupant.commit}"
-    if occupant.agents:
-        note(f"The new agent and its card replace {repo.listing(occupant.agents)}, which stays at {history}.")
-    if removed and (occupant.agents or removed != [REPO_POINT]):
+def _report(repo_id: str, current: repo.RepoState, removed: list[str]) -> None:
+    history = f"hf://{repo_id}@{current.commit}"
+    if current.agents:
+        note(f"The new agent and its card replace {repo.listing(current.agents)}, which stays at {history}.")
+    if removed and (current.agents or removed != [REPO_POINT]):
         note(f"Removed {repo.listing(removed)}, left by what the repo held before.")
     elif removed:
         note(f"Removed the repo's resume point, which stays at {history}.")
-    if occupant.others:
-        note(f"{repo_id} also holds {repo.listing(occupant.others)}, so a SOURCE has to name the zip that it means.")
+    if current.others:
+        note(f"{repo_id} also holds {repo.listing(current.others)}, so a SOURCE has to name the zip that it means.")

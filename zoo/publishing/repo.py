@@ -20,13 +20,13 @@ from zoo.publishing.names import AGENT_FILES, CARD, zip_name
 from zoo.run_folder import layout
 from zoo.run_folder.listing import entries
 from zoo.sources.client import NoRepoError, NoRevisionError, call
-from zoo.sources.snapshot import Snapshot, fetch_snapshot, worth_a_bar
+from zoo.sources.snapshot import Snapshot, fetch_snapshot, needs_progress_bar
 
 _LISTED = 8
 
 
 @dataclass(frozen=True)
-class Occupant:
+class RepoState:
     """What a repo holds already that a new agent would take the place of."""
 
     commit: str | None = None
@@ -36,7 +36,7 @@ class Occupant:
     others: list[str] = field(default_factory=list)  # zips that stay
 
 
-def survey(repo_id: str, manifest: Manifest | None, *, private: bool, force: bool = False) -> Occupant:
+def check_target(repo_id: str, manifest: Manifest | None, *, private: bool, force: bool = False) -> RepoState:
     """Look at a repo before writing to it, and stop if that would expose an agent or replace other work.
 
     An agent may replace an earlier push under its own file name, or the agent that it was trained from.
@@ -44,11 +44,11 @@ def survey(repo_id: str, manifest: Manifest | None, *, private: bool, force: boo
     try:
         snapshot = fetch_snapshot(repo_id)
     except (NoRepoError, NoRevisionError):
-        return Occupant()
+        return RepoState()
     if private and snapshot.private is False:
         raise ZooError(f"{repo_id} exists and is public. Make it private in its settings, or choose another name.")
     if manifest is None:
-        return Occupant(snapshot.commit)
+        return RepoState(snapshot.commit)
     card = decode_text((snapshot.download([CARD]) / CARD).read_bytes()) if CARD in snapshot.sizes else ""
     name = zip_name(manifest.algorithm, manifest.env_id or "")
     zips = [entry.path for entry in layout.zips(snapshot.root)]
@@ -61,7 +61,7 @@ def survey(repo_id: str, manifest: Manifest | None, *, private: bool, force: boo
             f"{repo_id} holds other work, which this agent would replace: {listing(lost)}. "
             "Choose another repo, or use `zoo push --force`; the old files then stay in the repo's history."
         )
-    return Occupant(snapshot.commit, card, agents, files, [path for path in zips if path not in agents])
+    return RepoState(snapshot.commit, card, agents, files, [path for path in zips if path not in agents])
 
 
 def _files_of(snapshot: Snapshot, agents: list[str]) -> list[str]:
@@ -78,7 +78,7 @@ def _files_of(snapshot: Snapshot, agents: list[str]) -> list[str]:
     return list(dict.fromkeys([*agents, *described, *copies]))
 
 
-def holds(repo_id: str, name: str, file: Path | None) -> bool:
+def has_same_file(repo_id: str, name: str, file: Path | None) -> bool:
     """Whether the repo has this very file under that name."""
     return file is not None and filecmp.cmp(fetch_snapshot(repo_id).download([name]) / name, file, shallow=False)
 
@@ -96,12 +96,12 @@ def commit(
     repo_id: str, parent: str | None, files: Mapping[str, Path | BinaryIO], removed: Collection[str], message: str
 ) -> str:
     """Make one commit, unless the repo has moved on from `parent`, and return its hash."""
-    watched = worth_a_bar(sum(file.stat().st_size for file in files.values() if isinstance(file, Path)))
+    show_progress = needs_progress_bar(sum(file.stat().st_size for file in files.values() if isinstance(file, Path)))
 
     def send() -> str:
         operations: list[CommitOperation] = [CommitOperationAdd(*file) for file in files.items()]
         operations += map(CommitOperationDelete, removed)
-        with nullcontext() if watched else disable_progress_bars():
+        with nullcontext() if show_progress else disable_progress_bars():
             return HfApi().create_commit(repo_id, operations, commit_message=message, parent_commit=parent).oid
 
     return call(send, repo_id, writing=True)

@@ -13,7 +13,7 @@ from zoo.errors import ZooError
 from zoo.publishing.names import STATISTICS, bare_env, manifest_of
 from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.env_settings import class_name
-from zoo.recipes.names import todays_arguments
+from zoo.recipes.names import current_arguments
 from zoo.recipes.values import Name, uses_her
 
 _END_EPISODES = ("TimeLimit", "TruncatedOnSuccessWrapper")
@@ -62,7 +62,7 @@ def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str]:
 
     def wrapped(name: Name, arguments: dict[str, Any]) -> str:
         wrapper = checkpoint.trust.import_name(name.path)
-        keywords = _keywords(todays_arguments(name, arguments))
+        keywords = _keywords(current_arguments(name, arguments))
         return f"env = {imported(f'{wrapper.__module__}.{wrapper.__qualname__}')}(env{keywords})"
 
     def from_vec_env(name: str) -> str:

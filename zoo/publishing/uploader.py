@@ -17,7 +17,7 @@ from zoo.notes import say
 from zoo.publishing import repo
 from zoo.publishing.names import target_repo
 from zoo.run_folder.layout import REPO_POINT
-from zoo.sources.client import OutageError, call, pause_for, require_token, supervised
+from zoo.sources.client import OutageError, call, limited_requests, pause_for, require_token
 
 CHECK_SECONDS = 5.0
 CLOSE_SECONDS = 30.0
@@ -35,7 +35,7 @@ class _Point:
     file: Any  # held open, so that it outlives its name
 
 
-def _hold(path: Path) -> _Point:
+def _open_point(path: Path) -> _Point:
     size = path.stat().st_size
     if OPEN_FILES_CAN_BE_DELETED:
         return _Point(path.stem, size, path.open("rb"))
@@ -77,7 +77,7 @@ class Uploader:
     def offer(self, point: Path) -> None:
         """Queue a resume point in place of any that still waits. The caller may delete the file straight away."""
         try:
-            self._queue(_hold(point))
+            self._queue(_open_point(point))
         except OSError as error:
             say(f"note: {point} can't be uploaded: {error.strerror}.")
         self._start()
@@ -134,7 +134,7 @@ class Uploader:
 
     def _attempt(self, point: _Point | None) -> bool:
         """Send a point, or without one only get the repo ready, and decide when the next may go."""
-        with supervised() as answers:
+        with limited_requests() as answers:
             try:
                 call(lambda: self._send(point), self.repo_id, writing=True)
                 self._problem = None
@@ -150,19 +150,19 @@ class Uploader:
         return self._problem is None
 
     def _send(self, point: _Point | None) -> None:
-        occupant = repo.survey(self.repo_id, None if self._ready else self._manifest, private=self.private)
+        current = repo.check_target(self.repo_id, None if self._ready else self._manifest, private=self.private)
         if not self._ready:
             repo.create(self.repo_id, self.private)
             _check_permission(self.repo_id)
-            if occupant.files:
-                say(f"note: This run will replace {repo.listing(occupant.files)} in {self.repo_id}.")
+            if current.files:
+                say(f"note: This run will replace {repo.listing(current.files)} in {self.repo_id}.")
             self._ready = True
-            occupant = repo.survey(self.repo_id, None, private=self.private)
+            current = repo.check_target(self.repo_id, None, private=self.private)
         # Naming the parent commit keeps a slow upload from landing on top of the finished agent.
         if point and not self._abandoned:
             file = getattr(point.file, "file", point.file)  # the client takes no temporary file's wrapper
             file.seek(0)
-            repo.commit(self.repo_id, occupant.commit, {REPO_POINT: file}, (), f"Save resume point {point.name}")
+            repo.commit(self.repo_id, current.commit, {REPO_POINT: file}, (), f"Save resume point {point.name}")
 
 
 def _check_permission(repo_id: str) -> None:

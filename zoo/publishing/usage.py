@@ -15,8 +15,8 @@ import gymnasium
 
 from zoo.agents.loadable import inert_arguments
 from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.needs import missing_trust
 from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.required_trust import missing_trust
 from zoo.errors import ZooError
 from zoo.publishing import snippets
 from zoo.publishing.markdown import code, fenced

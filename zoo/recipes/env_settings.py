@@ -9,7 +9,7 @@ import numpy as np
 
 from zoo.errors import ZooError
 from zoo.recipes.known_envs import PROVIDERS
-from zoo.recipes.names import current_name, is_allowed, todays_arguments, trust_flags
+from zoo.recipes.names import current_arguments, current_name, is_allowed, trust_flags
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import Name, Recipe
 
@@ -24,7 +24,7 @@ MAX_FRAMES = 64  # stacked, or skipped, by all the wrappers together
 MAX_N_ENVS = 256
 MAX_PROCESSES = 32
 
-_REACHES_OUT = re.compile(
+_OPENS_RESOURCE = re.compile(
     r"file|path|folder|xml|window|display|human|render(?!_(width|height|fps)$)|manual|entry_point"
     r"|(^|_)(dir|directory|ur[il]|host|port|address|gui|log|save|record|module|import|cmd|command)(_|$)"
 )
@@ -117,7 +117,7 @@ def _product(wrappers: Iterable[tuple[Name, dict[str, Any]]], factors: dict[str,
     for name, arguments in wrappers:
         if class_name(name) in factors:
             argument, default = factors[class_name(name)]
-            factor = todays_arguments(name, arguments).get(argument, default)
+            factor = current_arguments(name, arguments).get(argument, default)
             product *= max(factor, 1) if isinstance(factor, int | float) else 1
     return product
 
@@ -137,7 +137,7 @@ def _risk(key: str, value: Any, limit: float) -> str | None:
             return "may open a window"
         if leaf is None or leaf is False or leaf in (UNKNOWN, "rgb_array") or isinstance(leaf, Name):
             continue
-        if _REACHES_OUT.search(name) or (isinstance(leaf, str) and not _WORD.fullmatch(leaf)):
+        if _OPENS_RESOURCE.search(name) or (isinstance(leaf, str) and not _WORD.fullmatch(leaf)):
             return "may open a file, a window or a connection"
         most = MAX_STEPS if _STEPS.fullmatch(name) else math.inf if _ANY_NUMBER.search(name) else limit
         if isinstance(leaf, str) and re.fullmatch(r"[\d_ ]+(e\d+)?", leaf) and len(leaf.strip()) > 3:
@@ -151,7 +151,7 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Each plain value, with the nearest key above it."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _leaves(key if _REACHES_OUT.search(key) else str(name).lower(), item)
+            yield from _leaves(key if _OPENS_RESOURCE.search(key) else str(name).lower(), item)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _leaves(key, item)

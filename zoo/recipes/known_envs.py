@@ -46,7 +46,7 @@ def provider_of(env_id: str) -> Provider | None:
 
 
 _ARM = r"(?:Joints)?(?:Dense)?"
-_RELATIVES = (  # an env without its version, and the shipped entries that suit it, best first
+_FALLBACKS = (  # an env without its version, and the shipped entries that suit it, best first
     (rf"((?:Fetch|Panda)(?:Reach|Push|Slide|PickAndPlace)){_ARM}", r"\1 robots"),
     (rf"Panda(?:Stack|Flip){_ARM}", "robots"),
     (r"Hand(?:Reach|Manipulate(?:Block|Egg|Pen)\w*?)(?:Dense)?", "robots"),
@@ -56,9 +56,9 @@ _RELATIVES = (  # an env without its version, and the shipped entries that suit 
 )
 
 
-def relatives_of(name: str) -> list[str]:
+def fallback_recipes(name: str) -> list[str]:
     """For a robot task without a recipe of its own, the names of those that are sized for its kind."""
-    matches = ((re.fullmatch(pattern, name), names) for pattern, names in _RELATIVES)
+    matches = ((re.fullmatch(pattern, name), names) for pattern, names in _FALLBACKS)
     return next((match.expand(names).split() for match, names in matches if match), [])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
-from zoo.recipes.known_envs import relatives_of
+from zoo.recipes.known_envs import fallback_recipes
 from zoo.recipes.parse import RUN_KEYS, parse_recipe
 from zoo.recipes.serialize import plain
 from zoo.recipes.values import Recipe
@@ -35,18 +35,18 @@ def shipped_entries(algorithm: str) -> dict[str, Any]:
 
 def shipped_recipe(algorithm: str, env_id: str, preset: str | None = None) -> Recipe | None:
     entries = shipped_entries(algorithm)
-    relatives = relatives_of(split_version(env_id)[0])
-    key = _entry_for(entries, env_id, preset, relatives)
+    similar = fallback_recipes(split_version(env_id)[0])
+    key = _entry_for(entries, env_id, preset, similar)
     if key is None and preset:
         raise ZooError(f"{algorithm} has no preset {preset!r} for {env_id}. {_presets(entries)}")
     if key is None:
         return None
-    if key.partition("@")[0] in set(relatives) - {split_version(env_id)[0]}:
+    if key.partition("@")[0] in set(similar) - {split_version(env_id)[0]}:
         note(f"{algorithm} has no recipe for {env_id}; using the one for {key}")
     return parse_recipe(entries[key], f"hyperparams/{algorithm}.yml")
 
 
-def departures(used: Recipe, shipped: Recipe) -> list[str]:
+def changed_keys(used: Recipe, shipped: Recipe) -> list[str]:
     """The keys in which a run's recipe is not the shipped one. A run fills `policy` and `n_envs` in by itself."""
     keys = shipped.keys() | (used.keys() - {"policy", "n_envs"})
     return sorted(key for key in keys if plain(used.get(key)) != plain(shipped.get(key)))
@@ -81,11 +81,11 @@ def _is_setting(key: str, value: Any) -> bool:
     return not isinstance(value, dict) or key in RUN_KEYS or key.endswith("_kwargs")
 
 
-def _entry_for(entries: dict[Any, Any], env_id: str, preset: str | None, relatives: Sequence[str] = ()) -> str | None:
+def _entry_for(entries: dict[Any, Any], env_id: str, preset: str | None, similar: Sequence[str] = ()) -> str | None:
     """The key for this very version, else for none, else for the nearest, else a relative's or RL Zoo's catch-alls."""
     name, version = split_version(env_id.lower())
     fallbacks = ["atari", "default"] if "noframeskip" in name or name.startswith("ale/") else ["default"]
-    fallbacks[:0] = map(str.lower, relatives)
+    fallbacks[:0] = map(str.lower, similar)
     ranked = []
     for key in entries:
         env, _, entry_preset = str(key).strip().lower().partition("@")

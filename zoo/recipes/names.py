@@ -115,7 +115,7 @@ def is_renamed(path: str, target: str) -> bool:
     return target not in (path, _rewrite(path, _ALIASES))
 
 
-def todays_arguments(name: Name, arguments: dict[str, Any]) -> dict[str, Any]:
+def current_arguments(name: Name, arguments: dict[str, Any]) -> dict[str, Any]:
     """A Gymnasium wrapper's arguments, where gym took others or YAML has no tuple."""
     arguments = dict(arguments)
     match current_name(name.path).removeprefix("gymnasium.wrappers."), arguments:

@@ -121,7 +121,7 @@ def parse_value(key: str, value: Any) -> Any:
         if isinstance(value, str):
             value = _from_text(key, value.strip())
         if key == "env_kwargs":
-            return _inert(value)
+            return _refuse_tags(value)
         if key == "policy" and isinstance(value, str) and "." in value:
             return _name(value)
         return _typed(key, value)
@@ -198,20 +198,20 @@ def _typed(key: str, value: Any) -> Any:
         return _name(value)
     if isinstance(value, float | str) and _WHOLE_NUMBERS.fullmatch(key):
         return int(value) if (value.is_integer() if isinstance(value, float) else value.isdecimal()) else value
-    return _inert(value)
+    return _refuse_tags(value)
 
 
-def _inert(value: Any) -> Any:
+def _refuse_tags(value: Any) -> Any:
     if isinstance(value, Tagged):
         raise ValueError(f"its YAML tag asks to run {value.name}, and nothing in a recipe is run")
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            _inert(item)
+            _refuse_tags(item)
     return value
 
 
 def _name(value: Any) -> Name:
-    if isinstance(_inert(value), str | Name):
+    if isinstance(_refuse_tags(value), str | Name):
         return value if getattr(value, "target", None) is not None else full_name(str(value))
     if callable(value):
         return name_of(value)

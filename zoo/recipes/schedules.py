@@ -63,7 +63,7 @@ def checked_curve(shape: str, points: list[tuple[float, float]]) -> Curve:
     return Curve(shape, tuple(points))
 
 
-def spell_schedule(schedule: Schedule) -> str:
+def format_schedule(schedule: Schedule) -> str:
     """The inverse of `parse_schedule`."""
     if isinstance(schedule, Linear):
         return _with_ends("lin", schedule)

@@ -4,7 +4,7 @@ from typing import Any
 
 from zoo.recipes.expressions import short_name, write_expression
 from zoo.recipes.parse import CLASS_LISTS
-from zoo.recipes.schedules import spell_schedule
+from zoo.recipes.schedules import format_schedule
 from zoo.recipes.tables import tabulate
 from zoo.recipes.values import SCHEDULE_KEYS, Curve, Linear, Name, Recipe
 
@@ -39,7 +39,7 @@ def plain(value: Any) -> Any:
     """`value` with only what YAML and JSON have types for."""
     match value:
         case Linear() | Curve():
-            return spell_schedule(value)
+            return format_schedule(value)
         case dict():
             return {key: plain(item) for key, item in value.items()}
         case list() | tuple():

@@ -28,7 +28,7 @@ Point = tuple[float, float]
 
 def tabulate(function: Function, key: str) -> float | Schedule:
     """Sample a copy of `function`, so that one which counts its calls or draws random numbers is not disturbed."""
-    with _unnoticed():
+    with _without_side_effects():
         points = _sampled(_copy_of(function), key)
     rounding = _ROUNDING * max(abs(value) for _, value in points)
     start, end = points[0][1], points[-1][1]
@@ -102,7 +102,7 @@ def _copy_of(function: Function) -> Function:
         def persistent_load(self, index: int) -> Any:
             return shared[index]
 
-    if isinstance(original := function, types.FunctionType):  # a twin is pickled by value, even from a module
+    if isinstance(original := function, types.FunctionType):  # a copy is pickled by value, even from a module
         function = types.FunctionType(
             original.__code__, original.__globals__, None, original.__defaults__, original.__closure__
         )
@@ -115,7 +115,7 @@ def _copy_of(function: Function) -> Function:
 
 
 @contextlib.contextmanager
-def _unnoticed() -> Iterator[None]:
+def _without_side_effects() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):

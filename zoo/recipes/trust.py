@@ -12,7 +12,7 @@ from typing import Any
 
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.recipes.names import current_name, is_allowed, is_renamed, todays_arguments, trust_flags
+from zoo.recipes.names import current_arguments, current_name, is_allowed, is_renamed, trust_flags
 from zoo.recipes.values import Name, stand_in_name
 
 _SETTINGS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack", "n_envs")  # `--trust` takes these too
@@ -102,7 +102,7 @@ class Trust:
 
     def construct(self, name: Name, /, *args: Any, **arguments: Any) -> Any:
         """Make a recipe's wrapper or callback."""
-        make, arguments = self.resolve_names((name, todays_arguments(name, arguments)))
+        make, arguments = self.resolve_names((name, current_arguments(name, arguments)))
         try:
             return make(*args, **arguments)
         except (TypeError, ValueError, AssertionError, ImportError) as error:

@@ -15,7 +15,7 @@ Recipe = dict[str, Any]
 """RL Zoo's keys with typed values: numbers, strings, lists, dicts, `Name` and `Schedule`."""
 
 SCHEDULE_KEYS = ("learning_rate", "clip_range", "clip_range_vf", "delta_std", "vf_learning_rate")
-FIRST_WEIGHTS = ("ortho_init", "log_std_init")  # the entries of policy_kwargs that only set the initial weights
+INITIALIZATION_KEYS = ("ortho_init", "log_std_init")  # the entries of policy_kwargs that only set the initial weights
 SEGMENTS = 1000  # the straight lines in which a curve is followed
 
 

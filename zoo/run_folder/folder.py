@@ -72,12 +72,12 @@ class RunFolder:
         return self.path / RESUME_FOLDER / f"{steps:012d}.zip"
 
 
-def env_name(env_id: str) -> str:
+def env_file_name(env_id: str) -> str:
     """An env id as it appears in file names."""
     return re.sub(r"[/\\:]", "-", env_id)
 
 
-def claim_folder(parent: Path, stem: str) -> Path:
+def make_numbered_folder(parent: Path, stem: str) -> Path:
     """Make `<stem>_<n>` with the next free number. Of two runs that start at once, each gets its own."""
     try:
         parent.mkdir(parents=True, exist_ok=True)

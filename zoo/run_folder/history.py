@@ -60,7 +60,7 @@ class RunDescription:
         for key, value in {**self.recipe, "env_kwargs": self.args.get("env_kwargs") or {}}.items():
             if isinstance(value, str) and value.startswith(("dict(", "{")):
                 with suppress(ZooError):
-                    value = {name: _spelt(item) for name, item in _mapping(parse_value(str(key), value)).items()}
+                    value = {name: _serialized(item) for name, item in _mapping(parse_value(str(key), value)).items()}
             if isinstance(value, dict):
                 flat |= {f"{key}.{name}": plain(item) for name, item in value.items()}
             elif key != "n_timesteps":
@@ -124,9 +124,9 @@ def read_run(folder: Path, metric: str = "reward") -> RunHistory:
         columns = [name for monitor in monitors.values() for name in monitor.columns]
         per_episode = episodes is not None and bool(np.isfinite(episodes.values).any())
         if not per_episode and progress_file and (progress := read_progress(progress_file, metric)):
-            training, columns = _timed(progress.series, episodes) or episodes, columns + progress.columns
+            training, columns = _with_times(progress.series, episodes) or episodes, columns + progress.columns
     env_id = about.env_id or next((monitor.env_id for monitor in monitors.values() if monitor.env_id), None)
-    evaluations = _timed(evaluations, episodes or training)
+    evaluations = _with_times(evaluations, episodes or training)
     return RunHistory(replace(about, env_id=env_id), start_steps, training, per_episode, evaluations, columns)
 
 
@@ -136,7 +136,7 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
 
 
-def _timed(series: Series | None, clock: Series | None) -> Series | None:
+def _with_times(series: Series | None, clock: Series | None) -> Series | None:
     if series is None or clock is None or not len(clock.steps):
         return series
     return replace(series, time=np.interp(series.steps, clock.steps, clock.time))
@@ -146,7 +146,7 @@ def _mapping(value: Any) -> dict[Any, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _spelt(value: Any) -> Any:
+def _serialized(value: Any) -> Any:
     return serialize_recipe({"": value})[""]
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 _HIDDEN = {"__macosx", "__pycache__", "site-packages", "node_modules"}
 _HEAD_BYTES = 128
-_SETTLED_SECONDS = 3  # more than any file system's clock needs to tick
+_CACHE_AFTER_SECONDS = 3  # more than any file system's clock needs to tick
 
 
 class Entry(Protocol):
@@ -71,15 +71,15 @@ def head(entry: Entry) -> bytes:
 def _listing(folder: Entry) -> _Listing:
     """A table of a thousand zips asks about their folder for each, so one that has not changed is read once."""
     try:
-        if isinstance(folder, Path) and time.time() - (status := folder.stat()).st_mtime > _SETTLED_SECONDS:
-            return _remembered(folder, status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        if isinstance(folder, Path) and time.time() - (status := folder.stat()).st_mtime > _CACHE_AFTER_SECONDS:
+            return _read_cached(folder, status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
         return _read(folder)
     except OSError:
         return _Listing([], [], {})
 
 
 @functools.lru_cache(maxsize=256)
-def _remembered(folder: Path, *version: int) -> _Listing:
+def _read_cached(folder: Path, *version: int) -> _Listing:
     return _read(folder)
 
 

@@ -68,12 +68,12 @@ def runs(
         rows = [_row(about, trial_states) for about in found]
         _keep_differences(rows)
         rows = _sorted(rows, sort, reverse)
-        if clean and remove(spare_files(top, rows)):
+        if clean and remove(deletable_files(top, rows)):
             return runs(top, sort=sort, reverse=reverse)
     return rows
 
 
-def spare_files(top: Path, rows: list[Row]) -> dict[Path, list[Path]]:
+def deletable_files(top: Path, rows: list[Row]) -> dict[Path, list[Path]]:
     """The resume points and buffers of each finished run whose final checkpoint is sound. No link is followed."""
     spare = {}
     for folder in (Path(row["run"]) for row in rows if row["state"] == "finished"):
@@ -88,7 +88,7 @@ def spare_files(top: Path, rows: list[Row]) -> dict[Path, list[Path]]:
 
 
 def remove(spare: dict[Path, list[Path]]) -> int:
-    """Delete what `spare_files` found, except from a run that has started again since. Return the bytes freed."""
+    """Delete what `deletable_files` found, except from a run that has started again since. Return the bytes freed."""
     freed = 0
     for folder, paths in spare.items():
         try:

@@ -19,7 +19,7 @@ def _open(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def opening(path: Path) -> str:
+def text_head(path: Path) -> str:
     """The start of a text file; empty when it can't be read."""
     try:
         with _open(path) as file:
@@ -37,7 +37,7 @@ def members(path: Path) -> list[zipfile.ZipInfo]:
         return []
 
 
-def holds(path: Path, name: str) -> bool:
+def has_member(path: Path, name: str) -> bool:
     """Whether a checkpoint, zipped or not, has this member, perhaps under a top folder."""
     if path.is_dir():
         return (path / name).is_file()
@@ -46,7 +46,7 @@ def holds(path: Path, name: str) -> bool:
 
 def is_other_zip(path: Path) -> bool:
     """Whether a file is a sound zip of something else, such as logs or source code."""
-    return bool(members(path)) and not holds(path, "data")
+    return bool(members(path)) and not has_member(path, "data")
 
 
 def is_intact(path: Path, *, with_state: bool) -> bool:

@@ -117,12 +117,12 @@ def write_evaluations(folder: Path, history: Mapping[int, Sequence[list[Any]]]) 
         (folder / EVALUATIONS).unlink(missing_ok=True)
         return
     columns = zip(("results", "ep_lengths", "successes"), zip(*history.values(), strict=True), strict=True)
-    arrays: dict[str, Any] = {name: _rectangle(rows) for name, rows in columns if any(rows)}
+    arrays: dict[str, Any] = {name: _padded(rows) for name, rows in columns if any(rows)}
     with atomic(folder / EVALUATIONS) as partial:
         np.savez(partial, timesteps=np.array(list(history)), **arrays)
 
 
-def _rectangle(rows: Sequence[list[Any]]) -> np.ndarray:
+def _padded(rows: Sequence[list[Any]]) -> np.ndarray:
     """Rows differ in length when a resume changes --eval-episodes; the short ones are padded with NaN."""
     width = max(map(len, rows))
     return np.array([row + [np.nan] * (width - len(row)) for row in rows])

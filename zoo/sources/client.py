@@ -16,7 +16,7 @@ from zoo.errors import FailureError, ZooError
 from zoo.notes import printable, say
 
 # The client retries every request but these, which are matched against "STATUS METHOD /path".
-_SENT_ONCE = re.compile(r"/revision/|/repos/create$|/validate-yaml$|/commit/main$|^5\d\d GET (?!/api/)")
+_NOT_RETRIED_BY_CLIENT = re.compile(r"/revision/|/repos/create$|/validate-yaml$|/commit/main$|^5\d\d GET (?!/api/)")
 WAITS = (1, 2, 4)  # seconds before each retry of one of them
 LONGEST_WAIT = 60  # seconds; a rate limit that lasts longer is reported, not waited for
 SILENCE_LIMIT = 60  # seconds without a byte, for the requests to which the client sets no limit
@@ -24,7 +24,7 @@ LOG_IN = "Run `hf auth login`, or set HF_TOKEN"
 
 T = TypeVar("T")
 
-_answers: ContextVar[list[Mapping[str, str]] | None] = ContextVar("the headers of our answers", default=None)
+_response_headers: ContextVar[list[Mapping[str, str]] | None] = ContextVar("the headers of our answers", default=None)
 
 
 class NoRepoError(ZooError):
@@ -41,16 +41,18 @@ class NoRevisionError(ZooError):
 
 def call(action: Callable[[], T], repo_id: str, *, writing: bool = False, retry: bool = True) -> T:
     """Run `action`, and turn whatever the client raises into a ZooError. Of nested calls, the outermost retries."""
-    waits = iter(WAITS if retry and _answers.get() is None else ())
+    waits = iter(WAITS if retry and _response_headers.get() is None else ())
     while True:
         try:
-            with supervised():
+            with limited_requests():
                 return action()
         except Exception as error:
             if isinstance(error, ZooError) and not isinstance(error, OutageError):
                 raise
             explained = error if isinstance(error, OutageError) else _explain(error, repo_id, writing)
-            wait = next(waits, None) if isinstance(explained, OutageError) and _sent_once(error) else None
+            wait = (
+                next(waits, None) if isinstance(explained, OutageError) and _is_not_retried_by_client(error) else None
+            )
             if wait is None or (wait := max(wait, _asked_wait(error))) > LONGEST_WAIT:
                 raise explained from (error.__cause__ if explained is error else error)
         say(f"A request to the Hub for {repo_id} failed. Trying again in {wait} s.")
@@ -91,7 +93,7 @@ def _explain(error: Exception, repo_id: str, writing: bool) -> ZooError:
 def _explain_xet(status: int, phrase: str, repo_id: str, writing: bool) -> ZooError:
     """Xet's client passes on a refusal's status alone. The Hub gives the reason when we ask it for Xet's token."""
     url = f"{constants.ENDPOINT}/api/models/{repo_id}/xet-{'write' if writing else 'read'}-token/main"
-    with suppress(Exception), supervised():  # the first error is the one to report
+    with suppress(Exception), limited_requests():  # the first error is the one to report
         try:
             hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
         except errors.HfHubHTTPError as answer:
@@ -144,11 +146,11 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _sent_once(error: Exception) -> bool:
+def _is_not_retried_by_client(error: Exception) -> bool:
     for cause in _causes(error):
         if request := getattr(cause, "_request", None):
             status = cause.response.status_code if hasattr(cause, "response") else ""
-            return bool(_SENT_ONCE.search(f"{status} {request.method} {request.url.path}"))
+            return bool(_NOT_RETRIED_BY_CLIENT.search(f"{status} {request.method} {request.url.path}"))
         if isinstance(cause, json.JSONDecodeError):  # an error page, where the client expected an answer
             return True
     return False
@@ -174,7 +176,7 @@ def _brief(error: object) -> str:
 
 
 @contextmanager
-def supervised() -> Iterator[list[Mapping[str, str]]]:
+def limited_requests() -> Iterator[list[Mapping[str, str]]]:
     """Limit silences and waits, mute the client's log, and collect the headers of the Hub's answers.
 
     That holds for this thread's calls alone: others may use the client too.
@@ -184,23 +186,23 @@ def supervised() -> Iterator[list[Mapping[str, str]]]:
             hooks.append(hook)
     for handler in logging.getLogger("huggingface_hub").handlers:
         handler.addFilter(_is_not_ours)
-    outer = _answers.get()
-    token = _answers.set(answers := [] if outer is None else outer)
+    outer = _response_headers.get()
+    token = _response_headers.set(answers := [] if outer is None else outer)
     try:
         yield answers
     finally:
-        _answers.reset(token)
+        _response_headers.reset(token)
 
 
 def _limit_silence(request: Any) -> None:
-    if _answers.get() is not None:
+    if _response_headers.get() is not None:
         limits = request.extensions.get("timeout", {})
         request.extensions["timeout"] = {kind: limit or SILENCE_LIMIT for kind, limit in limits.items()}
 
 
 def _limit_wait(response: Any) -> None:
     """The client would sleep for as long as a 429 asks, which can be an hour."""
-    if (answers := _answers.get()) is not None:
+    if (answers := _response_headers.get()) is not None:
         answers.append(response.headers)
         if response.status_code == 429 and pause_for(response.headers) > LONGEST_WAIT:
             response.read()
@@ -208,4 +210,6 @@ def _limit_wait(response: Any) -> None:
 
 
 def _is_not_ours(record: logging.LogRecord) -> bool:
-    return _answers.get() is None or record.levelno < logging.WARNING  # lower levels are there because the user asked
+    return (
+        _response_headers.get() is None or record.levelno < logging.WARNING
+    )  # lower levels are there because the user asked

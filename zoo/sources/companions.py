@@ -14,7 +14,7 @@ from zoo.sources.hints import env_in_card, env_in_name
 
 def companions_of(checkpoint: Path, found: CompanionFiles[Path], names: Iterable[str]) -> Companions:
     """Keep the settings that really are the checkpoint's. `names` are those of its folder or repo, for the env id."""
-    whole = peek.holds(checkpoint, MEMBER)
+    whole = peek.has_member(checkpoint, MEMBER)
     config, args = found.config, found.args
     if not (config and args):  # one alone may belong to any other program
         config = config if config and _mentions(config, "n_timesteps") else None
@@ -45,4 +45,4 @@ def _env_hint(checkpoint: Path, found: CompanionFiles[Path], names: Iterable[str
 
 
 def _mentions(path: Path, *words: str) -> bool:
-    return all(word in peek.opening(path) for word in words)
+    return all(word in peek.text_head(path) for word in words)

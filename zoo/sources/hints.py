@@ -44,7 +44,7 @@ def split_card(text: str) -> tuple[dict[str, Any], str]:
 
 def env_in_card(card: Path) -> str | None:
     """The env that an agent's card reports its score on, or else the one among its tags."""
-    metadata, _ = split_card(peek.opening(card))
+    metadata, _ = split_card(peek.text_head(card))
     for model in _mappings(metadata.get("model-index")):
         for result in _mappings(model.get("results")):
             if any(task.get("type") == "reinforcement-learning" for task in _mappings(result.get("task"))):

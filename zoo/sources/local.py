@@ -25,15 +25,15 @@ def find_path(text: str) -> Path | None:
     if os.path.lexists(path) and not is_folder(path):
         return path
     # macOS stores accents decomposed, so a copied name may differ from the typed one in that alone.
-    siblings = {_composed(entry.name): entry for entry in entries(path.parent)}
-    name = _composed(path.name)
+    siblings = {_nfc(entry.name): entry for entry in entries(path.parent)}
+    name = _nfc(path.name)
     exact = path if os.path.lexists(path) else siblings.get(name)
     zipped = next((siblings[name + end] for end in (".zip", ".ZIP", ".zip.zip") if name + end in siblings), None)
     if exact is None or zipped is None or not is_folder(exact):
         return exact or zipped
     if not (layout.candidates(exact, depth=1) or layout.resume_points(exact)):
         return zipped
-    if text.endswith(("/", os.sep)) or layout.settings_folder(exact) or not peek.holds(zipped, "data"):
+    if text.endswith(("/", os.sep)) or layout.settings_folder(exact) or not peek.has_member(zipped, "data"):
         return exact
     note(f"{text} is taken to mean {zipped.name}. For the folder beside it, write {text}/.")
     return zipped
@@ -97,7 +97,7 @@ def with_repo_point(name: str, agent: Source | None, point: Path, *, for_trainin
     if not peek.is_intact(point, with_state=True):
         note(f"The resume point of {name} is damaged, so training goes on from {agent.path.name}.")
         return agent
-    if _stage(Source(name, point)) == _stage(agent):
+    if _training_position(Source(name, point)) == _training_position(agent):
         return replace(agent, resume_point=point)
     note(f"{name} holds the resume point of a later run than {agent.path.name}, so training goes on from the point.")
     return Source(name, point, resume_point=point)
@@ -111,16 +111,16 @@ def find_sources(folder: Path, depth: int = layout.SEARCH_DEPTH) -> list[Path]:
     if own and len(layout.finals(folder)) <= 1 and layout.settings_folder(folder):
         return [folder]
     own = [path for path in own if not peek.is_other_zip(path)] or own or _bare_metadata(folder)
-    inner = [entry for entry in layout.subfolders(folder) if depth and not _loops(entry)]
+    inner = [entry for entry in layout.subfolders(folder) if depth and not _is_link_cycle(entry)]
     below = [path for entry in inner for path in find_sources(entry, depth - 1)]
     return own + below
 
 
-def _loops(folder: Path) -> bool:
+def _is_link_cycle(folder: Path) -> bool:
     return folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
 
 
-def _stage(source: Source) -> tuple[object, ...]:
+def _training_position(source: Source) -> tuple[object, ...]:
     """What tells one moment of one run from any other."""
     checkpoint = source.read()
     return checkpoint.algorithm, checkpoint.num_timesteps, checkpoint.manifest and checkpoint.manifest.seed
@@ -143,7 +143,9 @@ def _innermost(folder: Path) -> Path:
 def _choose(folder: Path, found: list[Path], name: str) -> Path:
     agents = [path for path in found if not peek.is_other_zip(path)]
     if found and not agents:  # zips of logs or code stood in the way
-        agents = layout.latest_snapshots(folder) or [path for path in find_sources(folder) if peek.holds(path, "data")]
+        agents = layout.latest_snapshots(folder) or [
+            path for path in find_sources(folder) if peek.has_member(path, "data")
+        ]
     chosen = choose(agents or found, name, str, best=False)
     if chosen.parent != folder:
         note(f"{name} is taken to mean {chosen}.")
@@ -187,7 +189,7 @@ def _with_origin(source: Source, folder: Path) -> Source:
     return replace(source, repo_id=origin.repo_id, commit=origin.commit)
 
 
-def _composed(name: str) -> str:
+def _nfc(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 

@@ -33,7 +33,7 @@ def remember_trust(path: Path, trust: Trust) -> None:
         places |= {script.stem + name.removeprefix(_MAIN): script for name in in_script if script}
     if not places:
         return
-    record = {name: place and {"path": str(place), "stamp": _stamp(place)} for name, place in places.items()}
+    record = {name: place and {"path": str(place), "stamp": _inode_and_mtime(place)} for name, place in places.items()}
     try:
         write_text(_record_of(path), json.dumps(record, indent=2) + "\n")
     except OSError as error:
@@ -77,10 +77,10 @@ def _folder_now(name: str, recorded: dict[str, Any] | None) -> str | None:
     was = Path(recorded["path"])
     if found:
         installed = any(found.parent == Path(sysconfig.get_path(kind)).resolve() for kind in ("purelib", "platlib"))
-        return "" if found == was or installed or _stamp(found) == recorded["stamp"] else None
+        return "" if found == was or installed or _inode_and_mtime(found) == recorded["stamp"] else None
     if _in_folder(package, was.parent) == was:
         return str(was.parent)
-    return str(here.parent) if here and _stamp(here) == recorded["stamp"] else None
+    return str(here.parent) if here and _inode_and_mtime(here) == recorded["stamp"] else None
 
 
 def _on_sys_path(package: str) -> Path | None:
@@ -100,7 +100,7 @@ def _place(spec: ModuleSpec | None) -> Path | None:
     return Path(place).parent.resolve() / Path(place).name if place else None
 
 
-def _stamp(place: Path) -> list[int] | None:
+def _inode_and_mtime(place: Path) -> list[int] | None:
     """What a file keeps when its folder is moved, and what no copy or download has."""
     try:
         status = place.stat()

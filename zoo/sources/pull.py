@@ -34,7 +34,7 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def place(
+def copy_into(
     files: Mapping[str, Path], folder: Path, *, stale: Collection[str], ours: Mapping[str, str], force: bool
 ) -> None:
     """Copy `files` into `folder` and remove the `stale` ones. Nothing changes until every copy is complete.
@@ -104,7 +104,7 @@ def pull(
         earlier = read_origin(folder)
         before = earlier.files if earlier else {}
         same_repo = earlier is not None and earlier.repo_id == address.repo_id
-        place(files, folder, stale={*before, *COMPANION_NAMES}, ours=before if same_repo else {}, force=force)
+        copy_into(files, folder, stale={*before, *COMPANION_NAMES}, ours=before if same_repo else {}, force=force)
     digests = {name: digest(path) for name, path in files.items()}
     zips = [peek.fingerprint(path) for path in files.values() if peek.members(path)]
     write_origin(folder, Origin(address.repo_id, fetched.commit, digests, zips))

@@ -61,12 +61,12 @@ def fetch(
             statistics={
                 entry: match
                 for entry, match in found.statistics.items()
-                if match is NameMatch.OWN or _is_at_hand(entry, MAX_GUESSED_BYTES)
+                if match is NameMatch.OWN or _is_worth_fetching(entry, MAX_GUESSED_BYTES)
             },
         )
         statistics = list(found.statistics)
         logs = child(checkpoint.parent, layout.METRICS_ZIP) if with_state and not for_training else None
-        logs = logs if logs and _is_at_hand(logs) else None
+        logs = logs if logs and _is_worth_fetching(logs) else None
         companions = (found.config, found.args, found.env_kwargs, found.replay_buffer, found.card, logs)
         for entry in (*_members(checkpoint), *(each for each in companions if each and not each.is_dir())):
             wanted[entry.path.removeprefix(f"{checkpoint.parent.path}/")] = entry
@@ -101,7 +101,7 @@ def _select(snapshot: Snapshot, address: Address, load_best: bool) -> tuple[Repo
     return choose(found, where, lambda entry: str(replace(address, file=entry.path)), best=load_best), point
 
 
-def _is_at_hand(entry: RepoPath, limit: float = math.inf) -> bool:
+def _is_worth_fetching(entry: RepoPath, limit: float = math.inf) -> bool:
     """Whether a file that may not be needed is small enough and, offline, in the cache."""
     snapshot = entry.snapshot
     cached = snapshot.download([]) / entry.path
@@ -109,10 +109,10 @@ def _is_at_hand(entry: RepoPath, limit: float = math.inf) -> bool:
 
 
 def _zips_by_content(folder: RepoPath) -> list[RepoPath]:
-    small = [entry for entry in layout.unsuffixed(folder) if _is_at_hand(entry, _MAX_UNSUFFIXED_BYTES)]
+    small = [entry for entry in layout.unsuffixed(folder) if _is_worth_fetching(entry, _MAX_UNSUFFIXED_BYTES)]
     tried = small if len(small) <= _MAX_UNSUFFIXED else []
     root = folder.snapshot.download([entry.path for entry in tried])
-    return [entry for entry in tried if peek.holds(root / entry.path, "data")]
+    return [entry for entry in tried if peek.has_member(root / entry.path, "data")]
 
 
 def _locate(snapshot: Snapshot, address: Address) -> RepoPath:

@@ -74,7 +74,7 @@ class Snapshot:
         if missing and self.outage:
             raise OutageError(f"The cache lacks {', '.join(missing)} of {self.repo_id}. {self.outage}")
         if missing:
-            watched = worth_a_bar(sum(self.sizes[path] for path in missing))
+            show_progress = needs_progress_bar(sum(self.sizes[path] for path in missing))
 
             def fetch() -> None:
                 snapshot_download(
@@ -82,7 +82,7 @@ class Snapshot:
                     revision=self.commit,
                     allow_patterns=[glob.escape(path) for path in missing],
                     max_workers=4,
-                    tqdm_class=None if watched else _NoBar,
+                    tqdm_class=None if show_progress else _NoBar,
                 )
 
             call(fetch, self.repo_id)
@@ -96,7 +96,7 @@ class Snapshot:
                 write_text(ref, self.commit)
 
 
-def worth_a_bar(size: int) -> bool:
+def needs_progress_bar(size: int) -> bool:
     return sys.stderr.isatty() and size > PROGRESS_BAR_BYTES
 
 

@@ -55,7 +55,7 @@ def write_origin(folder: Path, origin: Origin) -> None:
 def read_origin(folder: Path) -> Origin | None:
     """A folder's record; None when it has none that makes sense."""
     try:
-        origin = Origin(**json.loads(peek.opening(folder / ORIGIN_FILE)))
+        origin = Origin(**json.loads(peek.text_head(folder / ORIGIN_FILE)))
         sound = is_repo_id(origin.repo_id) and COMMIT.fullmatch(origin.commit) and all(map(is_safe_path, origin.files))
     except (ValueError, TypeError, AttributeError, RecursionError):
         return None

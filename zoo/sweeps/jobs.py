@@ -41,7 +41,7 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def opened(path: Path, empty: dict[str, Any], owns: Iterable[str]) -> Iterator[dict[str, Any]]:
+def locked_record(path: Path, empty: dict[str, Any], owns: Iterable[str]) -> Iterator[dict[str, Any]]:
     """Lock a sweep's or study's folder and yield its record, or `empty`. `owns` are patterns of what it writes."""
     folder = path.parent
     folder.mkdir(parents=True, exist_ok=True)

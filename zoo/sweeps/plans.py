@@ -1,4 +1,4 @@
-"""From what the user asked for to jobs, with each recipe settled once so that all its runs share it."""
+"""From what the user asked for to jobs, with each recipe resolved once so that all its runs share it."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 from zoo.agents.build import check_recipe
 from zoo.agents.loadable import LIMITS
-from zoo.envs.naming import named_spec
+from zoo.envs.from_user import named_spec
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.env_settings import check_recorded, env_trust_names
@@ -25,7 +25,7 @@ from zoo.training.options import Options, Request
 from zoo.training.prepare.fresh import prepare_fresh
 
 ONLY_AT_THE_END = 10**15  # an eval_freq that no run reaches
-_NO_BEARING = ("save_freq", "track")  # the beginnings of the options that may change between two commands
+_MAY_CHANGE = ("save_freq", "track")  # the beginnings of the options that may change between two commands
 _MAX_WIDTH, _MAX_LAYERS = 4096, 16  # of a stored recipe's networks
 
 
@@ -64,7 +64,7 @@ class Settings:
 
     def asked(self, env: str) -> dict[str, Any]:
         """All that the user said which bears on the results, as plain data."""
-        options = {key: value for key, value in self.options.items() if not key.startswith(_NO_BEARING)}
+        options = {key: value for key, value in self.options.items() if not key.startswith(_MAY_CHANGE)}
         return {
             **serialize_recipe(self._own_recipe(env)),
             "--preset": self.preset and self.preset.lower(),
@@ -73,7 +73,7 @@ class Settings:
             **{f"--{key.replace('_', '-')}": value for key, value in options.items()},
         }
 
-    def settle(self, algorithm: str, env: str) -> dict[str, Any]:
+    def resolve_recipe(self, algorithm: str, env: str) -> dict[str, Any]:
         """Build the agent once, to find mistakes before any worker starts. Return its whole recipe and env kwargs."""
         names = ("n_timesteps", "hyperparams", "conf_file", "preset", "env_kwargs", "gym_packages", "trust")
         options = Options(**{**self.options, "device": "cpu"})  # the workers may have a GPU that this machine lacks
@@ -86,19 +86,19 @@ class Settings:
         }
 
     def check_stored(self, stored: Mapping[str, Any], algorithm: str, env: str, origin: str) -> None:
-        """A stored recipe is data. Where this command would not settle on the same, it has a checkpoint's limits."""
+        """A stored recipe is data. Where this command would not resolve to the same, it has a checkpoint's limits."""
         try:
-            own = self.settle(algorithm, env)
+            own = self.resolve_recipe(algorithm, env)
         except ZooError:  # today's shipped recipe may not suit the command, where the stored one did
             own = {"recipe": serialize_recipe(self._own_recipe(env)), "env_kwargs": self.env_kwargs or {}}
         whole = parse_recipe(stored["recipe"], origin)
         if "n_timesteps" not in whole or "env_kwargs" in whole:
             raise ZooError(f"{origin} is damaged. Restore it, or start anew with another -f.")
         # Values are compared once parsed, since a dotted key or another letter case sets the same entry.
-        settled = parse_recipe(json.loads(json.dumps(own["recipe"])), origin)
-        recipe = {key: value for key, value in whole.items() if key not in settled or value != settled[key]}
+        resolved = parse_recipe(json.loads(json.dumps(own["recipe"])), origin)
+        recipe = {key: value for key, value in whole.items() if key not in resolved or value != resolved[key]}
         kwargs = {key: value for key, value in stored["env_kwargs"].items() if value != own["env_kwargs"].get(key)}
-        trust = Trust.of(self.trust).plus(names_in(settled))
+        trust = Trust.of(self.trust).plus(names_in(resolved))
         trust.require(names_in(recipe))
         check_recipe(ALGORITHMS[algorithm], whole)
         together = {key: whole[key] for key in ("n_envs", "vec_env") if key in whole}  # they share one limit
@@ -109,15 +109,15 @@ class Settings:
                 f"stored settings. If you have looked at that and trust it, pass {trust_flags(refused)}."
             )
 
-    def job(self, name: str, algorithm: str, env: str, seed: int, settled: Mapping[str, Any]) -> Job:
-        """A job that trains the `settled` recipe in full. A stored one has passed `check_stored`."""
-        recipe, typed = settled["recipe"], parse_recipe(settled["recipe"], name)
+    def job(self, name: str, algorithm: str, env: str, seed: int, resolved: Mapping[str, Any]) -> Job:
+        """A job that trains the `resolved` recipe in full. A stored one has passed `check_stored`."""
+        recipe, typed = resolved["recipe"], parse_recipe(resolved["recipe"], name)
         options: dict[str, Any] = self.options | ({"name": name} if self.options.get("track") else {})
         if options.get("eval_freq") is not None and options["eval_freq"] <= 0:
             options["eval_freq"] = ONLY_AT_THE_END  # a run's score is its last evaluation
-        kwargs = {**settled["env_kwargs"], **(self.env_kwargs or {})}
-        beyond = env_trust_names(env, {**(typed.get("env_kwargs") or {}), **kwargs}, self.gym_packages, typed)
-        trust = Trust.of(self.trust).plus([*beyond, *(path for path in names_in(typed) if not is_allowed(path))]).names
+        kwargs = {**resolved["env_kwargs"], **(self.env_kwargs or {})}
+        needed = env_trust_names(env, {**(typed.get("env_kwargs") or {}), **kwargs}, self.gym_packages, typed)
+        trust = Trust.of(self.trust).plus([*needed, *(path for path in names_in(typed) if not is_allowed(path))]).names
         return Job(name, algorithm, env, seed, recipe, typed["n_timesteps"], kwargs, self.gym_packages, trust, options)
 
     def _own_recipe(self, env: str) -> Recipe:

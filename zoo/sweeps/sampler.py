@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.sweeps.space import Choice, Range, Space
+from zoo.sweeps.space import Choice, Range, SearchSpace
 
 try:
     import optuna
@@ -20,7 +20,7 @@ except ImportError:
     raise ZooError("zoo tune needs Optuna. In zoo's checkout, run: pip install '.[tune]'") from None
 
 RANDOM_TRIALS = 8  # before TPE has anything to learn from
-RIVALS = 3  # that must have reached a stage before a trial can be pruned there
+MIN_EARLIER_TRIALS = 3  # that must have reached a stage before a trial can be pruned there
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Trial:
     error: str | None = None
 
 
-def draw(space: Space, ended: Sequence[Trial], pending: Sequence[Trial], seed: int) -> dict[str, float]:
+def draw(space: SearchSpace, ended: Sequence[Trial], pending: Sequence[Trial], seed: int) -> dict[str, float]:
     """Ask Optuna's TPE for the next trial's values. It steers away from those of the `pending` trials."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # experimental options, and ranges that a step doesn't divide
@@ -50,8 +50,8 @@ def draw(space: Space, ended: Sequence[Trial], pending: Sequence[Trial], seed: i
 def should_prune(trial: Trial, earlier: Sequence[Trial]) -> bool:
     """Whether `trial` is below the median of the earlier trials at the stage that it has just ended."""
     stage = len(trial.scores) - 1
-    rivals = [other.scores[stage] for other in earlier if len(other.scores) > stage]
-    return len(rivals) >= RIVALS and trial.scores[stage] < statistics.median(rivals)
+    others = [other.scores[stage] for other in earlier if len(other.scores) > stage]
+    return len(others) >= MIN_EARLIER_TRIALS and trial.scores[stage] < statistics.median(others)
 
 
 def _distribution(dimension: Range | Choice) -> BaseDistribution:

@@ -35,7 +35,7 @@ class Range:
         number = int(drawn) if self.whole else min(max(float(f"{drawn:.6g}"), self.low), self.high)
         return Linear(number) if self.linear else number
 
-    def holds(self, drawn: Any) -> bool:
+    def contains(self, drawn: Any) -> bool:
         return _is_number(drawn) and self.low <= drawn <= self.high
 
     @property
@@ -50,7 +50,7 @@ class Choice:
     def value(self, drawn: float) -> Any:
         return self.choices[int(drawn)]
 
-    def holds(self, drawn: Any) -> bool:
+    def contains(self, drawn: Any) -> bool:
         return drawn in range(len(self.choices))
 
     @property
@@ -58,11 +58,11 @@ class Choice:
         return self.choices
 
 
-Space = dict[str, Range | Choice]
+SearchSpace = dict[str, Range | Choice]
 """By hyperparameter. A dot reaches inside a mapping, as in `policy_kwargs.net_arch`."""
 
 
-def read_space(path: Path) -> Space:
+def read_search_space(path: Path) -> SearchSpace:
     space = _space(_entries(path), str(path))
     if all(len(dimension.extremes) < 2 for dimension in space.values()):
         raise ZooError(f"{path} leaves nothing to search. Give a range or several choices, {_EXAMPLE}.")
@@ -71,7 +71,7 @@ def read_space(path: Path) -> Space:
     return dict(sorted(space.items()))
 
 
-def spell_space(space: Space) -> dict[str, Any]:
+def serialize_space(space: SearchSpace) -> dict[str, Any]:
     return {key: serialize_recipe(vars(dimension)) for key, dimension in space.items()}
 
 
@@ -108,8 +108,8 @@ def _entries(path: Path) -> list[tuple[str, Any]]:
     return list(_flattened(entries))
 
 
-def _space(entries: Iterable[tuple[str, Any]], origin: str) -> Space:
-    space: Space = {}
+def _space(entries: Iterable[tuple[str, Any]], origin: str) -> SearchSpace:
+    space: SearchSpace = {}
     for key, entry in entries:
         try:
             if key in space:

@@ -13,9 +13,9 @@ from zoo.errors import ZooError
 from zoo.notes import say
 from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.serialize import serialize_recipe
-from zoo.run_folder.folder import env_name
+from zoo.run_folder.folder import env_file_name
 from zoo.sweeps.aggregate import CONFIDENCE, across_envs, draw_summary, estimate, label
-from zoo.sweeps.jobs import Job, has_shape, opened, require_same, stored_score, write_record
+from zoo.sweeps.jobs import Job, has_shape, locked_record, require_same, stored_score, write_record
 from zoo.sweeps.plans import Settings, resolve_envs
 from zoo.sweeps.pools import Outcome, open_pool, run_jobs
 
@@ -48,10 +48,10 @@ class _Experiment:
         return f"{self.algorithm} on {self.env}" + "".join(f", {key} {value}" for key, value in self.cell.items())
 
     def run_name(self, seed: int | str) -> str:
-        return f"{self.algorithm}/{env_name(self.env)}{self.suffix}_seed{seed}"
+        return f"{self.algorithm}/{env_file_name(self.env)}{self.suffix}_seed{seed}"
 
-    def job(self, seed: int, settled: Mapping[str, Any]) -> Job:
-        return self.settings.job(self.run_name(seed), self.algorithm, self.env, seed, settled)
+    def job(self, seed: int, resolved: Mapping[str, Any]) -> Job:
+        return self.settings.job(self.run_name(seed), self.algorithm, self.env, seed, resolved)
 
     def described(self) -> dict[str, Any]:
         return {"algorithm": self.algorithm, "env": self.env, "hyperparameters": self.cell}
@@ -75,8 +75,8 @@ def sweep(
         _Experiment(algorithm, env, serialize_recipe(dict(cell)), settings.varying(cell, "--grid"))
         for algorithm, env, cell in itertools.product(algorithms, dict.fromkeys(envs), grid)
     ]
-    with opened(folder / RECORD, {"experiments": {}}, owns=(SUMMARY, PLOT, "*/*_seed*")) as record:
-        refused = _settle(record["experiments"], experiments, folder)
+    with locked_record(folder / RECORD, {"experiments": {}}, owns=(SUMMARY, PLOT, "*/*_seed*")) as record:
+        refused = _resolve_recipes(record["experiments"], experiments, folder)
         planned = [(each, seed) for seed in seeds for each in experiments if each.key not in refused]
         jobs = [each.job(seed, record["experiments"][each.key]) for each, seed in planned]
         with open_pool(folder, workers, ray, settings.threads) as pool:
@@ -100,7 +100,7 @@ def sweep(
     return summary
 
 
-def _settle(stored: dict[str, Any], experiments: list[_Experiment], folder: Path) -> dict[str, str]:
+def _resolve_recipes(stored: dict[str, Any], experiments: list[_Experiment], folder: Path) -> dict[str, str]:
     """Give `stored` each new experiment's recipe. Return the reason for each one that can't be trained, by its key."""
     refused = {}
     for each in experiments:
@@ -112,7 +112,7 @@ def _settle(stored: dict[str, Any], experiments: list[_Experiment], folder: Path
             each.settings.check_stored(stored[each.key], each.algorithm, each.env, str(folder / RECORD))
         else:
             try:
-                stored[each.key] = {"asked": asked, **each.settings.settle(each.algorithm, each.env)}
+                stored[each.key] = {"asked": asked, **each.settings.resolve_recipe(each.algorithm, each.env)}
             except ZooError as error:
                 refused[each.key] = str(error)
     if len(refused) == len(experiments):

@@ -17,14 +17,14 @@ from zoo.recipes.algorithms import ALGORITHMS, find_algorithm
 from zoo.recipes.parse import names_in
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.yaml_files import dump_yaml
-from zoo.run_folder.folder import env_name
+from zoo.run_folder.folder import env_file_name
 from zoo.run_folder.overview import STUDY, SUMMARY
 from zoo.sweeps.aggregate import estimate
-from zoo.sweeps.jobs import Job, opened, require_same, write_record
+from zoo.sweeps.jobs import Job, locked_record, require_same, write_record
 from zoo.sweeps.plans import Settings, resolve_envs
 from zoo.sweeps.pools import Pool, open_pool, run_jobs
 from zoo.sweeps.sampler import Trial, draw, should_prune
-from zoo.sweeps.space import Space, read_space, spell_space, with_values
+from zoo.sweeps.space import SearchSpace, read_search_space, serialize_space, with_values
 
 RECIPE = "recipe.yml"
 STAGES = (0.25, 0.5, 1.0)  # shares of a trial's steps, after each of which it is scored
@@ -53,7 +53,7 @@ class Search:
 class _Study:
     algorithm: str
     env: str
-    space: Space
+    space: SearchSpace
     search: Search
     settings: Settings
     record: dict[str, Any]
@@ -68,8 +68,8 @@ class _Study:
         return serialize_recipe({key: value for key, value in recipe.items() if key != "env_kwargs" or value})
 
     def job(self, trial: Trial, name: str, number: int) -> Job:
-        settled = {"recipe": self.recipe(trial), "env_kwargs": {}}
-        return self.settings.job(name, self.algorithm, self.env, self.search.run_seed(number), settled)
+        resolved = {"recipe": self.recipe(trial), "env_kwargs": {}}
+        return self.settings.job(name, self.algorithm, self.env, self.search.run_seed(number), resolved)
 
 
 def tune(
@@ -86,23 +86,23 @@ def tune(
     ray: str | None = None,
 ) -> dict[str, Any]:
     """Carry out what the study in `folder` still lacks, and return what `zoo tune --json` prints."""
-    algorithm, space = find_algorithm(algo).name, read_space(space_file)
+    algorithm, space = find_algorithm(algo).name, read_search_space(space_file)
     (env,), settings = resolve_envs([env], settings)
     own_names = names_in({key: dimension.extremes for key, dimension in space.items()})
     settings = replace(settings, trust=(*settings.trust, *own_names), options={**settings.options, "eval_freq": -1})
-    folder = folder or Path("logs", "tune", f"{algorithm}-{env_name(env)}")
+    folder = folder or Path("logs", "tune", f"{algorithm}-{env_file_name(env)}")
     out, settings = out or folder / RECIPE, settings.in_folder(folder)
     asked = {"--algo": algorithm, "--env": env, "--seed": search.seed, "--round-size": search.round_size}
-    asked |= {"--space": spell_space(space), **settings.asked(env)}
+    asked |= {"--space": serialize_space(space), **settings.asked(env)}
 
     empty: dict[str, Any] = {"asked": {}, "recipe": {}, "env_kwargs": {}, "drawn": [], "written": []}
-    with opened(folder / STUDY, empty, owns=(SUMMARY, "trials", "confirmations")) as record:
+    with locked_record(folder / STUDY, empty, owns=(SUMMARY, "trials", "confirmations")) as record:
         if any(folder.glob("trials/*/*.csv")):
             require_same(record["asked"], asked, f"The study in {folder}")
             settings.check_stored(record, algorithm, env, str(folder / STUDY))
             _check_draws(record, space, folder / STUDY)
         else:
-            record |= {"asked": asked, "drawn": [], **settings.settle(algorithm, env)}
+            record |= {"asked": asked, "drawn": [], **settings.resolve_recipe(algorithm, env)}
         _check_space(space, space_file, algorithm, record["recipe"])
         if not record["drawn"]:
             _check_nested_keys(space, space_file, algorithm, env, settings)
@@ -127,7 +127,7 @@ def tune(
     return summary
 
 
-def _check_space(space: Space, path: Path, algorithm: str, recipe: dict[str, Any]) -> None:
+def _check_space(space: SearchSpace, path: Path, algorithm: str, recipe: dict[str, Any]) -> None:
     firsts = {key: dimension.extremes[0] for key, dimension in space.items()}
     try:
         for key, dimension in space.items():
@@ -137,13 +137,13 @@ def _check_space(space: Space, path: Path, algorithm: str, recipe: dict[str, Any
         raise ZooError(f"{path}: {error}") from None
 
 
-def _check_nested_keys(space: Space, path: Path, algorithm: str, env: str, settings: Settings) -> None:
+def _check_nested_keys(space: SearchSpace, path: Path, algorithm: str, env: str, settings: Settings) -> None:
     """Only a policy, buffer or env that is built shows its keys. Some corner of a space may fail, but not both."""
     corners = [{key: dimension.extremes[end] for key, dimension in space.items()} for end in (0, -1)]
     errors = []
     for varied in [settings.varying(corner, "--space") for corner in corners if any("." in key for key in corner)]:
         try:
-            varied.settle(algorithm, env)
+            varied.resolve_recipe(algorithm, env)
             return
         except ZooError as error:
             errors.append(error)
@@ -151,10 +151,12 @@ def _check_nested_keys(space: Space, path: Path, algorithm: str, env: str, setti
         raise ZooError(f"{path}: {errors[0]}")
 
 
-def _check_draws(record: dict[str, Any], space: Space, path: Path) -> None:
+def _check_draws(record: dict[str, Any], space: SearchSpace, path: Path) -> None:
     """A stored draw outside the space would be a value that the user never asked for."""
     draws = (drawn if isinstance(drawn, dict) else {} for drawn in record["drawn"])
-    inside = all(drawn.keys() == space.keys() and all(space[key].holds(drawn[key]) for key in space) for drawn in draws)
+    inside = all(
+        drawn.keys() == space.keys() and all(space[key].contains(drawn[key]) for key in space) for drawn in draws
+    )
     if not inside or not all(isinstance(digest, str) for digest in record["written"]):
         raise ZooError(f"{path} is damaged: a trial lies outside the space. Restore it, or start anew with another -f.")
 

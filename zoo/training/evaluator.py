@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from zoo.agents.global_state import own_randomness
+from zoo.agents.global_state import fork_generators
 from zoo.envs.build.vectorize import build_env
 from zoo.envs.layers import find_wrapper
 from zoo.envs.vec.normalize import statistics_of
@@ -86,7 +86,7 @@ class PeriodicEvaluator:
         assert self.run.eval_spec is not None
         trained = self.run.model.get_vec_normalize_env()
         if render_mode not in self._envs:
-            with own_randomness(0):  # an env's constructor may draw from a global generator
+            with fork_generators(0):  # an env's constructor may draw from a global generator
                 self._envs[render_mode] = build_env(
                     self.run.eval_spec,
                     n_envs=1 if render_mode else min(self.episodes, MAX_ENVS),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from zoo.notes import note
-from zoo.recipes.lookup import departures, shipped_recipe
+from zoo.recipes.lookup import changed_keys, shipped_recipe
 from zoo.sources.shipped import records_for
 from zoo.training.run import Run
 
@@ -49,4 +49,4 @@ class Forecast:
         """Whether the run has that agent's recipe already, on a slower machine."""
         manifest = self._run.manifest
         recipe = shipped_recipe(record["algorithm"], record["env"], record["preset"]) or {}
-        return manifest.algorithm == record["algorithm"] and not departures(manifest.recipe, recipe)
+        return manifest.algorithm == record["algorithm"] and not changed_keys(manifest.recipe, recipe)

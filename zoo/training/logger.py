@@ -18,7 +18,7 @@ from zoo.envs.spaces import is_goal_space
 from zoo.envs.vec.finite_check import finite_checked
 from zoo.notes import note
 from zoo.patching import patched
-from zoo.run_folder.folder import claim_folder, env_name
+from zoo.run_folder.folder import env_file_name, make_numbered_folder
 from zoo.run_folder.layout import PROGRESS
 from zoo.run_folder.writers import MonitorFiles, ProgressCsv, has_other_monitors
 from zoo.state.snapshot import as_data, from_data
@@ -67,13 +67,13 @@ class RunLogger:
         if offset and (events := TensorBoardEvents.rewound(folder, run.id, offset)):
             return events
         if run.options.tensorboard_log:
-            parent, name = Path(run.options.tensorboard_log) / env_name(run.spec.name), run.algorithm.class_name
+            parent, name = Path(run.options.tensorboard_log) / env_file_name(run.spec.name), run.algorithm.class_name
         elif run.from_script and model.tensorboard_log and not model._custom_logger:
             parent, name = Path(model.tensorboard_log), _default(model, "tb_log_name", run.algorithm.class_name)
         else:
             return None
         place = parent / (run.options.tb_log_name or name)
-        return TensorBoardEvents(claim_folder(place.parent, place.name), folder, run.id)
+        return TensorBoardEvents(make_numbered_folder(place.parent, place.name), folder, run.id)
 
     def _attach(self, folder: Path, stack: ExitStack) -> None:
         """Add our outputs to the model's logger, for as long as the run lasts."""

@@ -11,7 +11,15 @@ from zoo.agents.buffers import storage
 from zoo.errors import ZooError
 from zoo.files import refuse_links
 from zoo.notes import note
-from zoo.run_folder.folder import STATUS, RunFolder, claim_folder, env_name, locked, read_status, write_companions
+from zoo.run_folder.folder import (
+    STATUS,
+    RunFolder,
+    env_file_name,
+    locked,
+    make_numbered_folder,
+    read_status,
+    write_companions,
+)
 from zoo.run_folder.layout import ARGS, CONFIG, EVALUATIONS, MONITOR, PROGRESS, resume_points
 from zoo.training.logger import writes_progress
 from zoo.training.resume.points import KEPT
@@ -22,8 +30,8 @@ _LARGE_POINT = 10**9  # bytes
 
 
 def open_folder(run: Run, stack: ExitStack) -> RunFolder:
-    name, options = env_name(run.spec.name), run.options
-    path = options.folder or claim_folder(Path(options.log_folder) / run.algorithm.name, name)
+    name, options = env_file_name(run.spec.name), run.options
+    path = options.folder or make_numbered_folder(Path(options.log_folder) / run.algorithm.name, name)
     folder = RunFolder(Path(path), name)
     _refuse_rival(run, folder)
     if not run.in_place:

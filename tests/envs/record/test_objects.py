@@ -17,8 +17,8 @@ from tests.support.user_code import Doors, ScaledReward
 from zoo import ZooError, evaluate
 from zoo.api import train
 from zoo.envs.build.vectorize import build_env, close_env
+from zoo.envs.from_user import episode_limit, named_spec
 from zoo.envs.layers import find_wrapper
-from zoo.envs.naming import episode_limit, named_spec
 from zoo.envs.record.describe import describe_env
 from zoo.envs.vec.normalize import statistics_of
 from zoo.recipes.serialize import serialize_recipe

@@ -22,7 +22,7 @@ from zoo.checkpoint.formats.damage import (
     RATIO_APPLIES_FROM,
     TORCH_MAGIC,
     LimitError,
-    other_zip,
+    not_a_checkpoint,
     refuse_binary,
     refuse_placeholder,
     size_text,
@@ -35,7 +35,7 @@ _TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/\0]{1,255}/(data\.pkl|version)FB", 
 _MAX_TABLE_BYTES = 200 * MAX_MEMBERS
 
 
-class Window(io.RawIOBase):
+class FileSlice(io.RawIOBase):
     """A stretch of a file as a file of its own. It keeps `owner`, which closes that file, alive."""
 
     def __init__(self, file: IO[bytes], start: int, size: int, owner: object = None) -> None:
@@ -121,7 +121,7 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.is_bare = False
+        self.is_data_only = False
         self.is_torch = False  # a file of torch's own, which is then the member `policy.pth`
         self._members: dict[str, Path | zipfile.ZipInfo] = {}
         self._room = _IN_MEMORY
@@ -130,7 +130,7 @@ class Archive:
         if path.is_dir():
             self._members = {file.name: file for file in sorted(path.iterdir()) if _is_member(file)}
             if "data" not in self._members:
-                raise other_zip(self._members, path)
+                raise not_a_checkpoint(self._members, path)
             for name in self._members:
                 if leads_outside(path / name, path):
                     raise ZooError(f"{path / name} leads out of its folder by a link. Put a copy in its place.")
@@ -180,7 +180,7 @@ class Archive:
             file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             with self.stream(name) as stream:
                 shutil.copyfileobj(stream, file, _CHUNK)
-        return cast(IO[bytes], Window(file, start, size, owner=self))
+        return cast(IO[bytes], FileSlice(file, start, size, owner=self))
 
     def _open(self, file: IO[bytes], depth: int) -> None:
         head = file.read(4096)
@@ -192,7 +192,7 @@ class Archive:
             refuse_binary(head, self.path)
             if depth > 1:
                 raise ValueError("the zip inside it is not a zip")
-            self.is_bare, self._members = True, {"data": self.path}
+            self.is_data_only, self._members = True, {"data": self.path}
             return
         try:
             self._file, self._zip = file, open_zip(file)
@@ -202,7 +202,7 @@ class Archive:
                 "download or an interrupted save. Download or save it again."
             ) from None
         entries = {member.filename.replace("\\", "/"): member for member in self._zip.infolist()}
-        entries = {name: member for name, member in entries.items() if not _is_litter(name)}
+        entries = {name: member for name, member in entries.items() if not _is_os_metadata(name)}
         chosen = self._choose(entries)
         folder = chosen.removesuffix("data") if chosen.rpartition("/")[2] == "data" else None
         if folder is None:
@@ -224,7 +224,7 @@ class Archive:
         found = [name for name in entries if name.rpartition("/")[2] == "data"]
         found = found or [name for name in entries if name.lower().endswith(".zip")]
         if not found:
-            raise other_zip(entries, self.path)
+            raise not_a_checkpoint(entries, self.path)
         top = min(name.count("/") for name in found)
         nearest = [name for name in found if name.count("/") == top]
         if len(nearest) > 1:
@@ -238,10 +238,10 @@ def _size(member: Path | zipfile.ZipInfo) -> int:
 
 
 def _is_member(file: Path) -> bool:
-    return file.is_file() and not _is_litter(file.name)
+    return file.is_file() and not _is_os_metadata(file.name)
 
 
-def _is_litter(name: str) -> bool:
+def _is_os_metadata(name: str) -> bool:
     """Folder entries, and what Finder and Explorer add."""
     last = name.rpartition("/")[2]
     return not last or "__MACOSX/" in name or last.startswith("._") or last in (".DS_Store", "Thumbs.db", "desktop.ini")

@@ -45,13 +45,13 @@ def _rows(state: dict[str, Any]) -> Arrays:
     size, position = len(state["rewards"]), int(state["pos"])
     if not 0 <= position <= size:
         raise ValueError("its position is outside it")
-    frugal = state.get("next_observations") is None  # each next observation is then the following row's
-    rows = (np.arange(int(frugal), size) + position) % size if state["full"] else np.arange(position)
+    shares_rows = state.get("next_observations") is None  # each next observation is then the following row's
+    rows = (np.arange(int(shares_rows), size) + position) % size if state["full"] else np.arange(position)
     arrays = {key: state[key][rows] for key in ("actions", "rewards", "dones")}
     if arrays["actions"].ndim == 2:  # before 1.4, a Dict buffer's actions had no axis for the envs
         arrays["actions"] = arrays["actions"][:, None]
     arrays["timeouts"] = state["timeouts"][rows] if "timeouts" in state else np.zeros_like(arrays["dones"])
-    following = (state["observations"], (rows + 1) % size) if frugal else (state["next_observations"], rows)
+    following = (state["observations"], (rows + 1) % size) if shares_rows else (state["next_observations"], rows)
     for name, (stored, at) in (("observations", (state["observations"], rows)), ("next_observations", following)):
         parts = {f"{name}/{key}": part for key, part in stored.items()} if isinstance(stored, dict) else {name: stored}
         arrays |= {key: part[at] for key, part in parts.items()}
@@ -60,7 +60,7 @@ def _rows(state: dict[str, Any]) -> Arrays:
     if isinstance(state.get("ep_length"), np.ndarray):
         # HER marks an episode that it cut short by its length alone.
         ends = (state["ep_start"] + state["ep_length"] - 1) % size == np.arange(size)[:, None]
-        _close(arrays, (ends & (state["ep_length"] > 0))[rows])
+        _end_episodes(arrays, (ends & (state["ep_length"] > 0))[rows])
     return arrays
 
 
@@ -84,11 +84,11 @@ def _episodes(state: dict[str, Any]) -> Arrays:
         arrays["infos"] = _infos([infos[slot][at][0] for slot, at in zip(episode, step, strict=True)])[:, None]
         timed_out = np.array([bool(info.get("TimeLimit.truncated")) for info in arrays["infos"][:, 0]], dtype=bool)
         arrays["timeouts"][timed_out] = 1
-    _close(arrays, ((step == lengths[episode] - 1) & (episode != position))[:, None])
+    _end_episodes(arrays, ((step == lengths[episode] - 1) & (episode != position))[:, None])
     return arrays
 
 
-def _close(arrays: Arrays, ends: np.ndarray) -> None:
+def _end_episodes(arrays: Arrays, ends: np.ndarray) -> None:
     """An episode that ends without `done` was cut short, as by a time limit."""
     arrays["timeouts"][ends & (arrays["dones"] == 0)] = 1
     arrays["dones"][ends] = 1

@@ -127,7 +127,7 @@ def refuse_non_pickle(head: bytes, origin: object, what: str) -> None:
         raise ZooError(f"{origin} is not a pickle, so not {what} that SB3 saved. Replace or remove that file.")
 
 
-def other_zip(names: Collection[str], origin: object) -> ZooError:
+def not_a_checkpoint(names: Collection[str], origin: object) -> ZooError:
     """The error for a sound zip, or a folder, without a `data` member."""
     if not names:
         return ZooError(f"{origin} is empty: it has no members. Download or save it again.")

@@ -27,9 +27,9 @@ from zoo.files import decode_text
 
 _SKIPPED = "skipped bytes: "
 _CHUNK = 1 << 20
-_TELLTALES = ("policy_class", "observation_space", "action_space")
-_REWRAPPED = ("clip_range", "clip_range_vf")
-_FIRST = (*_TELLTALES, "policy_kwargs", "learning_rate", "clip_range", "train_freq", "replay_buffer_class")
+_IDENTIFYING_KEYS = ("policy_class", "observation_space", "action_space")
+_DEEPLY_NESTED = ("clip_range", "clip_range_vf")
+_FIRST = (*_IDENTIFYING_KEYS, "policy_kwargs", "learning_rate", "clip_range", "train_freq", "replay_buffer_class")
 
 
 @dataclass
@@ -58,7 +58,7 @@ def read_data(stream: IO[bytes], origin: object) -> Data:
             data.values[key], data.sizes[key] = value, len(json.dumps(value))
         else:
             data.sizes[key] = len(text)
-            depth = MAX_SCHEDULE_DEPTH if key in _REWRAPPED else MAX_DEPTH
+            depth = MAX_SCHEDULE_DEPTH if key in _DEEPLY_NESTED else MAX_DEPTH
             try:
                 with reading("its pickle"):
                     found = unpickle(binascii.a2b_base64(text), hooks, max(steps_left, 0), depth)
@@ -115,11 +115,11 @@ def _parse(text: str, origin: object) -> dict[str, Any]:
         except json.JSONDecodeError as error:
             failure = failure or error
         else:
-            if any(key in stored for key in _TELLTALES):
+            if any(key in stored for key in _IDENTIFYING_KEYS):
                 return stored
             if any(key.strip() == ":serialized:" for key in stored):
                 break
-    if failure and any(key in text for key in _TELLTALES):
+    if failure and any(key in text for key in _IDENTIFYING_KEYS):
         raise ZooError(
             f"{origin} is cut short or is not valid JSON (line {failure.lineno}: {failure.msg.lower()}). "
             "Download or copy all of it again."

@@ -9,7 +9,7 @@ from zoo.recipes.names import is_allowed
 from zoo.recipes.values import Name
 
 _STORAGE = r"torch\.[\w.]*Storage"
-_BOOKKEEPING = (  # what SB3's own pickles refer to; the reader understands these without importing them
+_SB3_INTERNALS = (  # what SB3's own pickles refer to; the reader understands these without importing them
     *("cloudpickle.", "numpy.dtype", "numpy.ndarray", "numpy.core.", "numpy._core.", "numpy.random.", "numpy.float"),
     "numpy.interp",  # a curve of ours
     *("collections.", "gym.spaces.", "gymnasium.spaces.", "gym.utils.seeding.", "gymnasium.utils.seeding."),
@@ -102,5 +102,5 @@ def foreign_names(names: Iterable[str]) -> list[str]:
     return [
         name
         for name in names
-        if not (name.startswith(_BOOKKEEPING) or is_allowed(name) or re.fullmatch(_STORAGE, name))
+        if not (name.startswith(_SB3_INTERNALS) or is_allowed(name) or re.fullmatch(_STORAGE, name))
     ]

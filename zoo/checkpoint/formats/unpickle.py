@@ -73,7 +73,7 @@ class _Reader:
 
     def _call(self, call: Call) -> Any:
         target = self.read(call.target)
-        path = _today(target.path) if isinstance(target, Name) else "an object"
+        path = _canonical_name(target.path) if isinstance(target, Name) else "an object"
         if path in ("cloudpickle._make_skeleton_class", "cloudpickle._make_skeleton_enum"):
             return self._class_by_value(call.args[1])
         args, state, items = self.read(call.args), self.read(call.state), [self.read(item) for item in call.items]
@@ -118,7 +118,7 @@ class _Reader:
         return Name(self.by_value[-1])
 
 
-def _today(path: str) -> str:
+def _canonical_name(path: str) -> str:
     """One spelling for the helpers of numpy 1 and 2, and of every cloudpickle."""
     if path.startswith("numpy."):
         return path.replace("._core.", ".").replace(".core.", ".")

@@ -90,7 +90,7 @@ def _enum_value(stored: Any) -> Any:
     return stored
 
 
-def frugal_buffer(contents: Contents) -> Changes:
+def memory_optimized_buffer(contents: Contents) -> Changes:
     """1.6: a buffer with `optimize_memory_usage` began to refuse `handle_timeout_termination`."""
     data = contents.data
     settings = data.get("replay_buffer_kwargs") or {}

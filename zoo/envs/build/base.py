@@ -56,11 +56,11 @@ def make_base_env(spec: EnvSpec, render_mode: str | None = None) -> Any:
     if isinstance(env, gym.Env) and not returns_existing_env(spec.target, env):
         if methods := shortcuts(env):
             patch_for_life(env.unwrapped, **methods)
-        env = with_overrides(env, ExitStack(), **later)
+        env = with_mode_and_limit(env, ExitStack(), **later)
     return env
 
 
-def with_overrides(
+def with_mode_and_limit(
     env: gym.Env, undo: ExitStack, render_mode: str | None = None, max_episode_steps: int | None = None
 ) -> gym.Env:
     """Give an env that is already made another render mode or time limit, until `undo` closes."""
@@ -100,7 +100,7 @@ def not_an_env(value: Any, lead: str = "The env is") -> ZooError:
 
 
 def describe_object(env: Any) -> EnvSpec:
-    """The setup for an env, a vector env, or a factory that has no name to import it by."""
+    """The spec for an env, a vector env, or a factory that has no name to import it by."""
     if isinstance(env, ANY_ENV):
         described = describe_any(env)
         return replace(described, target=env, described=described)
@@ -111,14 +111,14 @@ def describe_object(env: Any) -> EnvSpec:
         inspect.signature(env).bind()
     except (TypeError, ValueError):  # it needs env_kwargs, so it can't be tried yet
         return named
-    described = describe_product(named)
+    described = describe_factory_env(named)
     return replace(described, described=described)
 
 
-def describe_product(spec: EnvSpec) -> EnvSpec:
+def describe_factory_env(spec: EnvSpec) -> EnvSpec:
     """Describe what a factory makes. For one that only hands back an env, as `lambda: env`, that is the `target`."""
-    product = make_base_env(spec)
-    if returns_existing_env(spec.target, product):
-        return replace(describe_any(product), target=product)
-    with closing(product):
-        return replace(describe_any(product), target=spec.target)
+    made = make_base_env(spec)
+    if returns_existing_env(spec.target, made):
+        return replace(describe_any(made), target=made)
+    with closing(made):
+        return replace(describe_any(made), target=spec.target)

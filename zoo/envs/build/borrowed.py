@@ -13,7 +13,7 @@ from zoo.envs.layers import env_layers, on_each_env
 from zoo.errors import ZooError
 from zoo.patching import set_until
 
-_INERT = (
+_COPYABLE = (
     type(None),
     int,
     float,
@@ -63,18 +63,20 @@ def _obstacle_to_copying(env: gym.Env) -> str | None:
         if isinstance(layer, gym.utils.EzPickle) and "__getstate__" not in vars(type(layer)):
             continue  # a copy is made anew from the constructor's arguments
         for name, value in vars(layer).items():
-            if not (name == "_np_random" or value is vars(layer).get("env") or _is_data(value)):
+            if not (name == "_np_random" or value is vars(layer).get("env") or _is_safe_to_copy(value)):
                 return f"attribute {type(layer).__name__}.{name}"
     return None
 
 
-def _is_data(value: Any, depth: int = 8) -> bool:
+def _is_safe_to_copy(value: Any, depth: int = 8) -> bool:
     if inspect.isfunction(value):
-        return all(_is_data(cell.cell_contents, depth - 1) for cell in value.__closure__ or ()) if depth else False
+        return (
+            all(_is_safe_to_copy(cell.cell_contents, depth - 1) for cell in value.__closure__ or ()) if depth else False
+        )
     if isinstance(value, dict | list | tuple | set | frozenset) or type(value).__name__ == "deque":
         items = value.values() if isinstance(value, dict) else value
-        return depth > 0 and all(_is_data(item, depth - 1) for item in items)
-    return isinstance(value, _INERT)
+        return depth > 0 and all(_is_safe_to_copy(item, depth - 1) for item in items)
+    return isinstance(value, _COPYABLE)
 
 
 def switch_render_mode(venv: VecEnv, mode: str | None, undo: ExitStack) -> None:
@@ -90,7 +92,7 @@ def _set_render_mode(env: gym.Env, mode: str | None) -> None:
     env.unwrapped.render_mode = mode
 
 
-def rewrapped(wrapper: Any, venv: VecEnv) -> VecEnv:
+def with_inner_env(wrapper: Any, venv: VecEnv) -> VecEnv:
     """The user's vec wrapper, or where it is to sit on something else, a copy that shares its state."""
     if wrapper.venv is venv:
         return wrapper

@@ -15,12 +15,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.envs.build.base import ANY_ENV, make_base_env, returns_existing_env
-from zoo.envs.build.wrap import add_wrapper, recipe_wrapped
-from zoo.envs.families.atari import skipping_frames_once
+from zoo.envs.build.wrap import add_wrapper, apply_recipe_wrappers
+from zoo.envs.families.atari import avoid_double_frame_skip
 from zoo.envs.families.table import families_of
 from zoo.envs.record.describe import describe_env
 from zoo.envs.spec import FLATTEN, EnvSpec, Wrappers, with_own_wrappers
-from zoo.envs.wrappers import leaves, starts_elsewhere
+from zoo.envs.wrappers import leaf_spaces, starts_elsewhere
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.known_envs import SPACES
@@ -33,8 +33,8 @@ _TRIAL_STEPS = 2_000  # at most, when only an episode's end can show the mistake
 
 
 def checked_spec(spec: EnvSpec) -> EnvSpec:
-    """Try the env of a new run, and return the setup to train on and to record, with the wrappers that SB3 needs."""
-    spec = skipping_frames_once(with_own_wrappers(spec))
+    """Try the env of a new run, and return the spec to train on and to record, with the wrappers that SB3 needs."""
+    spec = avoid_double_frame_skip(with_own_wrappers(spec))
     plain = not (spec.kwargs or spec.recipe.get("env_wrapper") or spec.recipe.get("monitor_kwargs"))
     if spec.target is None and spec.id in SPACES and plain:
         return spec
@@ -47,15 +47,15 @@ def checked_spec(spec: EnvSpec) -> EnvSpec:
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), spaces.Space):
                 raise ZooError(f"{spec.name} has no {name} from gymnasium.spaces. Set one in its __init__.")
-        env, _ = recipe_wrapped(env, spec, True, undo)
-        for find in (_flattener, _shifter):
+        env, _ = apply_recipe_wrappers(env, spec, True, undo)
+        for find in (_flatten_wrapper, _zero_start_wrapper):
             if found := find(env):
                 note(f"{spec.name} gets the wrapper {found[0]}, since {found[1]}")
                 env = add_wrapper(env, found[0], {}, spec, True)
                 wrappers: Wrappers = [*(spec.recipe.get("env_wrapper") or ()), (found[0], {})]
                 spec = replace(spec, recipe={**spec.recipe, "env_wrapper": wrappers})
         check_spaces(env.observation_space, env.action_space)
-        _try(env, spec.name, _TRIAL_STEPS if spec.recipe.get("monitor_kwargs") else 1)
+        _check_by_playing(env, spec.name, _TRIAL_STEPS if spec.recipe.get("monitor_kwargs") else 1)
     return spec
 
 
@@ -63,7 +63,7 @@ def check_model(model: BaseAlgorithm) -> None:
     """Refuse a live model that SB3 has built but would train wrongly. Its env is not stepped."""
     check_spaces(model.observation_space, model.action_space, off_policy=isinstance(model, OffPolicyAlgorithm))
     if model.env is not None and "ale_py" in sys.modules:
-        skipping_frames_once(replace(describe_env(model.env), target=model.env))
+        avoid_double_frame_skip(replace(describe_env(model.env), target=model.env))
 
 
 def store_normalized_as_floats(model: BaseAlgorithm) -> None:
@@ -85,7 +85,7 @@ def store_normalized_as_floats(model: BaseAlgorithm) -> None:
 
 
 def check_spaces(observations: spaces.Space, actions: spaces.Space, *, off_policy: bool = False) -> None:
-    for path, part in leaves(observations):
+    for path, part in leaf_spaces(observations):
         what = f"The observation {'.'.join(map(str, path))!r} is" if path else "The observations are"
         if not isinstance(part, _LEARNABLE):
             remedy = "a wrapper that turns it into numbers"
@@ -137,11 +137,11 @@ def _has_odd_shape(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and (not space.shape or 0 in space.shape)
 
 
-def _flattener(env: gym.Env) -> tuple[Name, str] | None:
+def _flatten_wrapper(env: gym.Env) -> tuple[Name, str] | None:
     space = env.observation_space
-    parts = list(leaves(space))
+    parts = list(leaf_spaces(space))
     if not all(isinstance(part, _LEARNABLE) for _, part in parts):
-        return next(filter(None, (family.flattener(env) for family in families_of(env))), None)
+        return next(filter(None, (family.flatten_wrapper(env) for family in families_of(env))), None)
     if isinstance(space, spaces.Tuple):
         return FLATTEN, "SB3 has no policy for tuples"
     if any(len(path) > 1 for path, _ in parts):
@@ -149,13 +149,13 @@ def _flattener(env: gym.Env) -> tuple[Name, str] | None:
     return (FLATTEN, f"SB3 has no policy for {space}") if _has_odd_shape(space) else None
 
 
-def _shifter(env: gym.Env) -> tuple[Name, str] | None:
+def _zero_start_wrapper(env: gym.Env) -> tuple[Name, str] | None:
     if starts_elsewhere(env.observation_space) or starts_elsewhere(env.action_space):
         return _START_AT_ZERO, "SB3 counts discrete observations and actions from 0"
     return None
 
 
-def _try(env: gym.Env, name: str, steps: int) -> None:
+def _check_by_playing(env: gym.Env, name: str, steps: int) -> None:
     try:
         _play(env, name, steps)
     except ZooError:

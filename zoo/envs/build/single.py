@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from zoo.envs.build.vectorize import build_env
-from zoo.envs.spaces import check_fit
+from zoo.envs.spaces import check_agent_fits_env
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 
@@ -25,7 +25,7 @@ def single_env(spec: EnvSpec, model: BaseAlgorithm, render_mode: str | None) -> 
             raise ZooError(
                 "make_env gives one Gymnasium env. Pass an id, a class, an env or a function that makes one."
             )
-        check_fit(model, venv, spec.id)
+        check_agent_fits_env(model, venv, spec.id)
         stack.pop_all()
     return SingleEnv(venv)
 

@@ -18,8 +18,8 @@ from stable_baselines3.common.vec_env import (
 
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.cores import safe_children
-from zoo.envs.build.base import ANY_ENV, make_base_env, returns_existing_env, with_overrides
-from zoo.envs.build.borrowed import Borrowed, rewrapped, switch_render_mode, with_copies
+from zoo.envs.build.base import ANY_ENV, make_base_env, returns_existing_env, with_mode_and_limit
+from zoo.envs.build.borrowed import Borrowed, switch_render_mode, with_copies, with_inner_env
 from zoo.envs.build.wrap import add_wrapper, wrap_env
 from zoo.envs.layers import vec_layers
 from zoo.envs.record.describe import describe_env
@@ -98,17 +98,17 @@ def _given_env(
 ) -> VecEnv:
     if kind == "subproc":
         raise ZooError("An env that is already made can't move to other processes. Pass a function that makes it.")
-    limit = _only(spec, "max_episode_steps")
+    limit = _allowed_kwarg(spec, "max_episode_steps")
     envs = with_copies(env, n_envs if training else 1)
     for each in envs[1:]:
         undo.callback(each.close)
-    ready = iter([wrap_env(with_overrides(each, undo, render_mode, limit), spec, training, undo) for each in envs])
+    ready = iter([wrap_env(with_mode_and_limit(each, undo, render_mode, limit), spec, training, undo) for each in envs])
     return SerialVecEnv([ready.__next__] * len(envs))
 
 
 def _given_vec_env(venv: VecEnv, spec: EnvSpec, render_mode: str | None, undo: ExitStack, borrowed: bool) -> VecEnv:
     if borrowed:
-        _only(spec, None)
+        _allowed_kwarg(spec, None)
     if wanted := spec.recipe.get("env_wrapper"):
         missing = missing_wrappers(wanted, describe_env(venv).recipe.get("env_wrapper"))
         # A score needs no wrapper that only changes rewards.
@@ -121,7 +121,7 @@ def _given_vec_env(venv: VecEnv, spec: EnvSpec, render_mode: str | None, undo: E
     return venv
 
 
-def _only(spec: EnvSpec, allowed: str | None) -> Any:
+def _allowed_kwarg(spec: EnvSpec, allowed: str | None) -> Any:
     """The one env argument that an env which is already made can take."""
     kwargs = spec.added_kwargs
     if others := [key for key in kwargs if key != allowed]:
@@ -168,7 +168,7 @@ def _vec_wrapped(venv: VecEnv, spec: EnvSpec, training: bool, statistics: Statis
         elif type(step) is VecFrameStack and step.venv.observation_space != venv.observation_space:
             venv = _stacked(venv, step.stacked_obs.n_stack, spec)  # normalising has turned its images into floats
         else:
-            venv = rewrapped(step, venv)
+            venv = with_inner_env(step, venv)
     return venv
 
 

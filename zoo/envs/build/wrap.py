@@ -28,7 +28,7 @@ from zoo.recipes.values import Name
 def wrap_env(env: gym.Env, spec: EnvSpec, training: bool, undo: ExitStack) -> gym.Env:
     """`env` ready for a VecEnv. `undo` takes back any change to `env` itself."""
     endless = not any(isinstance(layer, TimeLimit) for layer in env_layers(env))
-    env, monitor = recipe_wrapped(env, spec, training, undo)
+    env, monitor = apply_recipe_wrappers(env, spec, training, undo)
     limit = spec.recipe.get("training_episode_steps") if training else EPISODE_CAP * endless
     if limit:
         env = TimeLimit(env, limit)  # outermost, since TimeFeatureWrapper would read it
@@ -41,7 +41,7 @@ def wrap_env(env: gym.Env, spec: EnvSpec, training: bool, undo: ExitStack) -> gy
     return env
 
 
-def recipe_wrapped(env: gym.Env, spec: EnvSpec, training: bool, undo: ExitStack) -> tuple[gym.Env, Monitor]:
+def apply_recipe_wrappers(env: gym.Env, spec: EnvSpec, training: bool, undo: ExitStack) -> tuple[gym.Env, Monitor]:
     """`env` with a monitor and the recipe's wrappers above that, bar those that it has."""
     wanted = list(spec.recipe.get("env_wrapper") or ())
     missing, monitor = wanted, None

@@ -37,7 +37,7 @@ def take_wrapper_arguments(layers: list[Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value != defaults[key].default}
 
 
-def skipping_frames_once(spec: EnvSpec) -> EnvSpec:
+def avoid_double_frame_skip(spec: EnvSpec) -> EnvSpec:
     """`ALE/*-v5` skips frames itself, and so do the Atari wrappers."""
     own = gym.registry[spec.id].kwargs.get("frameskip", 1) if spec.id in gym.registry else 1
     skipped = frames_skipped(spec.recipe)

@@ -17,7 +17,7 @@ class Family:
     modules: str  # a pattern that is searched for in the modules of a simulator's class and its bases
     wrap: Callable[[gym.Env], gym.Env] = lambda env: env  # comes last, after the recipe's wrappers
     shortcuts: Callable[[Any], dict[str, Callable[..., Any]]] = lambda _: {}  # quicker methods, with the same results
-    flattener: Callable[[gym.Env], tuple[Name, str] | None] = lambda _: None  # a wrapper that SB3 needs, and why
+    flatten_wrapper: Callable[[gym.Env], tuple[Name, str] | None] = lambda _: None  # a wrapper that SB3 needs, and why
     before_drawing: Callable[[], None] = lambda: None  # may set variables in os.environ, or raise a RenderError
     around_render: Callable[[Any, ExitStack], None] = lambda _simulator, _undo: None  # for a frame of a video
     replay_obstacle: str | None = None  # why replaying its actions can't rebuild an episode

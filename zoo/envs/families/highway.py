@@ -8,7 +8,7 @@ from zoo.envs.families.family import Family
 from zoo.errors import RenderError, ZooError
 
 
-def _refuse_blind(env: gym.Env) -> gym.Env:
+def _refuse_black_observations(env: gym.Env) -> gym.Env:
     """highway-env draws pixel observations with a viewer, which it turns off under SDL's dummy driver."""
     kind = getattr(env.unwrapped, "observation_type", None)
     parts = [kind, *getattr(kind, "observation_types", ())]
@@ -27,4 +27,4 @@ def _refuse_dummy_driver() -> None:
         )
 
 
-FAMILY = Family(r"\bhighway_env\.", wrap=_refuse_blind, before_drawing=_refuse_dummy_driver)
+FAMILY = Family(r"\bhighway_env\.", wrap=_refuse_black_observations, before_drawing=_refuse_dummy_driver)

@@ -7,7 +7,7 @@ from zoo.envs.families.family import Family
 from zoo.recipes.values import Name
 
 
-def _flattener(env: gym.Env) -> tuple[Name, str] | None:
+def _flatten_wrapper(env: gym.Env) -> tuple[Name, str] | None:
     space = env.observation_space
     is_babyai = "babyai" in type(env.unwrapped).__module__  # whose missions are too long for that wrapper
     if isinstance(space, spaces.Dict) and {"image", "mission"} <= space.keys() and not is_babyai:
@@ -15,4 +15,4 @@ def _flattener(env: gym.Env) -> tuple[Name, str] | None:
     return None
 
 
-FAMILY = Family(r"\bminigrid\.", flattener=_flattener)
+FAMILY = Family(r"\bminigrid\.", flatten_wrapper=_flatten_wrapper)

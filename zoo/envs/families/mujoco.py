@@ -55,7 +55,7 @@ def _gl_works(backend: str) -> bool:
     return probe.returncode == 0
 
 
-def _follow(simulator: Any, undo: ExitStack) -> None:
+def _use_tracking_camera(simulator: Any, undo: ExitStack) -> None:
     """Draw with the model's `track` camera, unless one was chosen. Gymnasium 1.4's own lets a walker out of sight."""
     if getattr(simulator, "camera_name", "") is None and simulator.camera_id is None:
         chosen = simulator.spec and "default_camera_config" in simulator.spec.kwargs
@@ -64,4 +64,4 @@ def _follow(simulator: Any, undo: ExitStack) -> None:
             set_until(undo, simulator.mujoco_renderer, "camera_id", names.index("track"))
 
 
-FAMILY = Family("mujoco|gymnasium_robotics", before_drawing=_choose_gl, around_render=_follow)
+FAMILY = Family("mujoco|gymnasium_robotics", before_drawing=_choose_gl, around_render=_use_tracking_camera)

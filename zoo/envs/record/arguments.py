@@ -56,7 +56,7 @@ def constructor_arguments(instance: Any, *, wrapper: bool) -> dict[str, Any]:
     return arguments
 
 
-def wraps_more(wrapper: Any) -> bool:
+def adds_wrappers(wrapper: Any) -> bool:
     """Whether a wrapper's constructor puts other wrappers on its env, which a record would then hold twice."""
     tree = _syntax(type(wrapper).__init__)
     if tree is None or len(tree.args.args) < 2 or is_allowed(recorded_name(type(wrapper)).path):
@@ -88,13 +88,15 @@ def _stored_argument(instance: Any, parameter: str) -> Any:
     kind: type = type(instance)
     # The listed wrappers keep each argument under its own name.
     attributes = (
-        [parameter, f"_{parameter}"] if is_allowed(recorded_name(kind).path) else _holders(kind).get(parameter, [])
+        [parameter, f"_{parameter}"]
+        if is_allowed(recorded_name(kind).path)
+        else _storing_attributes(kind).get(parameter, [])
     )
     return next((vars(instance)[name] for name in attributes if name in vars(instance)), UNKNOWN)
 
 
 @functools.cache
-def _holders(kind: Any) -> dict[str, list[str]]:
+def _storing_attributes(kind: Any) -> dict[str, list[str]]:
     """For each parameter, the attributes that get it unchanged, as in `self.size = size`, and are set nowhere else."""
     tree = _syntax(kind.__init__)
     if tree is None:
@@ -103,7 +105,7 @@ def _holders(kind: Any) -> dict[str, list[str]]:
     stores = Counter(
         op.argval for method in methods for op in dis.get_instructions(method) if op.opname == "STORE_ATTR"
     )
-    holders: dict[str, list[str]] = {}
+    attributes: dict[str, list[str]] = {}
     for statement in tree.body:
         match statement:
             case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
@@ -118,8 +120,8 @@ def _holders(kind: Any) -> dict[str, list[str]]:
             match pair:
                 case ast.Attribute(value=ast.Name(id="self"), attr=attribute), ast.Name(id=parameter):
                     if stores[attribute] == 1 and parameter not in _assigned(tree):
-                        holders.setdefault(parameter, []).append(attribute)
-    return holders
+                        attributes.setdefault(parameter, []).append(attribute)
+    return attributes
 
 
 def _assigned(tree: ast.AST) -> set[str]:

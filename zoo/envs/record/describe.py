@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from zoo.envs.families.atari import take_wrapper_arguments
 from zoo.envs.ids import id_of, is_well_known, module_of
 from zoo.envs.layers import env_layers, on_each_env, vec_layers
-from zoo.envs.record.arguments import constructor_arguments, recipe_value, recorded_name, wraps_more
+from zoo.envs.record.arguments import adds_wrappers, constructor_arguments, recipe_value, recorded_name
 from zoo.envs.spec import EnvSpec, Wrappers
 from zoo.envs.vec.gym_vector import GymVecEnv, as_vec_env
 from zoo.recipes.env_settings import UNKNOWN
@@ -59,7 +59,7 @@ def describe_single(env: gym.Env) -> EnvSpec:
     else:
         limits = [layer._max_episode_steps for layer in made_by_gym if isinstance(layer, gym.wrappers.TimeLimit)]
         draws = any(isinstance(layer, gym.wrappers.AddRenderObservation) for layer in added)
-        spec = _describe_spec(registration, ignored=() if draws else ("render_mode",))
+        spec = _describe_registration(registration, ignored=() if draws else ("render_mode",))
         usual = gym.registry[registration.id].max_episode_steps
         if (limits[-1] if limits else None) != usual and (usual or isinstance(made_by_gym[-1], gym.wrappers.TimeLimit)):
             spec.kwargs["max_episode_steps"] = limits[-1] if limits else -1
@@ -88,7 +88,7 @@ def _describe_class(env: Any) -> EnvSpec:
     return EnvSpec(id_of(kind), _known(arguments), gaps=tuple(_gaps(kind.__name__, arguments)), target=kind)
 
 
-def _describe_spec(registration: Any, ignored: tuple[str, ...]) -> EnvSpec:
+def _describe_registration(registration: Any, ignored: tuple[str, ...]) -> EnvSpec:
     usual = gym.registry[registration.id].kwargs
     given = {key: value for key, value in registration.kwargs.items() if key not in ignored}
     # Compared as text, since a registered argument may be an array or an object, and the spec holds a copy of it.
@@ -117,7 +117,9 @@ def _describe_vectorised(base: VecEnv) -> list[EnvSpec]:
         with closing(bare.env_fns[0]()) as env:
             specs = [describe_single(env)]
     elif getattr(registration, "id", None) in gym.registry:
-        specs = [_describe_spec(registration, ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs"))]
+        specs = [
+            _describe_registration(registration, ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs"))
+        ]
     else:
         specs = [_describe_class(bare)]
     return [replace(spec, gaps=(*spec.gaps, *gaps)) for spec in specs]
@@ -135,7 +137,7 @@ def _describe_wrappers(layers: list[Any]) -> tuple[Wrappers, list[str]]:
         else:
             arguments = constructor_arguments(layer, wrapper=True)
         gaps += _gaps(f"the wrapper {kind.__name__}", arguments)
-        if wraps_more(layer):
+        if adds_wrappers(layer):
             gaps.append(f"The wrapper {kind.__name__} adds wrappers of its own, which can't be told from the others.")
         wrappers.insert(0, (recorded_name(kind), arguments))
     return wrappers, gaps

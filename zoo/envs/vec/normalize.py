@@ -43,7 +43,9 @@ def statistics_of(vec_normalize: VecNormalize) -> Statistics:
     )
 
 
-def detached(statistics: Statistics, observation_space: spaces.Space, action_space: spaces.Space) -> VecNormalize:
+def standalone_vecnormalize(
+    statistics: Statistics, observation_space: spaces.Space, action_space: spaces.Space
+) -> VecNormalize:
     """A VecNormalize around no env, as one is between `pickle.load` and `set_venv`."""
     if statistics.observation_space is not None:
         observation_space = build_space(statistics.observation_space)
@@ -75,7 +77,7 @@ def write_vecnormalize(
 ) -> None:
     """Write a file that stock `VecNormalize.load` reads."""
     with atomic(path) as partial:
-        partial.write_bytes(pickle.dumps(detached(statistics, observation_space, action_space)))
+        partial.write_bytes(pickle.dumps(standalone_vecnormalize(statistics, observation_space, action_space)))
 
 
 def _running(statistics: Statistics) -> dict[str, Any]:

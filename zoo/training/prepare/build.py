@@ -13,15 +13,15 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.build import build_model, check_device, check_recipe
-from zoo.agents.global_state import own_randomness, seed_generators
+from zoo.agents.global_state import fork_generators, seed_generators
 from zoo.agents.transfer import freeze_layers
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.build.base import ANY_ENV
 from zoo.envs.build.checks import checked_spec
 from zoo.envs.build.vectorize import build_env, close_env
+from zoo.envs.from_user import named_spec, with_factory_described
 from zoo.envs.layers import simulators
-from zoo.envs.naming import described_by_product, named_spec
 from zoo.envs.record.describe import describe_env
 from zoo.envs.spaces import shape_of
 from zoo.envs.spec import EnvSpec, Wrappers, missing_wrappers, with_own_wrappers
@@ -47,7 +47,7 @@ def build_run(
     check_recipe(algorithm, spec.recipe)
     seed = choose_seed(request.seed)
     seed_generators(seed)
-    spec = checked_spec(described_by_product(spec))
+    spec = checked_spec(with_factory_described(spec))
     venv = training_env(stack, spec, options, defaults.env_count(algorithm, spec.recipe), seed)
     recipe = spec.recipe if has_recipe else {**defaults.recipe_for_any_env(algorithm, venv), **spec.recipe}
     recipe = defaults.completed(algorithm, {**recipe, "n_envs": venv.num_envs}, venv, spec)
@@ -115,7 +115,7 @@ def evaluation_spec(
     With `as_given`, an env that the user has put together gets no Gymnasium wrapper unless its spaces call for them.
     """
     if request.eval_env is not None:
-        with own_randomness(0):  # a factory is tried, and may draw from the global generators
+        with fork_generators(0):  # a factory is tried, and may draw from the global generators
             given = named_spec(request.eval_env, spec.packages)
         if simulators(given.target) & simulators(trained):
             raise ZooError("eval_env is the env that trains, and scoring would upset its episodes. Pass a second one.")
@@ -136,7 +136,7 @@ def evaluation_spec(
 
 
 def _wrappers_to_add(given: EnvSpec, wanted: Wrappers, trained: VecEnv) -> Wrappers:
-    with own_randomness(0), closing(build_env(given)) as venv:
+    with fork_generators(0), closing(build_env(given)) as venv:
         own = describe_env(venv).recipe.get("env_wrapper")
         ours, theirs = (
             [shape_of(env.observation_space), shape_of(env.action_space)] for env in (venv.unwrapped, trained.unwrapped)

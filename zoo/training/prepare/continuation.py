@@ -16,7 +16,7 @@ from zoo.agents.transfer import freeze_layers
 from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.recorded import recorded_spec
+from zoo.envs.from_checkpoint import recorded_spec
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note

@@ -6,7 +6,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.build import default_policy
 from zoo.algorithms.off_policy import NO_MOTION
-from zoo.envs.naming import episode_limit
+from zoo.envs.from_user import episode_limit
 from zoo.envs.spaces import is_goal_space
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError

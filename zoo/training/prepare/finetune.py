@@ -7,11 +7,11 @@ from dataclasses import replace
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.buffers import refill
-from zoo.agents.global_state import own_randomness
+from zoo.agents.global_state import fork_generators
 from zoo.agents.load import load_model
 from zoo.agents.transfer import Transfer, transfer_statistics, transfer_weights
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.recorded import missing_statistics
+from zoo.envs.from_checkpoint import missing_statistics
 from zoo.errors import ZooError
 from zoo.evaluation.scores import play
 from zoo.notes import note, say
@@ -58,7 +58,7 @@ def _transfer_statistics(parent: Checkpoint, run: Run, changed: bool) -> None:
         return
     if changed:
         seed = run.manifest.seed or 0
-        with own_randomness(seed):
+        with fork_generators(seed):
             for _ in itertools.islice(
                 play(run.model, run.venv, seed, False), _MEASURING_STEPS // run.venv.num_envs + 1
             ):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from zoo.checkpoint.hyperparameters import argument_keys
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.naming import named_spec
+from zoo.envs.from_user import named_spec
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from zoo.agents.loadable import loadable_algorithm, require_trust
-from zoo.checkpoint.needs import missing_trust, own_schedules
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
-from zoo.envs.recorded import envs_that_fit, recorded_spec
+from zoo.checkpoint.required_trust import missing_trust, own_schedules
+from zoo.envs.from_checkpoint import envs_that_fit, recorded_spec
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note

@@ -6,12 +6,12 @@ from numbers import Real
 from zoo.agents.build import check_recipe
 from zoo.checkpoint.formats.statistics import SETTINGS, Statistics
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.recorded import missing_statistics
+from zoo.envs.from_checkpoint import missing_statistics
 from zoo.errors import ZooError
 from zoo.notes import note, say
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.parse import RUN_KEYS
-from zoo.recipes.values import FIRST_WEIGHTS, Linear, Name, Recipe, Schedule, merge_recipes
+from zoo.recipes.values import INITIALIZATION_KEYS, Linear, Name, Recipe, Schedule, merge_recipes
 from zoo.training.prepare import defaults
 from zoo.training.prepare.from_checkpoint import recipe_of
 
@@ -73,7 +73,7 @@ def _refuse_idle(before: Recipe, changes: Recipe) -> None:
     """Refuse a change that would be recorded, but could have no effect on an agent that is already built."""
     old, new = before.get("policy_kwargs") or {}, changes.get("policy_kwargs") or {}
     idle = [key for key in _ONLY_AT_THE_START if key in changes]
-    idle += [f"policy_kwargs.{key}" for key in FIRST_WEIGHTS if key in new and new[key] != old.get(key)]
+    idle += [f"policy_kwargs.{key}" for key in INITIALIZATION_KEYS if key in new and new[key] != old.get(key)]
     if "learning_rate" in changes and (before | changes).get("adaptive_kl") and before.get("adaptive_kl"):
         raise ZooError("adaptive_kl steers this agent's learning rate. To set one, pass adaptive_kl:null as well.")
     if idle:

@@ -12,13 +12,13 @@ import numpy as np
 from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
+from zoo.envs.from_user import named_spec
 from zoo.envs.ids import (
     env_creator,
     import_packages,
     is_well_known,
     resolve_in_module,
 )
-from zoo.envs.naming import named_spec
 from zoo.envs.spec import FLATTEN, HOW_TO_PASS, EnvSpec, with_own_wrappers
 from zoo.errors import ZooError
 from zoo.notes import note
@@ -156,8 +156,8 @@ def _with_unrecorded(spec: EnvSpec, checkpoint: Checkpoint, manifest: Manifest) 
         return replace(spec, kwargs={"use_contact_forces": True, **spec.kwargs})
     if spec.id.startswith("Blackjack") and not recipe.get("env_wrapper"):
         return replace(spec, recipe=recipe | {"env_wrapper": [(FLATTEN, {})]})  # as zoo 0.1 did, with no record
-    is_bare = recipe.keys() <= {"normalize"} and "n_timesteps" not in manifest.recipe
-    if is_bare and (frames := _frames_in_statistics(checkpoint, spec)) > 1:
+    records_nothing = recipe.keys() <= {"normalize"} and "n_timesteps" not in manifest.recipe
+    if records_nothing and (frames := _frames_in_statistics(checkpoint, spec)) > 1:
         note(f"the agent and its statistics take {frames} of {spec.id}'s observations, so they are stacked first")
         return replace(spec, recipe=recipe | {"frame_stack": frames, "stack_before_normalize": True})
     return spec

@@ -16,7 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import zoo
-from zoo.envs.recorded import recorded_spec
+from zoo.envs.from_checkpoint import recorded_spec
 from zoo.recipes.trust import Trust
 from zoo.sources.resolve import resolve
 
@@ -165,7 +165,7 @@ def test_a_zip_whose_tuples_were_flattened_without_a_record_still_plays(tmp_path
 
 def test_a_misspelt_env_is_refused_without_torch():
     code = (
-        "import sys, zoo; from zoo.envs.recorded import named_setup\n"
+        "import sys, zoo; from zoo.envs.from_checkpoint import named_setup\n"
         "try: named_setup('CartPol')\n"
         "except zoo.ZooError as error: print(error, {'torch', 'stable_baselines3'} & set(sys.modules))"
     )

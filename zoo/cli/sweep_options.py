@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.cli.options import add_hyperparams, add_json, add_trust, whole_number
-from zoo.cli.running import add_tracking
+from zoo.cli.train_options import add_tracking
 from zoo.recipes.checks import VEC_ENVS
 
 if TYPE_CHECKING:

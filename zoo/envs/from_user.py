@@ -46,7 +46,7 @@ def _is_importable(env: Any) -> bool:
     return name_of(env).path == f"{env.__module__}.{env.__name__}"
 
 
-def described_by_product(spec: EnvSpec) -> EnvSpec:
+def with_factory_described(spec: EnvSpec) -> EnvSpec:
     """A script's factory that needs env arguments can be described only now that it has them."""
     if spec.described or not (spec.id.startswith("__main__:") and inspect.isfunction(spec.target)):
         return spec
@@ -66,7 +66,7 @@ def episode_limit(spec: EnvSpec) -> int | None:
         register(spec.id)
         limits.append(gym.registry[spec.id].max_episode_steps if spec.id in gym.registry else None)
     elif inspect.isfunction(spec.target) and spec.described is None:  # a factory may add a limit of its own
-        from zoo.envs.build.base import describe_product
+        from zoo.envs.build.base import describe_factory_env
 
-        limits.append(episode_limit(replace(describe_product(spec), target=None)))
+        limits.append(episode_limit(replace(describe_factory_env(spec), target=None)))
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
