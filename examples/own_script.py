@@ -3,7 +3,8 @@
     python examples/own_script.py ppo
     python examples/own_script.py sac
 
-Kill it whenever you like. Run again, it goes on where it was, and ends with the weights that it would have had.
+You can kill it at any time. When you run it again, it continues from its last resume point, and ends with the same
+weights as a run that was never interrupted.
 """
 
 import argparse
