@@ -165,8 +165,8 @@ def test_a_zip_whose_tuples_were_flattened_without_a_record_still_plays(tmp_path
 
 def test_a_misspelt_env_is_refused_without_torch():
     code = (
-        "import sys, zoo; from zoo.envs.from_checkpoint import named_setup\n"
-        "try: named_setup('CartPol')\n"
+        "import sys, zoo; from zoo.envs.from_user import named_spec\n"
+        "try: named_spec('CartPol')\n"
         "except zoo.ZooError as error: print(error, {'torch', 'stable_baselines3'} & set(sys.modules))"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

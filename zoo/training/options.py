@@ -21,7 +21,7 @@ class Request:
     """The names are those of the flags. With a `source` the run goes on from there; without, it starts afresh."""
 
     algo: Any = None  # a name or a class
-    env: Any = None  # all that `named_setup` takes
+    env: Any = None  # all that `named_spec` takes
     source: str | os.PathLike[str] | None = None
     n_timesteps: int | None = None
     seed: int | None = None
