@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import zoo
 from zoo.envs.families.table import video_view
-from zoo.recipes.lookup import split_version
+from zoo.recipes.known_envs import split_version
 from zoo.sources.shipped import agent_records
 
 COLUMNS = 6

@@ -18,7 +18,8 @@ import zoo
 from zoo.evaluation.curves import Points, smoothed
 from zoo.evaluation.intervals import mean_interval, rate_interval
 from zoo.files import atomic, write_text
-from zoo.recipes.lookup import changed_keys, shipped_recipe, split_version
+from zoo.recipes.known_envs import split_version
+from zoo.recipes.lookup import changed_keys, shipped_recipe
 from zoo.run_folder.history import describe_run, read_run
 from zoo.sources.resolve import resolve
 from zoo.sources.shipped import RECORDS, agent_records

@@ -1,5 +1,6 @@
 """Reading text as people save it, and writing files so that a crash loses nothing."""
 
+import hashlib
 import math
 import os
 import secrets
@@ -21,6 +22,11 @@ def decode_text(raw: bytes) -> str:
         raw, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
     )
     return str(match.best()).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def refuse_overwrite(path: Path, force: bool) -> None:

@@ -11,8 +11,8 @@ import zoo
 from zoo.api import train
 from zoo.envs.ids import register
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.recipes.known_envs import provider_of
-from zoo.recipes.lookup import shipped_recipe, split_version
+from zoo.recipes.known_envs import provider_of, split_version
+from zoo.recipes.lookup import shipped_recipe
 from zoo.run_folder.history import read_run
 from zoo.sources.shipped import recipe_records, records_for
 

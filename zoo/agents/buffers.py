@@ -25,7 +25,7 @@ def storage(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
         for key, array in value.items() if isinstance(value, dict) else [(None, value)]:
             if isinstance(array, np.ndarray) and array.shape[:2] == (buffer.buffer_size, buffer.n_envs):
                 arrays[name if key is None else f"{name}/{key}"] = array
-    if not getattr(buffer, "copy_info_dict", True):
+    if isinstance(buffer, HerReplayBuffer) and not buffer.copy_info_dict:
         del arrays["infos"]
     return arrays
 

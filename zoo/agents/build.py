@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
@@ -17,7 +18,7 @@ from zoo.agents.classes import accepted_keys, algorithm_class
 from zoo.agents.global_state import torch_threads
 from zoo.agents.instantiate import instantiate
 from zoo.envs.build.checks import check_spaces
-from zoo.envs.spaces import shape_of
+from zoo.envs.spaces import parts_of, shape_of
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
@@ -69,10 +70,14 @@ def build_model(
     if algorithm.recurrent and isinstance(env.action_space, spaces.MultiBinary):
         raise ZooError("sb3-contrib's LSTM can't learn MultiBinary actions. Use ppo, or make them a MultiDiscrete.")
     model_class = algorithm_class(algorithm, recipe)
-    if not isinstance(recipe["policy"], Name):
+    if isinstance(recipe["policy"], Name):
+        policy = trust.resolve_names(recipe["policy"])
+    else:
         _check_stock_policy(algorithm, model_class, recipe, env.observation_space)
-    policy = _policy_class(model_class, recipe["policy"], trust)
-    arguments = model_arguments(recipe, trust, action_space=env.action_space)
+        policy = _stock_policy(model_class, recipe["policy"])
+    arguments = instantiate({key: value for key, value in recipe.items() if key not in RUN_KEYS}, trust)
+    if "noise_type" in recipe:
+        arguments["action_noise"] = recipe_noise(recipe, env.action_space)
     _check_arguments(arguments.get("policy_kwargs") or {}, policy, "policy_kwargs")
     if buffer_class := arguments.get("replay_buffer_class"):
         _check_arguments(arguments.get("replay_buffer_kwargs") or {}, buffer_class, "replay_buffer_kwargs")
@@ -86,14 +91,6 @@ def build_model(
     for warning in advice:
         note(f"SB3 warns: {' '.join(str(warning.message).split())}")
     return model
-
-
-def model_arguments(recipe: Recipe, trust: Trust, *, action_space: spaces.Space | None = None) -> dict[str, Any]:
-    """A recipe's model keys as the arguments that SB3's constructors take."""
-    arguments = instantiate({key: value for key, value in recipe.items() if key not in RUN_KEYS}, trust)
-    if "noise_type" in recipe and action_space is not None:
-        arguments["action_noise"] = _action_noise(recipe, action_space)
-    return arguments
 
 
 def default_policy(algorithm: Algorithm, observation_space: spaces.Space) -> str:
@@ -114,7 +111,7 @@ def check_device(device: str) -> None:
             raise ZooError(f"torch can't use the device {device!r} here. Pass --device cpu or auto.") from None
 
 
-def _action_noise(recipe: Recipe, action_space: spaces.Space) -> ActionNoise | None:
+def recipe_noise(recipe: Recipe, action_space: spaces.Space) -> ActionNoise | None:
     if recipe["noise_type"] is None:
         return None
     mean = np.zeros(action_space.shape or ())
@@ -142,7 +139,7 @@ def _check_stock_policy(algorithm: Algorithm, model_class: type[BaseAlgorithm], 
     for key in space if is_dict else ():
         if not isinstance(key, str) or not key or "." in key or hasattr(torch.nn.ModuleDict(), key):
             raise ZooError(f"torch can't name a layer after the observation's key {key!r}. Rename it, or {flatten}.")
-    parts = list(space.values()) if is_dict else [space]
+    parts = parts_of(space).values()
     if algorithm.recurrent and any(isinstance(part, spaces.MultiDiscrete) for part in parts):
         raise ZooError(f"sb3-contrib's LSTM can't take MultiDiscrete observations. Use ppo, or {flatten}.")
     images = filter(is_image_space, parts)
@@ -153,9 +150,7 @@ def _check_stock_policy(algorithm: Algorithm, model_class: type[BaseAlgorithm], 
         )
 
 
-def _policy_class(model_class: type[BaseAlgorithm], policy: str | Name, trust: Trust) -> Any:
-    if isinstance(policy, Name):
-        return trust.resolve_names(policy)
+def _stock_policy(model_class: type[BaseAlgorithm], policy: str) -> type[BasePolicy]:
     aliases = model_class.policy_aliases
     for alias, policy_class in aliases.items():
         if alias.lower() == policy.lower():

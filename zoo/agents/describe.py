@@ -6,10 +6,10 @@ from pkgutil import resolve_name
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.noise import VectorizedActionNoise
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 
 from zoo.agents.schedules import schedules_of
-from zoo.checkpoint.formats.inert import Instance, is_number, leaves
+from zoo.checkpoint.formats.inert import Instance
 from zoo.checkpoint.hyperparameters import NOISES, argument_keys, hyperparameters
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.record.describe import describe_env
@@ -20,7 +20,7 @@ from zoo.recipes.env_settings import env_trust_names
 from zoo.recipes.names import current_name
 from zoo.recipes.parse import names_in, parse_value
 from zoo.recipes.trust import Trust
-from zoo.recipes.values import Name, Recipe, name_of
+from zoo.recipes.values import Name, Recipe, is_number, leaves, name_of
 
 
 def describe_model(model: BaseAlgorithm) -> Manifest:
@@ -52,14 +52,14 @@ def trust_of(model: BaseAlgorithm, manifest: Manifest) -> Trust:
     return Trust.of(name for name in names if name not in NOISES)
 
 
-def _stored_name(target: Any) -> str:
+def _stored_name(target: object) -> str:
     """The name that a pickle of `target` refers to."""
     if isinstance(target, partial):
         return _stored_name(target.func)
     return name_of(target if hasattr(target, "__qualname__") else type(target)).path
 
 
-def algorithm_of(model: Any) -> Algorithm:
+def algorithm_of(model: object) -> Algorithm:
     """The algorithm of the nearest class that is a known one."""
     if not isinstance(model, BaseAlgorithm):
         raise ZooError(f"model must be an SB3 or sb3-contrib model, such as PPO(...), not {type(model).__name__}.")
@@ -77,7 +77,7 @@ def algorithm_of(model: Any) -> Algorithm:
     )
 
 
-def _recipe(model: Any, algorithm: Algorithm) -> Recipe:
+def _recipe(model: BaseAlgorithm, algorithm: Algorithm) -> Recipe:
     """What the reader finds in the model's zip."""
     schedules = schedules_of(model)
     if is_number(model.learning_rate) and model.learning_rate != (rate := schedules["learning_rate"]):
@@ -99,6 +99,6 @@ def _with_current_names(value: Any) -> Any:
     return replace(value, path=current_name(value.path)) if isinstance(value, Name) else value
 
 
-def _noise_of(model: Any) -> Any:
+def _noise_of(model: BaseAlgorithm) -> ActionNoise | None:
     noise = model.action_noise
     return noise.base_noise if isinstance(noise, VectorizedActionNoise) else noise

@@ -67,9 +67,8 @@ def _instance(stored: Instance, trust: Trust) -> Any:
     return made
 
 
-def instantiate_noise(stored: Instance, trust: Trust) -> ActionNoise:
-    if stored.path not in NOISES:
-        return instantiate(stored, trust)
+def instantiate_noise(stored: Instance) -> ActionNoise:
+    """One of SB3's own noises."""
     state = stored.state
     mean, sigma = (np.array(state[key], dtype=float) for key in ("_mu", "_sigma"))
     if NOISES[stored.path] == "normal":

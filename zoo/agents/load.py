@@ -11,15 +11,16 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from zoo.agents.build import model_arguments
+from zoo.agents.build import recipe_noise
 from zoo.agents.classes import algorithm_class
 from zoo.agents.instantiate import MissingSchedule, instantiate, instantiate_noise
 from zoo.agents.loadable import inert_arguments, loadable_algorithm
 from zoo.agents.weights import load_weights, no_larger_than
 from zoo.checkpoint.formats.damage import MB, cause_of, size_text
-from zoo.checkpoint.formats.inert import Instance, Unknown, is_number, is_plain
+from zoo.checkpoint.formats.inert import Instance, Unknown
 from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.hyperparameters import NOISES, argument_keys, base_noise
 from zoo.checkpoint.read import Checkpoint, alternative_upgrades
@@ -29,7 +30,7 @@ from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.names import trust_flags
 from zoo.recipes.parse import RUN_KEYS
-from zoo.recipes.values import Recipe
+from zoo.recipes.values import Recipe, is_number, is_plain
 
 _SMALL_BUFFER = 256 * MB
 _REBUILT = (  # attributes that are set here, by SB3's own set-up, or at the next reset
@@ -113,7 +114,7 @@ def _building(checkpoint: Checkpoint) -> Iterator[None]:
         ) from None
 
 
-def _set_spaces(model: Any, checkpoint: Checkpoint, env: VecEnv | None) -> None:
+def _set_spaces(model: BaseAlgorithm, checkpoint: Checkpoint, env: VecEnv | None) -> None:
     """The model keeps its own spaces, so that its actions stay the same."""
     for key in SPACES:
         setattr(model, key, build_space(checkpoint.data[key]))
@@ -133,7 +134,7 @@ def _set_spaces(model: Any, checkpoint: Checkpoint, env: VecEnv | None) -> None:
             note(f"the env's {what} has other bounds or another type than the agent was trained with")
 
 
-def _restore_attributes(model: Any, checkpoint: Checkpoint) -> None:
+def _restore_attributes(model: BaseAlgorithm, checkpoint: Checkpoint) -> None:
     """Counters and other plain attributes, a user's own among them."""
     skipped = {*_REBUILT, *argument_keys(str(checkpoint.algorithm)), *model._excluded_save_params()}
     for key, value in checkpoint.data.items():
@@ -154,16 +155,16 @@ def _restore_attributes(model: Any, checkpoint: Checkpoint) -> None:
             )
 
 
-def _action_noise(model: Any, checkpoint: Checkpoint, overrides: Recipe) -> Any:
+def _action_noise(model: BaseAlgorithm, checkpoint: Checkpoint, overrides: Recipe) -> ActionNoise | None:
     if given := {key: value for key, value in overrides.items() if key.startswith("noise_")}:
         saved = {key: value for key, value in checkpoint.hyperparameters.items() if key.startswith("noise_")}
         recipe = {"noise_type": "normal", **saved, **given}
         if recipe["noise_type"] and "noise_std" not in recipe:
             raise ZooError("noise_type needs its noise_std. Add one, such as noise_std:0.1.")
-        return model_arguments(recipe, checkpoint.trust, action_space=model.action_space)["action_noise"]
+        return recipe_noise(recipe, model.action_space)
     stored = base_noise(checkpoint.data.get("action_noise"))
     if isinstance(stored, Instance) and (stored.path in NOISES or checkpoint.trust.import_path(stored.path)):
-        return instantiate_noise(stored, checkpoint.trust)
+        return instantiate_noise(stored) if stored.path in NOISES else instantiate(stored, checkpoint.trust)
     if stored is not None:
         flag = f"{trust_flags([stored.path])} or " if isinstance(stored, Instance) else ""
         note(f"dropped the action noise {stored}, which only training uses; {flag}noise_type and noise_std give one")

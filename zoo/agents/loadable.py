@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zoo.checkpoint.formats.inert import Unknown, is_number, leaves, names_needed
+from zoo.checkpoint.formats.inert import Unknown, names_needed
 from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.hyperparameters import stored_arguments
 from zoo.checkpoint.read import Checkpoint
@@ -10,11 +10,10 @@ from zoo.checkpoint.required_trust import missing_trust, own_schedules
 from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
-from zoo.recipes.known_envs import provider_of
-from zoo.recipes.lookup import split_version
+from zoo.recipes.known_envs import provider_of, split_version
 from zoo.recipes.names import is_allowed, role_of, trust_flags
 from zoo.recipes.parse import CLASS_LISTS
-from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, merge_recipes
+from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, is_number, leaves, merge_recipes
 
 LIMITS = {
     **dict.fromkeys(("batch_size", "n_steps", "gradient_steps"), 2**20),
@@ -71,7 +70,7 @@ def _refuse_huge(checkpoint: Checkpoint, overrides: Recipe) -> None:
         for holder in ("", "replay_buffer_kwargs"):
             stored, given = (values.get(holder) if holder else values for values in (checkpoint.data, overrides))
             overridden = isinstance(given, dict) and key in given
-            value: Any = stored.get(key) if isinstance(stored, dict) and not overridden else None
+            value = stored.get(key) if isinstance(stored, dict) and not overridden else None
             if is_number(value) and value > limit:
                 name = f"{holder}.{key}" if holder else key
                 raise ZooError(

@@ -16,7 +16,7 @@ from zoo.files import atomic, refuse_overwrite
 from zoo.notes import note, recording
 from zoo.recipes.parse import RUN_KEYS, parse_recipe
 from zoo.recipes.trust import Trust
-from zoo.recipes.values import INITIALIZATION_KEYS, Name, Recipe, merge_recipes
+from zoo.recipes.values import INITIALIZATION_KEYS, Recipe, merge_recipes
 from zoo.sources.resolve import resolve
 
 
@@ -103,7 +103,7 @@ def rewrite(
         manifest = replace(
             old,
             env_id=env_id or old.env_id,
-            recipe=_with_stand_ins(merge_recipes(old.recipe, overrides), checkpoint.trust),
+            recipe=checkpoint.trust.with_stand_ins(merge_recipes(old.recipe, overrides)),
             notes=tuple(dict.fromkeys([*old.notes, *notes])),
         )
         save_model(model, partial, manifest, checkpoint.statistics, checkpoint.trust)
@@ -125,13 +125,6 @@ def _refuse_ineffective(checkpoint: Checkpoint, overrides: Recipe) -> None:
             f"{ineffective[0]} would be recorded, but can't change an agent that is already trained. Leave it out. "
             "--statistics FILE supplies missing statistics, and `zoo train --like SOURCE` trains afresh."
         )
-
-
-def _with_stand_ins(value: Any, trust: Trust) -> Any:
-    """The recipe with the user's own class in place of each one from a script's `__main__`."""
-    if isinstance(value, dict):
-        return {key: _with_stand_ins(item, trust) for key, item in value.items()}
-    return Name(trust.import_path(value.path) or value.path) if isinstance(value, Name) else value
 
 
 def _refuse_source(target: Path, checkpoint: Checkpoint) -> None:

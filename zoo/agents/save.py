@@ -4,13 +4,14 @@ import os
 import pickle
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import NStepReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import data_to_json
 
 from zoo.agents.agent import Agent
@@ -24,6 +25,7 @@ from zoo.envs.vec.normalize import standalone_vecnormalize, statistics_of
 from zoo.errors import ZooError
 from zoo.files import atomic, refuse_overwrite
 from zoo.notes import note, recording
+from zoo.patching import set_until
 from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.sources.own_runs import remember_trust
 
@@ -93,7 +95,7 @@ def save_model(
 
 
 @contextmanager
-def _storable(model: Any) -> Iterator[tuple[list[str], list[str]]]:
+def _storable(model: BaseAlgorithm) -> Iterator[tuple[list[str], list[str]]]:
     """Lend the model attributes that can be stored. Yield the names to leave out, and a note on each loss."""
     stand_ins, excluded, losses = storable_schedules(model), _left_out(model), []
     in_torch_files = [name.partition(".")[0] for names in model._get_torch_save_params() for name in names]
@@ -107,15 +109,13 @@ def _storable(model: Any) -> Iterator[tuple[list[str], list[str]]]:
                 excluded.append(name)
                 losses.append(f"left out the attribute {name}, which can't be pickled")
             note(losses[-1])
-    originals = {name: vars(model)[name] for name in stand_ins}
-    try:
-        vars(model).update(stand_ins)
+    with ExitStack() as undo:
+        for name, value in stand_ins.items():
+            set_until(undo, model, name, value)
         yield excluded, losses
-    finally:
-        vars(model).update(originals)
 
 
-def _can_pickle(value: Any) -> bool:
+def _can_pickle(value: object) -> bool:
     try:
         data_to_json({"": value})
     except Exception:  # an object's own __reduce__ can raise anything
@@ -130,9 +130,13 @@ def _with_placeholders(value: Any) -> Any:
     return value if _can_pickle(value) else f"<{getattr(value, '__name__', type(value).__name__)}, not stored>"
 
 
-def _left_out(model: Any) -> list[str]:
+def _left_out(model: BaseAlgorithm) -> list[str]:
     names = ["tensorboard_log"]  # whoever loads the zip should not write logs into this machine's folders
-    chosen_by_sb3 = getattr(model, "replay_buffer_class", None) is NStepReplayBuffer and model.n_steps > 1
-    if chosen_by_sb3 and model.replay_buffer_kwargs.keys() == {"n_steps", "gamma"}:
+    if (
+        isinstance(model, OffPolicyAlgorithm)
+        and model.replay_buffer_class is NStepReplayBuffer
+        and model.n_steps > 1
+        and model.replay_buffer_kwargs.keys() == {"n_steps", "gamma"}
+    ):
         names += ["replay_buffer_class", "replay_buffer_kwargs"]  # SB3 would load them with a false warning
     return names

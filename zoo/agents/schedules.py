@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
 from zoo.checkpoint.formats.schedules import read_curve
@@ -27,13 +28,13 @@ def sb3_schedule(schedule: Schedule) -> Callable[[float], float]:
     return table
 
 
-def schedules_of(model: Any) -> dict[str, float | Schedule]:
+def schedules_of(model: BaseAlgorithm) -> dict[str, float | Schedule]:
     """What a model trains with, by recipe key."""
     live = {key: getattr(model, _IN_USE.get(key, key), None) for key in SCHEDULE_KEYS}
     return {key: _schedule_from(value, key) for key, value in live.items() if value is not None}
 
 
-def storable_schedules(model: Any) -> dict[str, Any]:
+def storable_schedules(model: BaseAlgorithm) -> dict[str, Any]:
     """The model's attributes that hold schedules, each in a form without bytecode."""
     schedules = schedules_of(model)
     schedules |= {attribute: schedules[key] for key, attribute in _IN_USE.items() if key in schedules}
@@ -54,7 +55,7 @@ def _schedule_from(live: Any, key: str) -> float | Schedule:
     if isinstance(live, Schedule):
         return live
     if type(live) is ConstantSchedule or not callable(live):
-        return float(getattr(live, "val", live))
+        return float(live.val if isinstance(live, ConstantSchedule) else live)
     if type(live) is LinearSchedule and live.end_fraction > 0:
         return Linear(float(live.start), float(live.end), float(live.end_fraction))
     if type(live) is functools.partial and live.func is np.interp and live.keywords.keys() == {"xp", "fp"}:

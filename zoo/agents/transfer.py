@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from sb3_contrib import ARS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
 from zoo.checkpoint.formats.statistics import Statistics
+from zoo.envs.spaces import parts_of
 from zoo.errors import ZooError, did_you_mean
 
 _FIRST_LAYER = re.compile(
@@ -69,8 +71,8 @@ def transfer_weights(old: BaseAlgorithm, new: BaseAlgorithm, frames: tuple[int, 
             state[name] = _merged(source.to(fresh.device), fresh, axes)
             report.adapted[name] = "; ".join(_describe_matching(*axis) for axis in axes.values())
     new.policy.load_state_dict(state)
-    if hasattr(new, "weights"):  # ARS searches around this vector
-        new.weights = nn.utils.parameters_to_vector(new.policy.parameters()).detach()
+    if isinstance(new, ARS):  # it searches around this vector
+        new.weights = nn.utils.parameters_to_vector(new.policy.parameters()).detach()  # type: ignore[assignment]
     return report
 
 
@@ -150,8 +152,7 @@ def _match_features(old: BaseAlgorithm, new: BaseAlgorithm, frames: tuple[int, i
 
 def _feature_spaces(model: BaseAlgorithm) -> dict[str | None, spaces.Space]:
     """A Dict's images count as the features that their CNN makes of them."""
-    space = model.observation_space
-    parts: dict[str | None, spaces.Space] = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
+    parts = parts_of(model.observation_space)
     for combined in (module for module in model.policy.modules() if isinstance(module, CombinedExtractor)):
         for key, extractor in combined.extractors.items():
             if isinstance(extractor, BaseFeaturesExtractor):

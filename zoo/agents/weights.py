@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
@@ -121,7 +122,7 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -
     return None
 
 
-def _load_variables(model: Any, checkpoint: Checkpoint, names: list[str]) -> None:
+def _load_variables(model: BaseAlgorithm, checkpoint: Checkpoint, names: list[str]) -> None:
     stored = checkpoint.states.get("pytorch_variables", {})
     for name in names:
         if isinstance(tensor := stored.get(name), Tensor):

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from zoo.checkpoint.formats.damage import reading, refuse_placeholder
-from zoo.checkpoint.formats.inert import Unknown, is_number
+from zoo.checkpoint.formats.inert import Unknown
 from zoo.checkpoint.manifest import Manifest
 from zoo.errors import ZooError
 from zoo.recipes.parse import RUN_KEYS, parse_recipe, parse_value
-from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, Schedule
+from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, Schedule, is_number
 from zoo.recipes.yaml_files import read_yaml
 
 _DEFAULTED = ("learning_rate", "clip_range")

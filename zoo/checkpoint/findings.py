@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from zoo.checkpoint.formats.damage import MB, size_text
-from zoo.checkpoint.formats.inert import Unknown, foreign_names, is_number, leaves
+from zoo.checkpoint.formats.inert import Unknown, foreign_names
 from zoo.checkpoint.formats.tensors import Tensor
 from zoo.checkpoint.read import Checkpoint
 from zoo.checkpoint.required_trust import missing_trust
 from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.recipes.names import trust_flags
 from zoo.recipes.trust import NO_TRUST
-from zoo.recipes.values import SCHEDULE_KEYS, Name
+from zoo.recipes.values import SCHEDULE_KEYS, Name, is_number, leaves
 
 OVERSIZED = 1 * MB
 _MIGRATE = "`zoo migrate` writes a zip that stock SB3 loads whole."
@@ -91,6 +91,13 @@ def _no_statistics(checkpoint: Checkpoint) -> Iterator[Finding]:
             "they are by default, it will act badly.",
             "Put the file that VecNormalize saved beside it, or name that file with --statistics FILE.",
         )
+
+
+def missing_statistics(checkpoint: Checkpoint) -> str:
+    return (
+        f"{checkpoint.path} was trained with VecNormalize, but its statistics are missing. "
+        "Put the run's vecnormalize.pkl beside it, or name the file with --statistics FILE"
+    )
 
 
 def ambiguous_statistics(candidates: Collection[Path]) -> Finding:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.formats.inert import Instance, Unknown, is_plain, leaves
+from zoo.checkpoint.formats.inert import Instance, Unknown
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.names import is_allowed
-from zoo.recipes.values import Name, Recipe, Schedule
+from zoo.recipes.values import Name, Recipe, Schedule, is_plain, leaves
 
 _SDE = "use_sde sde_sample_freq"
 _ROLLOUTS = "rollout_buffer_class rollout_buffer_kwargs"
@@ -116,7 +116,7 @@ def policy_alias(algorithm: str, policy: Name) -> str | Name:
     return f"{kind}{'Lstm' if ALGORITHMS[algorithm].recurrent else ''}Policy"
 
 
-def _is_serializable(value: Any) -> bool:
+def _is_serializable(value: object) -> bool:
     return all(isinstance(leaf, str | int | float | Name | Schedule | None) for leaf in leaves(value))
 
 

@@ -8,7 +8,7 @@ from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.parse import parse_recipe, parse_value
-from zoo.recipes.serialize import serialize_recipe
+from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.values import Recipe
 
 MEMBER = "zoo.json"
@@ -44,11 +44,7 @@ def dump_manifest(manifest: Manifest) -> str:
     fields["recipe"] = serialize_recipe(manifest.recipe)
     if not manifest.env_gaps:
         del fields["env_gaps"]
-    return json.dumps({"format": FORMAT, **fields}, indent=2, default=_plain)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    return json.dumps({"format": FORMAT, **fields}, indent=2, default=plain)
 
 
 def parse_manifest(raw: bytes, origin: str) -> Manifest:

@@ -5,8 +5,6 @@ normalisation or, without VecNormalize, the observation before it. On-policy it 
 only under VecNormalize; there the raw form of `_last_obs` is the one that the statistics hold.
 """
 
-from typing import Any
-
 import numpy as np
 
 from zoo.checkpoint.formats.spaces import Space
@@ -43,13 +41,13 @@ def frames_per_observation(contents: Contents, statistics: Statistics) -> int | 
     return counts.pop() if len(counts) == 1 else None
 
 
-def arrays_by_key(observation: Any) -> Parts:
+def arrays_by_key(observation: object) -> Parts:
     parts = observation if isinstance(observation, dict) else {None: observation}
     arrays = {key: part for key, part in parts.items() if isinstance(part, np.ndarray)}
     return {key: array for key, array in arrays.items() if array.dtype.kind in "biuf" and array.ndim and array.size}
 
 
-def spaces_by_key(space: Any) -> dict[str | None, Space]:
+def spaces_by_key(space: object) -> dict[str | None, Space]:
     if not isinstance(space, Space):
         return {}
     return dict(space.spaces.items()) if space.kind == "Dict" else {None: space}

@@ -21,7 +21,7 @@ from zoo.checkpoint.formats.damage import (
     refuse_placeholder,
 )
 from zoo.checkpoint.formats.data import read_data
-from zoo.checkpoint.formats.inert import Instance, Unknown, is_number, leaves
+from zoo.checkpoint.formats.inert import Instance, Unknown
 from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.formats.tensors import Tensor, read_pth
 from zoo.checkpoint.hyperparameters import foreign_library, hyperparameters, identify
@@ -34,7 +34,7 @@ from zoo.checkpoint.upgrades.her import her_class
 from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.recipes.trust import NO_TRUST, Trust
-from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe
+from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, is_number, leaves
 
 STEPS = (
     attributes.gymnasium_spaces,
@@ -145,6 +145,12 @@ def read_checkpoint(
     return checkpoint
 
 
+def manifest_of(checkpoint: Checkpoint) -> Manifest:
+    if checkpoint.manifest is None:
+        raise ZooError(f"Can't tell which algorithm wrote {checkpoint.path}. `zoo inspect` shows what it holds.")
+    return checkpoint.manifest
+
+
 def alternative_upgrades(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
     """The checkpoint as upgraded for the other things that an old release's policy subclass may do."""
     if checkpoint.before(1, 8) and not checkpoint.stock_policy:
@@ -215,7 +221,7 @@ def _read_state(archive: Archive, member: str) -> tuple[dict[Any, Any], list[str
     return state, names
 
 
-def _is_tensors(state: Any) -> bool:
+def _is_tensors(state: object) -> bool:
     return not any(isinstance(leaf, Instance | Name) for leaf in leaves(state))
 
 
@@ -310,5 +316,5 @@ def _normalization(checkpoint: Checkpoint) -> bool | dict[str, bool]:
     return bool(was_normalized(checkpoint)) and any(array.dtype.kind == "f" for array in seen)
 
 
-def _count(value: Any) -> int | None:
+def _count(value: object) -> int | None:
     return int(value) if is_number(value) and abs(value) < 2**63 else None

@@ -6,7 +6,6 @@ from zoo.checkpoint.read import Checkpoint
 from zoo.recipes.env_settings import env_import
 from zoo.recipes.known_envs import PROVIDERS
 from zoo.recipes.parse import ENV_KEYS, names_in
-from zoo.recipes.trust import Trust
 from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, merge_recipes
 
 
@@ -26,18 +25,9 @@ def missing_trust(
         missing += [name for name in names_in(manifest.env_kwargs) if trust.import_path(name) is None]
         known = ["", *trust.names, *(provider.module for provider in PROVIDERS)]
         missing += [package for package in manifest.gym_packages if package not in known]
-        if (needed := env_import(manifest.env_id)) and not _covers_env(trust, str(manifest.env_id), needed):
+        if (needed := env_import(manifest.env_id)) and not trust.covers_env(str(manifest.env_id), needed):
             missing.append(needed)
     return list(dict.fromkeys(missing))
-
-
-def _covers_env(trust: Trust, env_id: str, needed: str) -> bool:
-    """A recorded `module:Env` is covered by its module, by itself with a colon or a dot, or by a stand-in."""
-    dotted = Trust(tuple(name.replace(":", ".") for name in trust.names))
-    module = env_id.rpartition(":")[0].strip()
-    return module.startswith("gymnasium.envs.") or any(
-        map(dotted.import_path, (needed, module, env_id.replace(":", ".")))
-    )
 
 
 def own_schedules(checkpoint: Checkpoint) -> Recipe:

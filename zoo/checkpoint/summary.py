@@ -8,14 +8,14 @@ import numpy as np
 
 from zoo.checkpoint.findings import findings_of, untrusted_names
 from zoo.checkpoint.formats.damage import reading
-from zoo.checkpoint.formats.inert import Unknown, is_number
+from zoo.checkpoint.formats.inert import Unknown
 from zoo.checkpoint.formats.spaces import describe_space
 from zoo.checkpoint.formats.tensors import Tensor
 from zoo.checkpoint.read import Checkpoint
 from zoo.recipes.known_envs import matching_envs
 from zoo.recipes.parse import ENV_KEYS
 from zoo.recipes.serialize import serialize_recipe
-from zoo.recipes.values import SCHEDULE_KEYS, Name
+from zoo.recipes.values import SCHEDULE_KEYS, Name, is_number
 
 _ON_POLICY_PARTS = {
     "mlp_extractor.policy_net": "actor",
@@ -137,7 +137,7 @@ def _recent_episodes(episodes: Any, successes: Any) -> dict[str, Any]:
     }
 
 
-def _number(value: Any) -> float | None:
+def _number(value: object) -> float | None:
     return value if is_number(value) else None
 
 

@@ -26,8 +26,7 @@ def run(args: argparse.Namespace) -> None:
     from zoo.evaluation.compare import compare
 
     names = "env env_kwargs gym_packages episodes seed trust device load_best statistics force"
-    given = {name: getattr(args, name) for name in names.split()}
-    result = compare(*args.sources, deterministic=not args.stochastic, out=args.output, **given)
+    result = compare(*args.sources, deterministic=not args.stochastic, out=args.output, **options.picked(args, names))
     if args.json:
         print_json(result)
         return

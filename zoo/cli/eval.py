@@ -3,7 +3,7 @@
 import argparse
 
 from zoo.cli import rl_zoo_flags
-from zoo.cli.options import add_device, add_env, add_force, add_json, add_source, add_trust, whole_number
+from zoo.cli.options import add_device, add_env, add_force, add_json, add_source, add_trust, picked, whole_number
 from zoo.cli.output import print_json, print_text
 from zoo.cli.train_options import describe_score
 from zoo.errors import ZooError
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     if args.source is None and not (args.render or args.no_render):
         note("RL Zoo would open a window. Here --render does, and --video FILE records.")
     names = "env episodes seed video render env_kwargs gym_packages trust device load_best statistics force"
-    result = evaluate(source, deterministic=not args.stochastic, **{n: getattr(args, n) for n in names.split()})
+    result = evaluate(source, deterministic=not args.stochastic, **picked(args, names))
     if args.json:
         print_json(result)
         return

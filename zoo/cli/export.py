@@ -6,7 +6,7 @@ It is checked against the agent's own predict before it is written.
 import argparse
 from pathlib import Path
 
-from zoo.cli.options import add_env, add_force, add_json, add_source, add_trust
+from zoo.cli.options import add_env, add_force, add_json, add_source, add_trust, picked
 from zoo.cli.output import print_json, print_text
 
 
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from zoo.exporting.export import export
 
-    names = ("prefix", "env", "env_kwargs", "gym_packages", "trust", "load_best", "statistics", "force")
-    result = export(args.source, args.out, **{name: getattr(args, name) for name in names})
+    names = "prefix env env_kwargs gym_packages trust load_best statistics force"
+    result = export(args.source, args.out, **picked(args, names))
     if args.json:
         print_json(result)
         return

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from zoo.recipes.algorithms import find_algorithm
-    from zoo.recipes.lookup import split_version
+    from zoo.recipes.known_envs import split_version
     from zoo.sources.shipped import agent_records, recipe_records
 
     algorithm = args.algo and find_algorithm(args.algo).name

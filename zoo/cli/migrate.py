@@ -5,7 +5,7 @@ The source is left alone. Normalisation statistics go inside the new zip, and be
 
 import argparse
 
-from zoo.cli.options import add_force, add_hyperparams, add_json, add_source, add_trust
+from zoo.cli.options import add_force, add_hyperparams, add_json, add_source, add_trust, picked
 from zoo.cli.output import print_json
 from zoo.cli.text import fields, show
 
@@ -23,16 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from zoo.agents.migrate import migrate
 
-    done = migrate(
-        args.source,
-        args.output,
-        hyperparams=args.hyperparams,
-        env=args.env,
-        trust=args.trust,
-        force=args.force,
-        load_best=args.load_best,
-        statistics=args.statistics,
-    )
+    done = migrate(args.source, args.output, **picked(args, "hyperparams env trust force load_best statistics"))
     if args.json:
         print_json(done)
         return

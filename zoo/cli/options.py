@@ -22,7 +22,13 @@ def whole_number(text: str) -> int:
 
 def _pairs(read: Callable[[str], Any]) -> type[argparse.Action]:
     class Pairs(argparse.Action):
-        def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        def __call__(
+            self,
+            parser: argparse.ArgumentParser,
+            namespace: argparse.Namespace,
+            values: Any,
+            option_string: str | None = None,
+        ) -> None:
             pairs = getattr(namespace, self.dest) or {}
             for text in values:
                 if not (pair := re.fullmatch(r"\s*([\w.-]+)\s*[:=](.+)", text, re.DOTALL)):
@@ -42,8 +48,13 @@ def _literal(text: str) -> Any:
     return parse_literal(text)
 
 
-def add_env_arguments(parser: Any, flag: str, about: str) -> None:
+def add_env_arguments(parser: argparse.ArgumentParser, flag: str, about: str) -> None:
     parser.add_argument(flag, nargs="+", action=_pairs(_literal), metavar="KEY:VALUE", help=about)
+
+
+def picked(args: argparse.Namespace, names: str) -> dict[str, Any]:
+    """The values of some flags, as keyword arguments."""
+    return {name: vars(args)[name] for name in names.split()}
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:

@@ -41,7 +41,7 @@ def print_text(text: str) -> None:
     print(printable(text, keep="\n"), file=_stream(), flush=True)
 
 
-def print_json(data: Any) -> None:
+def print_json(data: object) -> None:
     """Print one strict JSON document: NaN and infinities become null."""
     print(json.dumps(_finite(data), indent=2, allow_nan=False, default=str), file=_stream(), flush=True)
 

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     if args.source and not args.repo_id and (args.algo or args.folder) and not args.organization:
         args.source, args.repo_id = None, args.source  # the flags name the agent, so the one word is the repo
     source, repo_id = rl_zoo_flags.source_of(args), rl_zoo_flags.repo_of(args)
-    given = {name: getattr(args, name) for name in (*names.split(), "statistics", "commit_message", "force")}
+    given = options.picked(args, f"{names} statistics commit_message force")
     result = push(source, repo_id, deterministic=not args.stochastic, video=not args.no_render, **given)
     if args.json:
         print_json(result)

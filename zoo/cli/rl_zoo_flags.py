@@ -3,12 +3,13 @@
 import argparse
 import re
 from pathlib import Path
-from typing import Any
 
 from zoo.cli.options import whole_number
 from zoo.errors import ZooError
 from zoo.notes import note
+from zoo.recipes.known_envs import split_module
 from zoo.run_folder import layout
+from zoo.run_folder.layout import env_file_name
 from zoo.run_folder.listing import folders
 
 PRETRAINED = "rl-trained-agents"  # RL Zoo's default folder, which it fills from the Hub's `sb3` account
@@ -24,7 +25,7 @@ _NO_EFFECT = {  # the flags, whether they take a value, and what `zoo` does inst
 }
 
 
-def add_naming(parser: argparse.ArgumentParser, *, repo: bool) -> Any:
+def add_naming(parser: argparse.ArgumentParser, *, repo: bool) -> argparse._ArgumentGroup:
     """Add the flags that stand in for SOURCE and, with `repo`, for REPO_ID. Returns their group."""
     for positional in parser._get_positional_actions():
         positional.required = False  # nargs="?" would refuse a flag between two of them
@@ -84,7 +85,7 @@ def new_run_folder(args: argparse.Namespace) -> Path:
         raise ZooError("-f needs --env, to name the run's folder as RL Zoo does. Or give the folder itself with -o.")
     if args.exp_id == -1:
         return _algorithm_folder(args)
-    return _algorithm_folder(args) / f"{_env_name(args)}_{args.exp_id or max(_runs(args), default=0) + 1}"
+    return _algorithm_folder(args) / f"{_env_in_paths(args)}_{args.exp_id or max(_runs(args), default=0) + 1}"
 
 
 def _given(args: argparse.Namespace, value: str | None, name: str, *stand_ins: str) -> str | None:
@@ -100,10 +101,10 @@ def _find_run(args: argparse.Namespace) -> str:
         raise ZooError("Give a SOURCE: a zip, a run folder or a Hub repo. RL Zoo's --algo, --env and -f work too.")
     folder, runs = _algorithm_folder(args), _runs(args)
     if args.exp_id == -1:
-        return str(folder / f"{_env_name(args)}.zip")
+        return str(folder / f"{_env_in_paths(args)}.zip")
     if run := runs.get(args.exp_id or max(runs, default=0)):
-        if run.name.lower().startswith(f"{_env_name(args).lower()}-v"):  # the run says which version is meant
-            args.env += run.name.rpartition("_")[0][len(_env_name(args)) :]
+        if run.name.lower().startswith(f"{_env_in_paths(args).lower()}-v"):  # the run says which version is meant
+            args.env += run.name.rpartition("_")[0][len(_env_in_paths(args)) :]
         return str(run)
     if PRETRAINED in folder.parts:
         note(f"{folder} has no such run, so sb3/{_repo_name(args)} is used, as in RL Zoo. For your own, pass -f logs.")
@@ -113,7 +114,7 @@ def _find_run(args: argparse.Namespace) -> str:
 
 
 def _runs(args: argparse.Namespace) -> dict[int, Path]:
-    pattern = re.compile(rf"{re.escape(_env_name(args))}(?:-v\d+)?_(\d+)", re.IGNORECASE)
+    pattern = re.compile(rf"{re.escape(_env_in_paths(args))}(?:-v\d+)?_(\d+)", re.IGNORECASE)
     return {int(match[1]): run for run in folders(_algorithm_folder(args)) if (match := pattern.fullmatch(run.name))}
 
 
@@ -134,9 +135,9 @@ def _algorithm_folder(args: argparse.Namespace) -> Path:
     return Path(args.folder or PRETRAINED, args.algo or "ppo").expanduser()
 
 
-def _env_name(args: argparse.Namespace) -> str:
-    return args.env.rpartition(":")[2].replace("/", "-")
+def _env_in_paths(args: argparse.Namespace) -> str:
+    return env_file_name(split_module(args.env)[1])
 
 
 def _repo_name(args: argparse.Namespace) -> str:
-    return f"{args.algo or 'ppo'}-{_env_name(args)}"
+    return f"{args.algo or 'ppo'}-{_env_in_paths(args)}"

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zoo.cli.options import add_hyperparams, add_json, add_trust, whole_number
+from zoo.cli.options import add_hyperparams, add_json, add_trust, picked, whole_number
 from zoo.cli.train_options import add_tracking
 from zoo.recipes.checks import VEC_ENVS
 
@@ -40,9 +40,9 @@ def settings_from(args: argparse.Namespace, **options: Any) -> "Settings":
 
     if not args.ray:
         check_device(args.device)
-    options |= {name: getattr(args, name) for name in ("eval_episodes", "device", "engine", "vec_env", "save_freq")}
+    options |= picked(args, "eval_episodes device engine vec_env save_freq")
     options |= {name: value for name, value in vars(args).items() if name.startswith("track")}
-    what = {name: getattr(args, name) for name in ("n_timesteps", "hyperparams", "conf_file", "preset", "env_kwargs")}
+    what = picked(args, "n_timesteps hyperparams conf_file preset env_kwargs")
     options["num_threads"] = max(args.num_threads, 1)
     return Settings(**what, gym_packages=tuple(args.gym_packages), trust=tuple(args.trust), options=options)
 

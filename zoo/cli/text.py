@@ -31,7 +31,7 @@ def width() -> int:
     return max(60, min(shutil.get_terminal_size((100, 24)).columns, 120))
 
 
-def text_of(value: Any) -> str:
+def text_of(value: object) -> str:
     """A value as a person would write it."""
     match value:
         case None:

@@ -92,7 +92,13 @@ def _add_rl_zoo_flags(parser: argparse.ArgumentParser) -> None:
 
 
 class _Search(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
         raise ZooError(
             f"RL Zoo's {option_string} belongs to a hyperparameter search, which is a command of its own here: "
             "`zoo tune --algo ALGO --env ENV --space FILE`. Its --help has the flags for trials and workers, and the "

@@ -11,7 +11,8 @@ import numpy as np
 
 from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.read import Checkpoint, manifest_of
+from zoo.envs.families.mujoco import successor_kwargs
 from zoo.envs.from_user import named_spec
 from zoo.envs.ids import (
     env_creator,
@@ -23,10 +24,9 @@ from zoo.envs.spec import FLATTEN, HOW_TO_PASS, EnvSpec, with_own_wrappers
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.env_settings import check_recorded, env_import, env_trust_names
-from zoo.recipes.known_envs import PROVIDERS, SPACES, matching_envs, provider_of
+from zoo.recipes.known_envs import PROVIDERS, SPACES, matching_envs, provider_of, split_module
 from zoo.recipes.names import trust_flags
 from zoo.recipes.parse import ENV_KEYS
-from zoo.recipes.trust import Trust
 from zoo.recipes.values import Recipe, merge_recipes
 
 _IMPORTS_ITS_ARGUMENT = ("gymv21environment", "gymv26environment")
@@ -41,9 +41,7 @@ def recorded_spec(
     overrides: Recipe | None = None,
 ) -> EnvSpec:
     """The env that `checkpoint` was trained on, with the user's changes. Training passes its recipe `overrides`."""
-    manifest = checkpoint.manifest
-    if manifest is None:
-        raise ZooError(f"Can't tell which algorithm wrote {checkpoint.path}. `zoo inspect` shows what it holds.")
+    manifest = manifest_of(checkpoint)
     if not isinstance(env_kwargs, Mapping | None):
         raise ZooError(f"env_kwargs takes a dict, such as {{'size': 5}}, not {env_kwargs!r}.")
     env = None if isinstance(env, str) and not env else env
@@ -53,7 +51,7 @@ def recorded_spec(
 
     recipe = {key: value for key, value in manifest.recipe.items() if key in ENV_KEYS}
     kwargs = {**(recipe.pop("env_kwargs", None) or {}), **manifest.env_kwargs}
-    same_name = named.name == EnvSpec(manifest.env_id or "").name
+    same_name = named.name == split_module(manifest.env_id)[1]
     if named.described or (named.target is not None and not same_name):
         kwargs = {}  # they were for another constructor
     kwargs = {key: value for key, value in kwargs.items() if isinstance((env_kwargs or {}).get(key, {}), dict)}
@@ -84,7 +82,7 @@ def _creator(spec: EnvSpec) -> Any:
 
 def _source_env(checkpoint: Checkpoint, manifest: Manifest, env: Any, gym_packages: Sequence[str]) -> EnvSpec:
     """The user's `env`, or else the recorded one, with those of the recorded packages that are trusted."""
-    module, _, name = (part.strip() for part in (manifest.env_id or "").rpartition(":"))
+    module, name = split_module(manifest.env_id)
     if env is None and not name:
         raise ZooError(f"{checkpoint.path} doesn't record its env. {ask_for_env(checkpoint)}")
     if env is None and name.lower().startswith(_IMPORTS_ITS_ARGUMENT):
@@ -95,7 +93,9 @@ def _source_env(checkpoint: Checkpoint, manifest: Manifest, env: Any, gym_packag
     allowed -= set(env_trust_names(None, kwargs, (), manifest.recipe))  # `--trust n_envs` is for no module of that name
     if env is None and needed and needed != module:
         packages = dict.fromkeys([*gym_packages, *(package for package in manifest.gym_packages if package in allowed)])
-        return _recorded_class(checkpoint.trust.plus(gym_packages), module, name, tuple(packages))
+        return _recorded_class(
+            EnvSpec(f"{module}:{name}", packages=tuple(packages), trust=checkpoint.trust.plus(gym_packages))
+        )
 
     recorded = [package for package in dict.fromkeys([*manifest.gym_packages, module * (needed == module)]) if package]
     untrusted = [package for package in recorded if package not in {*allowed, *(p.module for p in PROVIDERS)}]
@@ -119,8 +119,9 @@ def _source_env(checkpoint: Checkpoint, manifest: Manifest, env: Any, gym_packag
     return named
 
 
-def _recorded_class(trust: Trust, module: str, name: str, packages: tuple[str, ...]) -> EnvSpec:
+def _recorded_class(spec: EnvSpec) -> EnvSpec:
     """A recorded `module:Name`. Trust in the module covers its envs, but not every function in it."""
+    (module, name), packages, trust = split_module(spec.id), spec.packages, spec.trust
     path = f"{module}.{name}"
     names = [trusted.replace(":", ".") for trusted in trust.names]
     homes = [trusted.removesuffix(f".{name}") for trusted in names if trusted.endswith(f".{name}")]
@@ -144,16 +145,14 @@ def _recorded_class(trust: Trust, module: str, name: str, packages: tuple[str, .
     is_env_class = isinstance(found, type) and issubclass(found, gym.Env)
     if not is_env_class and source not in homes:
         raise ZooError(f"The source's env is made by calling {path}. If you trust that, pass {trust_flags([path])}.")
-    return EnvSpec(f"{module}:{name}", packages=packages, target=found)
+    return replace(spec, target=found)
 
 
 def _with_unrecorded(spec: EnvSpec, checkpoint: Checkpoint, manifest: Manifest) -> EnvSpec:
     """Add what an old or a bare zip doesn't record, but its spaces show."""
-    recipe, recorded = spec.recipe, (manifest.env_id or "").rpartition(":")[2]
-    had_forces = recorded.startswith("Ant-") and str(checkpoint.observation_space) == "Box(111,)"
-    if spec.id == "Ant-v4" != recorded and had_forces:
-        note(f"Ant-v4 gets use_contact_forces to match {recorded}; the forces may differ, and the score with them")
-        return replace(spec, kwargs={"use_contact_forces": True, **spec.kwargs})
+    recipe, recorded = spec.recipe, split_module(manifest.env_id)[1]
+    if kwargs := successor_kwargs(recorded, spec.id, str(checkpoint.observation_space)):
+        return replace(spec, kwargs=kwargs | spec.kwargs)
     if spec.id.startswith("Blackjack") and not recipe.get("env_wrapper"):
         return replace(spec, recipe=recipe | {"env_wrapper": [(FLATTEN, {})]})  # as zoo 0.1 did, with no record
     records_nothing = recipe.keys() <= {"normalize"} and "n_timesteps" not in manifest.recipe
@@ -192,10 +191,3 @@ def ask_for_env(checkpoint: Checkpoint) -> str:
     if not matches:
         return "Pass --env; no well-known env has its spaces."
     return f"Its spaces match {', '.join(matches)}. Pass the right one, such as --env {matches[0]}."
-
-
-def missing_statistics(checkpoint: Checkpoint) -> str:
-    return (
-        f"{checkpoint.path} was trained with VecNormalize, but its statistics are missing. "
-        "Put the run's vecnormalize.pkl beside it, or name the file with --statistics FILE"
-    )

@@ -14,6 +14,7 @@ import gymnasium as gym
 from zoo.envs.ids import id_of, import_packages, register, resolve_env_id, resolve_in_module
 from zoo.envs.spec import EnvSpec
 from zoo.recipes.env_settings import class_name
+from zoo.recipes.known_envs import split_module
 from zoo.recipes.values import name_of
 
 
@@ -22,7 +23,7 @@ def named_spec(env: Any, gym_packages: Sequence[str] = ()) -> EnvSpec:
     packages = tuple(dict.fromkeys([gym_packages] if isinstance(gym_packages, str) else gym_packages))
     import_packages(packages)
     if isinstance(env, str):
-        module, _, name = (part.strip() for part in env.rpartition(":"))
+        module, name = split_module(env)
         if not module:
             return EnvSpec(resolve_env_id(name), packages=packages)
         found = resolve_in_module(module, name)
@@ -37,7 +38,7 @@ def named_spec(env: Any, gym_packages: Sequence[str] = ()) -> EnvSpec:
     return replace(spec, packages=tuple(dict.fromkeys([*packages, *spec.packages])))
 
 
-def _is_importable(env: Any) -> bool:
+def _is_importable(env: object) -> bool:
     """Whether its name is the best record of it. A script's function is better recorded by what it makes."""
     if isinstance(env, type):
         return issubclass(env, gym.Env)

@@ -14,8 +14,7 @@ import gymnasium as gym
 from zoo.cores import safe_children
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
-from zoo.recipes.known_envs import PROVIDERS, SPACES, Provider, provider_of
-from zoo.recipes.lookup import split_version
+from zoo.recipes.known_envs import PROVIDERS, SPACES, Provider, provider_of, split_version
 from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.recipes.values import name_of
 
@@ -102,18 +101,18 @@ def env_creator(env_id: str) -> Any:
         return None
 
 
-def module_of(creator: Any) -> str:
+def module_of(creator: object) -> str:
     """The module of a class, a function or an entry point."""
     module = creator.partition(":")[0] if isinstance(creator, str) else getattr(creator, "__module__", None) or ""
     return "__main__" if module == "__mp_main__" else module  # as a worker process calls it
 
 
-def is_well_known(creator: Any) -> bool:
+def is_well_known(creator: object) -> bool:
     """Whether an env comes from Gymnasium, or from a package that is imported without being asked for."""
     return _package(creator) in ("gymnasium", *(provider.module.partition(".")[0] for provider in PROVIDERS))
 
 
-def _package(creator: Any) -> str:
+def _package(creator: object) -> str:
     return module_of(creator).partition(".")[0]
 
 
@@ -143,7 +142,7 @@ def _suggestion(name: str) -> str:
     return did_you_mean(name, sorted(names))
 
 
-def id_of(creator: Any) -> str:
+def id_of(creator: object) -> str:
     """`module:Name`. What no module holds is named as a script's is."""
     path, module = name_of(creator).path, module_of(creator)
     if path.startswith(f"{module}."):

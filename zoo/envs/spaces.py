@@ -45,7 +45,7 @@ def _box(low: np.ndarray, high: np.ndarray) -> spaces.Box:
     return box
 
 
-def inert_space(space: Any) -> Space | None:
+def inert_space(space: spaces.Space) -> Space | None:
     """None for a kind of space that SB3 has no policy for."""
     match space:
         case spaces.Box():
@@ -73,6 +73,11 @@ def shape_of(space: spaces.Space) -> str:
     return f"{type(space).__name__}{space.shape or ''}"
 
 
+def parts_of(space: spaces.Space) -> dict[str | None, spaces.Space]:
+    """A Dict's spaces by key, or any other space under None."""
+    return dict(space.spaces.items()) if isinstance(space, spaces.Dict) else {None: space}
+
+
 def is_goal_space(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Dict) and {"achieved_goal", "desired_goal"} <= space.spaces.keys()
 
@@ -80,8 +85,10 @@ def is_goal_space(space: spaces.Space) -> bool:
 def check_agent_fits_env(model: BaseAlgorithm, venv: VecEnv, env_id: str) -> None:
     """Another shape is an error. Other bounds are only a note, since they change between an env's versions."""
     seen = BaseAlgorithm._wrap_env(venv)  # images reach a model with their channels first
-    for kind in ("observation", "action"):
-        ours, theirs = getattr(model, f"{kind}_space"), getattr(seen, f"{kind}_space")
+    for kind, ours, theirs in (
+        ("observation", model.observation_space, seen.observation_space),
+        ("action", model.action_space, seen.action_space),
+    ):
         if shape_of(ours) != shape_of(theirs):
             raise ZooError(
                 f"The agent's {kind}s are {shape_of(ours)}, but {env_id}'s are {shape_of(theirs)}. "

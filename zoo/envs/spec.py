@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from zoo.recipes.env_settings import class_name
+from zoo.recipes.known_envs import split_module
 from zoo.recipes.parse import names_in
 from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.recipes.values import Name, Recipe
@@ -33,7 +34,7 @@ class EnvSpec:
     @property
     def name(self) -> str:
         """The id without its module. It may hold a `/`, as `ALE/Pong-v5` does."""
-        return self.id.rpartition(":")[2]
+        return split_module(self.id)[1]
 
     @property
     def added_kwargs(self) -> dict[str, Any]:

@@ -9,6 +9,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+_COUNTED = (spaces.Discrete, spaces.MultiDiscrete)
+
 
 class StartAtZero(gym.Wrapper):
     """Counts discrete observations and actions from 0, as SB3 does whatever their space's `start`."""
@@ -16,7 +18,8 @@ class StartAtZero(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.observation_space, self.action_space = _from_zero(env.observation_space), _from_zero(env.action_space)
-        self._observations, self._first_action = env.observation_space, getattr(env.action_space, "start", None)
+        self._observations = env.observation_space
+        self._first_action = env.action_space.start if isinstance(env.action_space, _COUNTED) else None
 
     def reset(self, **kwargs: Any) -> Any:
         observation, info = self.env.reset(**kwargs)
@@ -30,7 +33,7 @@ class StartAtZero(gym.Wrapper):
 def starts_elsewhere(space: spaces.Space) -> bool:
     if isinstance(space, spaces.Dict):
         return any(map(starts_elsewhere, space.values()))
-    return bool(np.any(getattr(space, "start", 0)))
+    return isinstance(space, _COUNTED) and bool(np.any(space.start))
 
 
 def _from_zero(space: spaces.Space) -> spaces.Space:
@@ -47,7 +50,7 @@ def _from_zero(space: spaces.Space) -> spaces.Space:
 def _shifted(value: Any, space: spaces.Space) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _shifted(value[key], part) for key, part in space.items()}
-    return value - space.start if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else value
+    return value - space.start if isinstance(space, _COUNTED) else value
 
 
 class FlattenNested(gym.ObservationWrapper):

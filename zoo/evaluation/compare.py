@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.evaluation.player import EvalRequest, Player, find_player, isolated_evaluation
 from zoo.files import refuse_overwrite
 from zoo.notes import note
 from zoo.pairing.choose import one_for_each
-from zoo.recipes.lookup import split_version
+from zoo.recipes.known_envs import is_same_env
 from zoo.recipes.serialize import plain
 from zoo.run_folder import layout
 from zoo.sources.local import find_path
@@ -109,7 +108,7 @@ def _on_one_env(sources: list[Any], statistics: list[Any], request: EvalRequest)
     players = [first]
     for source, named in zip(sources[1:], statistics[1:], strict=True):
         player = find_player(source, replace(shared, statistics=named))
-        if request.env is None and player.trained_on and _env_name(player.trained_on) != _env_name(first.spec.id):
+        if request.env is None and player.trained_on and not is_same_env(player.trained_on, first.spec.id):
             raise ZooError(
                 f"{first.name} plays {first.spec.id} and {player.name} plays {player.trained_on}. "
                 "Pass --env to compare them on one env."
@@ -119,7 +118,3 @@ def _on_one_env(sources: list[Any], statistics: list[Any], request: EvalRequest)
             note(f"{player.name} has the env arguments {own}, and plays with those of the first: {used}")
         players.append(replace(player, spec=replace(player.spec, kwargs=first.spec.kwargs)))
     return [replace(p, name=f"{p.name} #{rank + 1}") if p.live else p for rank, p in enumerate(players)]
-
-
-def _env_name(env_id: str) -> str:
-    return split_version(EnvSpec(env_id).name)[0].lower()

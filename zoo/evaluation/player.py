@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 from zoo.agents.agent import Agent
 from zoo.agents.loadable import require_trust
+from zoo.checkpoint.findings import missing_statistics
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.cores import safe_children
-from zoo.envs.from_checkpoint import missing_statistics, recorded_spec
+from zoo.envs.from_checkpoint import recorded_spec
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note, recording
@@ -97,9 +98,11 @@ class Player:
             return None
         if self.checkpoint:
             return missing_statistics(self.checkpoint) if self.checkpoint.lacks_statistics else None
-        model: Any = self.live
+        from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+        model = self.live
         # An on-policy model has that attribute only under VecNormalize.
-        if model.env is None and hasattr(model, "rollout_buffer") and model._last_original_obs is not None:
+        if isinstance(model, OnPolicyAlgorithm) and model.env is None and model._last_original_obs is not None:
             return "The model was trained with VecNormalize. Pass env=VecNormalize.load(its_statistics, venv)"
         return None
 
@@ -117,7 +120,7 @@ class Player:
             yield venv
 
 
-def find_player(source: Any, request: EvalRequest) -> Player:
+def find_player(source: object, request: EvalRequest) -> Player:
     """Read a SOURCE, or look at a live model or an Agent. No model is built yet."""
     if isinstance(source, str | os.PathLike):
         return stored_player(resolve(source, load_best=request.load_best, statistics=request.statistics), request)
@@ -138,7 +141,9 @@ def find_player(source: Any, request: EvalRequest) -> Player:
         trust = source._checkpoint.trust.plus([*Trust.of(request.trust).names, *request.gym_packages])
         return replace(_player_of(name, replace(source._checkpoint, trust=trust), request), live=model)
     spec, statistics, trained_on = live_env_spec(model, request.env, request.env_kwargs or {}, request.gym_packages)
-    return Player(name, spec, statistics or getattr(source, "_statistics", None), trained_on, live=model)
+    return Player(
+        name, spec, statistics or (source._statistics if isinstance(source, Agent) else None), trained_on, live=model
+    )
 
 
 def stored_player(source: Source, request: EvalRequest) -> Player:

@@ -7,13 +7,13 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.cores import safe_children
 from zoo.envs.families.table import families_of, video_view
+from zoo.envs.ids import env_creator
 from zoo.envs.layers import local_envs
 from zoo.errors import FailureError, RenderError
 from zoo.evaluation.scores import play, predicting
@@ -22,10 +22,7 @@ from zoo.files import atomic
 
 def check_drawable(env_id: str) -> None:
     """Stop if a registered env says that it draws no frames."""
-    spec = gym.registry.get(env_id)
-    entry_point = spec and spec.entry_point
-    creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-    modes = getattr(creator, "metadata", None)
+    modes = getattr(env_creator(env_id), "metadata", None)
     if isinstance(modes, dict) and "rgb_array" not in modes.get("render_modes", ()):
         raise RenderError(f"{env_id} can't draw frames: it has no `rgb_array` render mode. Leave the video out.")
 

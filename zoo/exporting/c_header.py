@@ -232,7 +232,7 @@ def _write_layer(function: _Function, layer: Any) -> None:
 def _write_action(function: _Function, interface: Interface) -> None:
     space, values, width = interface.policy.action_space, function.values, function.width
     if isinstance(space, spaces.Box):
-        low, high = (f"{function.constant(name, getattr(space, name))}[i]" for name in ("low", "high"))
+        low, high = (f"{function.constant(*bound)}[i]" for bound in (("low", space.low), ("high", space.high)))
         scaled = f"{low} + 0.5f * ({values}[i] + 1.0f) * ({high} - {low})"
         clipped = f"@_clip({values}[i], {low}, {high})"
         function.each(width, f"action[i] = {scaled if interface.policy.squash_output else clipped};")

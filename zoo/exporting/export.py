@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.agents.loadable import require_trust
-from zoo.checkpoint.read import Checkpoint, read_checkpoint
+from zoo.checkpoint.read import Checkpoint, manifest_of, read_checkpoint
 from zoo.errors import ZooError
 from zoo.files import atomic, refuse_overwrite
 from zoo.notes import recording
@@ -64,13 +64,13 @@ def export(
         elif load_best or statistics:
             raise ZooError("load_best and statistics choose among a SOURCE's files. Leave them out for a live model.")
         else:
-            checkpoint = _saved(source, Path(scratch, "agent.zip"), Trust.of(trust))
+            checkpoint = _saved(source, Path(scratch, "agent.zip"))
+            checkpoint.trust = checkpoint.trust.plus(Trust.of(trust).names)
         require_trust(checkpoint)
         from zoo.exporting.interface import load_interface  # torch takes seconds to import, so refusals come first
 
         interface = load_interface(checkpoint, force, env, env_kwargs=env_kwargs, gym_packages=gym_packages)
-        manifest = checkpoint.manifest
-        assert manifest is not None
+        manifest = manifest_of(checkpoint)
         wrappers = _wrappers(manifest.recipe)
         about = {"algorithm": manifest.algorithm, "env": env or manifest.env_id, "wrappers": wrappers}
         if prefix:
@@ -86,7 +86,7 @@ def export(
     return {"path": str(out), **about, "normalized": any(given.moments for given in interface.inputs), **details}
 
 
-def _saved(source: Any, path: Path, trust: Trust) -> Checkpoint:
+def _saved(source: object, path: Path) -> Checkpoint:
     """A copy of a live model, so that the user's own stays on its device and in its mode."""
     from stable_baselines3.common.base_class import BaseAlgorithm
 
@@ -95,7 +95,7 @@ def _saved(source: Any, path: Path, trust: Trust) -> Checkpoint:
 
     if not isinstance(source, BaseAlgorithm | Agent):
         raise ZooError(f"export takes a SOURCE, an SB3 model or what zoo.load returns, not {source!r:.80}.")
-    return read_checkpoint(path, trust=save_live(source, path).plus(trust.names))
+    return read_checkpoint(path, trust=save_live(source, path))
 
 
 def _c_prefix(out: Path, prefix: str | None) -> str | None:

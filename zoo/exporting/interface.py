@@ -14,11 +14,12 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 
 from zoo.agents.agent import Agent
 from zoo.agents.load import load_model
+from zoo.checkpoint.findings import missing_statistics
 from zoo.checkpoint.formats.statistics import Moments, Statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.envs.build.vectorize import build_env
-from zoo.envs.from_checkpoint import missing_statistics, recorded_spec
-from zoo.envs.spaces import check_agent_fits_env
+from zoo.envs.from_checkpoint import recorded_spec
+from zoo.envs.spaces import check_agent_fits_env, parts_of
 from zoo.errors import FailureError, ZooError
 from zoo.notes import note
 
@@ -179,16 +180,16 @@ def _predicted(interface: Interface, feed: dict[str, np.ndarray]) -> tuple[np.nd
 
 def _has_images(space: spaces.Space) -> bool:
     """Whether SB3 may have moved the channels of an image in `space` to the front."""
-    return any(map(_may_be_transposed, _parts(space).values()))
+    return any(map(_may_be_transposed, parts_of(space).values()))
 
 
 def _observation_inputs(
     space: spaces.Space, statistics: Statistics | None, env_space: spaces.Space | None
 ) -> list[Input]:
     """Without `env_space`, images are taken to have their channels last, as Gymnasium's have."""
-    moments, from_env = statistics.by_key if statistics else {}, _parts(env_space) if env_space is not None else {}
+    moments, from_env = statistics.by_key if statistics else {}, parts_of(env_space) if env_space is not None else {}
     inputs = []
-    for key, part in _parts(space).items():
+    for key, part in parts_of(space).items():
         as_is = key in from_env and from_env[key].shape == part.shape
         name = "observation" if key is None else key if key and key not in _TAKEN else f"observation_{key}"
         found = Input(name, key, part, moments.get(key), _may_be_transposed(part) and not as_is)
@@ -199,10 +200,6 @@ def _observation_inputs(
             )
         inputs.append(found)
     return inputs
-
-
-def _parts(space: spaces.Space) -> dict[str | None, spaces.Space]:
-    return dict(space.spaces.items()) if isinstance(space, spaces.Dict) else {None: space}
 
 
 def _may_be_transposed(space: spaces.Space) -> bool:

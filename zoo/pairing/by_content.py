@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.formats.inert import is_number
 from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.normalization import arrays_by_key, is_off_policy, spaces_by_key, was_normalized
 from zoo.checkpoint.read import Checkpoint
+from zoo.recipes.values import is_number
 
 _EXACT = 1e-4  # distances are in standard deviations
 _NEAR = 0.1
@@ -130,5 +130,4 @@ def _root_mean_square(arrays: list[np.ndarray]) -> float:
 
 
 def _number(checkpoint: Checkpoint, key: str) -> float:
-    value: Any = checkpoint.data.get(key)
-    return value if is_number(value) else 0
+    return value if is_number(value := checkpoint.data.get(key)) else 0

@@ -1,6 +1,5 @@
 """The model card. Its text lies between two marks, so that what people write around it outlives the next push."""
 
-import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,13 +8,14 @@ from typing import Any
 
 import yaml
 
-from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.read import Checkpoint, manifest_of
 from zoo.publishing.markdown import code, table, word
-from zoo.publishing.names import CURVE, VIDEO, bare_env, manifest_of
+from zoo.publishing.names import CURVE, VIDEO
 from zoo.publishing.usage import usage
 from zoo.recipes.algorithms import find_algorithm
+from zoo.recipes.known_envs import split_module
 from zoo.recipes.serialize import serialize_recipe
-from zoo.recipes.values import uses_her
+from zoo.recipes.values import is_plain, uses_her
 from zoo.sources.address import is_repo_id
 from zoo.sources.hints import split_card
 from zoo.sources.source import COMMIT
@@ -39,7 +39,7 @@ class Card:
             above, below = old_body.partition(BEGIN)[0], old_body.partition(END)[2]
         else:
             above, below = "", old_body if keep_foreign else ""
-        added = {key: value for key, value in old_metadata.items() if key not in _OUR_KEYS and _is_plain(value)}
+        added = {key: value for key, value in old_metadata.items() if key not in _OUR_KEYS and is_plain(value)}
         old_tags = added.pop("tags", None)
         tags = [tag for tag in old_tags if not re.search(r"-v\d+$", str(tag))] if isinstance(old_tags, list) else []
         tags = self.metadata["tags"] + [tag for tag in tags if tag not in self.metadata["tags"]]
@@ -63,7 +63,7 @@ def make_card(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files
 
 
 def _metadata(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any]) -> dict[str, Any]:
-    env = bare_env(score["env"])
+    env = split_module(score["env"])[1]
     metrics = [("mean_reward", f"{score['mean_reward']:.2f} +/- {score['std_reward']:.2f}")]
     if score["success_rate"] is not None:
         metrics.append(("success_rate", f"{score['success_rate']:.2f}"))
@@ -86,7 +86,7 @@ def _metadata(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any]) -> di
 
 
 def _headline(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files: Collection[str]) -> list[str]:
-    name, env = find_algorithm(manifest_of(checkpoint).algorithm).class_name, word(bare_env(score["env"]))
+    name, env = find_algorithm(manifest_of(checkpoint).algorithm).class_name, word(split_module(score["env"])[1])
     if uses_her(checkpoint.hyperparameters):
         name += " + HER"
     figures = {
@@ -140,11 +140,3 @@ def _repo_of(parent: dict[str, Any]) -> str | None:
 
 def _count(value: object) -> str | None:
     return f"{value:,}" if isinstance(value, int) else None
-
-
-def _is_plain(value: Any) -> bool:
-    try:
-        json.dumps(value)
-    except (TypeError, ValueError):
-        return False
-    return True

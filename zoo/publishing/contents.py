@@ -16,7 +16,7 @@ from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.checkpoint.formats.inert import foreign_names
 from zoo.checkpoint.formats.statistics import MEMBER as STATISTICS_MEMBER
 from zoo.checkpoint.manifest import MEMBER, Manifest, dump_manifest
-from zoo.checkpoint.read import Checkpoint, read_checkpoint
+from zoo.checkpoint.read import Checkpoint, manifest_of, read_checkpoint
 from zoo.envs.build.base import describe_factory_env
 from zoo.envs.spaces import build_space
 from zoo.envs.spec import EnvSpec, with_own_wrappers
@@ -26,7 +26,6 @@ from zoo.evaluation.player import Player
 from zoo.evaluation.plot import plot
 from zoo.notes import note
 from zoo.publishing import names
-from zoo.publishing.names import manifest_of
 from zoo.recipes.parse import ENV_KEYS, names_in
 from zoo.recipes.values import Recipe
 from zoo.recipes.yaml_files import dump_yaml
@@ -149,7 +148,7 @@ def resume_state(source: Source, checkpoint: Checkpoint) -> dict[str, Path]:
     if buffer := source.companions.replay_buffer:
         read_replay_buffer(buffer, only_a_buffer=True)
         note(f"{source.name} has no resume point, so only its replay buffer goes with it: a resume won't be exact.")
-        return {names.BUFFER: buffer}
+        return {layout.BUFFER: buffer}
     raise ZooError(
         f"{source.name} has no resume point at its last step. Give the folder of a run that `zoo` trained, "
         "or leave out --resumable: the agent can still be trained on, though not exactly."

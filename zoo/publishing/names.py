@@ -2,9 +2,8 @@
 
 import re
 
-from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.read import Checkpoint
 from zoo.errors import ZooError
+from zoo.recipes.known_envs import split_module
 from zoo.run_folder.layout import METRICS_ZIP
 from zoo.sources.address import parse_address
 from zoo.sources.pull import COMPANION_NAMES
@@ -15,19 +14,13 @@ CURVE = "learning_curve.png"
 RESULTS = "results.json"
 CONFIG = "config.json"
 STATISTICS = "vec_normalize.pkl"
-BUFFER = "replay_buffer.pkl"
 
 AGENT_FILES = (VIDEO, CURVE, RESULTS, CONFIG, METRICS_ZIP, *COMPANION_NAMES)
 """Beside the zip and the card, the files that describe one agent. A push writes or removes every one of them."""
 
 
 def zip_name(algorithm: str, env_id: str) -> str:
-    return f"{algorithm}-{re.sub(r'[^A-Za-z0-9_.-]', '-', bare_env(env_id))}.zip"
-
-
-def bare_env(env_id: str) -> str:
-    """An id without the `module:` that registers it."""
-    return env_id.rpartition(":")[2]
+    return f"{algorithm}-{re.sub(r'[^A-Za-z0-9_.-]', '-', split_module(env_id)[1])}.zip"
 
 
 def target_repo(text: str) -> str:
@@ -38,9 +31,3 @@ def target_repo(text: str) -> str:
     if address.file or address.revision not in (None, "main"):
         raise ZooError(f"A push goes to the top of a repo's main branch. Give {address.repo_id} alone.")
     return address.repo_id
-
-
-def manifest_of(checkpoint: Checkpoint) -> Manifest:
-    if checkpoint.manifest is None:
-        raise ZooError(f"Can't tell which algorithm wrote {checkpoint.path}. `zoo inspect` shows what it holds.")
-    return checkpoint.manifest

@@ -11,14 +11,13 @@ from typing import Any
 from huggingface_hub import constants
 
 from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.read import Checkpoint
-from zoo.errors import ZooError
+from zoo.checkpoint.read import Checkpoint, manifest_of
+from zoo.errors import RenderError, ZooError
 from zoo.evaluation.evaluate import record_player, score_of
 from zoo.evaluation.player import EvalRequest, Player, find_player, isolated_evaluation, stored_player
 from zoo.notes import note, say
 from zoo.publishing import names, repo
 from zoo.publishing.card import Card, make_card
-from zoo.publishing.names import manifest_of
 from zoo.recipes.parse import ENV_KEYS, parse_recipe
 from zoo.run_folder.layout import REPO_POINT
 from zoo.sources.client import call, require_token
@@ -150,7 +149,6 @@ def _as_published(player: Player, agent: Checkpoint) -> Player:
 
 
 def _score(player: Player, request: EvalRequest, video: Path | None) -> dict[str, Any]:
-    from zoo.errors import RenderError
 
     try:
         if video:

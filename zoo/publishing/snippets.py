@@ -8,12 +8,15 @@ from typing import Any
 
 import gymnasium
 
-from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.read import Checkpoint, manifest_of
+from zoo.envs.ids import module_of
 from zoo.errors import ZooError
-from zoo.publishing.names import STATISTICS, bare_env, manifest_of
+from zoo.publishing.names import STATISTICS
 from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.env_settings import class_name
+from zoo.recipes.known_envs import split_module
 from zoo.recipes.names import current_arguments
+from zoo.recipes.trust import package_of
 from zoo.recipes.values import Name, uses_her
 
 _END_EPISODES = ("TimeLimit", "TruncatedOnSuccessWrapper")
@@ -26,14 +29,14 @@ class _NotWritable(Exception):
 def shell_lines(repo_id: str, playing: Collection[str], training: Collection[str] | None, flags: str) -> list[str]:
     """`playing` and `training` are the names that each command has to trust. None leaves training out."""
 
-    def line(command: str, trust: Collection[str]) -> str:
-        return f"zoo {command} {repo_id}" + "".join(f" --trust {shlex.quote(name)}" for name in trust)
+    def line(command: str, names: Collection[str]) -> str:
+        return f"zoo {command} {repo_id}" + "".join(f" --trust {shlex.quote(name)}" for name in names)
 
     return [line("eval", playing) + flags, *([] if training is None else [line("resume", training) + " -n 100000"])]
 
 
-def zoo_lines(repo_id: str, trust: Collection[str]) -> list[str]:
-    arguments = _literal(repo_id) + (f", trust={_literal(list(trust))}" if trust else "")
+def zoo_lines(repo_id: str, names: Collection[str]) -> list[str]:
+    arguments = _literal(repo_id) + (f", trust={_literal(list(names))}" if names else "")
     return [
         "import zoo",
         "",
@@ -70,7 +73,7 @@ def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str]:
 
     download = imported("huggingface_hub.hf_hub_download")
     body = [f"repo = {_literal(repo_id)}"]
-    module, _, creator = env_id.rpartition(":")
+    module, creator = split_module(env_id)
     if module and "-" not in creator:  # a class or a function, not a registered id
         arguments = dict(manifest.env_kwargs)
         limit = arguments.pop("max_episode_steps", -1)
@@ -112,11 +115,10 @@ def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str]:
 
 
 def _packages(env_id: str, recorded: Collection[str]) -> list[str]:
-    spec = gymnasium.registry.get(bare_env(env_id))
+    spec = gymnasium.registry.get(split_module(env_id)[1])
     if recorded or ":" in env_id or spec is None:
         return list(recorded)
-    module = spec.entry_point if isinstance(spec.entry_point, str) else getattr(spec.entry_point, "__module__", "")
-    package = module.partition(":")[0].partition(".")[0]
+    package = package_of(module_of(spec.entry_point))
     return [] if package == "gymnasium" else [package]
 
 
@@ -137,7 +139,7 @@ def _keywords(arguments: dict[str, Any]) -> str:
     return "".join(f", {key}={_literal(value)}" for key, value in arguments.items())
 
 
-def _literal(value: Any) -> str:
+def _literal(value: object) -> str:
     text = ascii(value).replace("`", r"\x60").replace("<", r"\x3c")
     try:
         ast.literal_eval(text)

@@ -15,12 +15,12 @@ import gymnasium
 
 from zoo.agents.loadable import inert_arguments
 from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.read import Checkpoint, manifest_of
 from zoo.checkpoint.required_trust import missing_trust
 from zoo.errors import ZooError
 from zoo.publishing import snippets
 from zoo.publishing.markdown import code, fenced
-from zoo.publishing.names import STATISTICS, VIDEO, manifest_of
+from zoo.publishing.names import STATISTICS, VIDEO
 from zoo.recipes.env_settings import class_name, env_trust_names
 from zoo.recipes.known_envs import NEED_OPENCV, PROVIDERS, SPACES, provider_of
 from zoo.recipes.trust import NO_TRUST, package_of

@@ -6,19 +6,15 @@ from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
-from zoo.recipes.values import SCHEDULE_KEYS, Curve, Linear, Name, Recipe, Unset
+from zoo.recipes.values import SCHEDULE_KEYS, Curve, Linear, Name, Recipe, Unset, is_finite_number
 
 VEC_ENVS = ("dummy", "subproc", "envpool", "native")
 
 Rule = tuple[Callable[[Any], bool], str]
 
 
-def _number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
 def _whole(least: int) -> Rule:
-    return lambda v: _number(v) and isinstance(v, int) and v >= least, f"a whole number, {least} or more"
+    return lambda v: is_finite_number(v) and isinstance(v, int) and v >= least, f"a whole number, {least} or more"
 
 
 def _one_of(*choices: str) -> Rule:
@@ -29,12 +25,12 @@ def _optional(rule: Rule) -> Rule:
     return lambda v: v is None or rule[0](v), rule[1]
 
 
-def _is_train_freq(value: Any) -> bool:
+def _is_train_freq(value: object) -> bool:
     count, unit = value if isinstance(value, tuple) and len(value) == 2 else (value, "step")
     return _whole(1)[0](count) and unit in ("step", "episode")
 
 
-def _is_schedule(value: Any) -> bool:
+def _is_schedule(value: object) -> bool:
     match value:
         case Name():
             return value.target is None or callable(value.target)
@@ -42,10 +38,10 @@ def _is_schedule(value: Any) -> bool:
             return min(value.start, value.end) >= 0
         case Curve():
             return value.shape == "table" or all(number >= 0 for _, number in value.points)
-    return _number(value) and value >= 0
+    return is_finite_number(value) and value >= 0
 
 
-_FRACTION: Rule = (lambda v: _number(v) and 0 <= v <= 1, "a number from 0 to 1")
+_FRACTION: Rule = (lambda v: is_finite_number(v) and 0 <= v <= 1, "a number from 0 to 1")
 _BOOLEAN: Rule = (lambda v: v in (True, False), "true or false")
 _SCHEDULE: Rule = (
     _is_schedule,
@@ -64,14 +60,14 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("learning_starts", "n_sampled_goal"), _whole(0)),
     "gradient_steps": _whole(-1),
     "frame_stack": _optional(_whole(1)),
-    "exploration_fraction": (lambda v: _number(v) and v > 0, "a number above 0"),
-    "target_kl": _optional((_number, "a number")),
-    "max_grad_norm": _optional((lambda v: _number(v) or v == math.inf, "a number")),
+    "exploration_fraction": (lambda v: is_finite_number(v) and v > 0, "a number above 0"),
+    "target_kl": _optional((is_finite_number, "a number")),
+    "max_grad_norm": _optional((lambda v: is_finite_number(v) or v == math.inf, "a number")),
     "train_freq": (_is_train_freq, "a whole number, or a pair such as [1, episode]"),
     "normalize": _optional((lambda v: isinstance(v, bool | dict), "true, false or dict(norm_obs=True, ...)")),
     "stack_before_normalize": _BOOLEAN,
     "noise_type": _optional(_one_of("normal", "ornstein-uhlenbeck")),
-    "noise_std": (lambda v: all(map(_number, v if isinstance(v, list) else [v])), "a number"),
+    "noise_std": (lambda v: all(map(is_finite_number, v if isinstance(v, list) else [v])), "a number"),
     "vec_env": _one_of(*VEC_ENVS),
     "policy": (lambda v: isinstance(v, str | Name), "a policy's name, such as MlpPolicy"),
 }
@@ -103,10 +99,10 @@ def _rule_like(key: str, default: Any) -> Rule | None:
         return _optional((lambda v: isinstance(v, Name), "a class's name"))
     if isinstance(default, bool):
         return _BOOLEAN
-    if _number(default):
-        return _number, "a number"
+    if is_finite_number(default):
+        return is_finite_number, "a number"
     if default == "auto":
-        return lambda v: _number(v) or str(v).startswith("auto"), "a number or auto"
+        return lambda v: is_finite_number(v) or str(v).startswith("auto"), "a number or auto"
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zoo.errors import ZooError
-from zoo.recipes.known_envs import PROVIDERS
+from zoo.recipes.known_envs import PROVIDERS, split_module
 from zoo.recipes.names import current_arguments, current_name, is_allowed, trust_flags
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import Name, Recipe
@@ -53,7 +53,7 @@ def class_name(name: Name) -> str:
 
 def env_import(env_id: str | None) -> str | None:
     """The name to trust for a recorded `module:Class` or `module:Id-v0`."""
-    module, _, name = (part.strip() for part in (env_id or "").rpartition(":"))
+    module, name = split_module(env_id)
     if not module or (module in (provider.module for provider in PROVIDERS) and "-" in name):
         return None
     return module if "-" in name else f"{module}.{name}"
@@ -63,13 +63,14 @@ def env_trust_names(
     env_id: str | None, env_kwargs: Mapping[str, Any], gym_packages: Iterable[str], recipe: Recipe
 ) -> list[str]:
     """Every `--trust` name with which this env is built again as it was, bar the wrappers' own."""
-    beyond = {**_risky_arguments(env_id or "", env_kwargs), **_risky_wrappers(recipe), **_risky_counts(recipe)}
-    return list(dict.fromkeys([*gym_packages, *filter(None, [env_import(env_id)]), *beyond]))
+    return list(
+        dict.fromkeys([*gym_packages, *filter(None, [env_import(env_id)]), *_risks(env_id or "", env_kwargs, recipe)])
+    )
 
 
 def check_recorded(origin: str, env_id: str, env_kwargs: Mapping[str, Any], recipe: Recipe, trust: Trust) -> None:
     """Refuse stored settings that are past the limits and not trusted, naming them all at once."""
-    risks = {**_risky_arguments(env_id, env_kwargs), **_risky_wrappers(recipe), **_risky_counts(recipe)}
+    risks = _risks(env_id, env_kwargs, recipe)
     if refused := [name for name in risks if name not in trust.names]:
         reasons = "; ".join(f"{name} {risks[name]}" for name in refused)
         remedy = ", or give your own value with --env-kwargs" * any("env_kwargs." in name for name in refused)
@@ -79,11 +80,12 @@ def check_recorded(origin: str, env_id: str, env_kwargs: Mapping[str, Any], reci
         )
 
 
-def _risky_arguments(env_id: str, env_kwargs: Mapping[str, Any]) -> dict[str, str]:
-    """The env arguments that need trust, as the name to trust and the reason."""
+def _risks(env_id: str, env_kwargs: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
+    """The settings that need trust, as the name to trust and the reason."""
     limit = MAX_GRID if re.search(r"minigrid|babyai", env_id, re.IGNORECASE) else MAX_NUMBER
     reasons = {key: _risk(str(key), value, limit) for key, value in env_kwargs.items()}
-    return {f"env_kwargs.{key}": reason for key, reason in reasons.items() if reason}
+    arguments = {f"env_kwargs.{key}": reason for key, reason in reasons.items() if reason}
+    return arguments | _risky_wrappers(recipe) | _risky_counts(recipe)
 
 
 def _risky_wrappers(recipe: Recipe) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Well-known envs: the package that registers each, and their spaces. Nothing here imports gymnasium."""
+"""The parts of an env id, and for well-known envs their packages and spaces. Nothing here imports gymnasium."""
 
 import re
 from dataclasses import dataclass
@@ -39,6 +39,23 @@ NEED_OPENCV = {
     "ResizeObservation",
     "WarpFrame",
 }  # wrappers; the `atari` extra has it
+
+
+def split_version(env_id: str) -> tuple[str, int | None]:
+    """`LunarLander-v3` as `("LunarLander", 3)`."""
+    match = re.fullmatch(r"(.+)-v(\d{1,6})", env_id, re.IGNORECASE)
+    return (match[1], int(match[2])) if match else (env_id, None)
+
+
+def split_module(env_id: str | None) -> tuple[str, str]:
+    """`my_envs:Maze-v0` as `("my_envs", "Maze-v0")`. Most ids have no module."""
+    module, _, name = (env_id or "").rpartition(":")
+    return module.strip(), name.strip()
+
+
+def is_same_env(first: str, second: str) -> bool:
+    """Whether two ids differ at most in their module, version and letter case."""
+    return len({split_version(split_module(env_id)[1])[0].lower() for env_id in (first, second)}) == 1
 
 
 def provider_of(env_id: str) -> Provider | None:

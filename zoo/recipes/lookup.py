@@ -8,7 +8,7 @@ from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
-from zoo.recipes.known_envs import fallback_recipes
+from zoo.recipes.known_envs import fallback_recipes, split_version
 from zoo.recipes.parse import RUN_KEYS, parse_recipe
 from zoo.recipes.serialize import plain
 from zoo.recipes.values import Recipe
@@ -19,12 +19,6 @@ def shipped_folder(name: str) -> Path:
     """The folder `hyperparams` or `checkpoints`: inside the package in a wheel, beside it in a checkout."""
     package = Path(str(files("zoo")))
     return package / name if (package / name).is_dir() else package.parent / name
-
-
-def split_version(env_id: str) -> tuple[str, int | None]:
-    """`LunarLander-v3` as `("LunarLander", 3)`."""
-    match = re.fullmatch(r"(.+)-v(\d{1,6})", env_id, re.IGNORECASE)
-    return (match[1], int(match[2])) if match else (env_id, None)
 
 
 def shipped_entries(algorithm: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import date
 from enum import Enum
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from zoo.errors import ZooError
 from zoo.recipes.expressions import full_name, read_expression
 from zoo.recipes.schedules import is_schedule, parse_schedule
-from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, Replacement, Schedule, Unset, merge_recipes, name_of
+from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, Replacement, Schedule, Unset, leaves, merge_recipes, name_of
 from zoo.recipes.yaml_files import Tagged
 
 CLASS_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
@@ -150,17 +150,8 @@ def _names_as_text(value: Any) -> Any:
 
 def names_in(recipe: Recipe) -> list[str]:
     """Every class or function that the recipe names."""
-    return list(dict.fromkeys(_names(recipe)))
-
-
-def _names(value: Any) -> Iterator[str]:
-    if isinstance(value, Name):
-        yield value.path
-    elif isinstance(value, Tagged):
-        yield value.name.path
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _names(item)
+    values = (leaf.name if isinstance(leaf, Tagged) else leaf for leaf in leaves(recipe))
+    return list(dict.fromkeys(value.path for value in values if isinstance(value, Name)))
 
 
 def _from_text(key: str, text: str) -> Any:
@@ -202,17 +193,15 @@ def _typed(key: str, value: Any) -> Any:
 
 
 def _refuse_tags(value: Any) -> Any:
-    if isinstance(value, Tagged):
-        raise ValueError(f"its YAML tag asks to run {value.name}, and nothing in a recipe is run")
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            _refuse_tags(item)
+    for leaf in leaves(value):
+        if isinstance(leaf, Tagged):
+            raise ValueError(f"its YAML tag asks to run {leaf.name}, and nothing in a recipe is run")
     return value
 
 
 def _name(value: Any) -> Name:
     if isinstance(_refuse_tags(value), str | Name):
-        return value if getattr(value, "target", None) is not None else full_name(str(value))
+        return value if isinstance(value, Name) and value.target is not None else full_name(str(value))
     if callable(value):
         return name_of(value)
     raise ValueError("it should name a class, such as gymnasium.wrappers.ClipAction")

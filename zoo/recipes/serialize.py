@@ -15,7 +15,12 @@ def serialize_recipe(recipe: Recipe, *, brief: bool = False) -> dict[str, Any]:
 
 
 def _serialize(key: str, value: Any, brief: bool = False) -> Any:
-    if key in SCHEDULE_KEYS and str(value).startswith("__main__.") and callable(getattr(value, "target", None)):
+    if (
+        key in SCHEDULE_KEYS
+        and isinstance(value, Name)
+        and value.path.startswith("__main__.")
+        and callable(value.target)
+    ):
         value = tabulate(value.target, key)  # no other process could import it
     if brief and isinstance(value, Curve) and value.shape == "table":
         return str(value)
@@ -28,7 +33,7 @@ def _serialize(key: str, value: Any, brief: bool = False) -> Any:
     return plain(value)
 
 
-def needs_expression(value: Any) -> bool:
+def needs_expression(value: object) -> bool:
     """Whether JSON would change `value`: it holds a class, a tuple, or a key that is not a string."""
     if isinstance(value, dict):
         return any(not isinstance(key, str) or needs_expression(item) for key, item in value.items())

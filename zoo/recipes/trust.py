@@ -12,6 +12,7 @@ from typing import Any
 
 from zoo.errors import ZooError
 from zoo.notes import note
+from zoo.recipes.known_envs import split_module
 from zoo.recipes.names import current_arguments, current_name, is_allowed, is_renamed, trust_flags
 from zoo.recipes.values import Name, stand_in_name
 
@@ -46,6 +47,12 @@ class Trust:
             wanted = stand_in_name(path)
             return next((name for name in self.names if name.rpartition(".")[2] == wanted), None)
         return None
+
+    def covers_env(self, env_id: str, needed: str) -> bool:
+        """A recorded `module:Env` is covered by its module, by itself with a colon or a dot, or by a stand-in."""
+        dotted, module = Trust(tuple(name.replace(":", ".") for name in self.names)), split_module(env_id)[0]
+        paths = (needed, module, env_id.replace(":", "."))
+        return module.startswith("gymnasium.envs.") or any(map(dotted.import_path, paths))
 
     def require(self, paths: Collection[str]) -> None:
         """Stop, naming them all at once, unless every path is allowed or trusted."""
@@ -99,6 +106,12 @@ class Trust:
         if isinstance(value, list | tuple):
             return type(value)(map(self.resolve_names, value))
         return value
+
+    def with_stand_ins(self, value: Any) -> Any:
+        """A recipe with the user's own class in place of each one from a script's `__main__`."""
+        if isinstance(value, dict):
+            return {key: self.with_stand_ins(item) for key, item in value.items()}
+        return Name(self.import_path(value.path) or value.path) if isinstance(value, Name) else value
 
     def construct(self, name: Name, /, *args: Any, **arguments: Any) -> Any:
         """Make a recipe's wrapper or callback."""

@@ -2,12 +2,12 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property, reduce
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Name:
         return self.path
 
 
-def name_of(target: Any) -> Name:
+def name_of(target: object) -> Name:
     """The name of an object from Python. What no module holds gets a name in `__main__`, as it does in a zip."""
     module = getattr(target, "__module__", None)
     name = getattr(target, "__qualname__", f"{type(target).__name__}_object")
@@ -174,3 +174,27 @@ def merge_recipes(base: Recipe, overrides: Recipe) -> Recipe:
 def uses_her(settings: Mapping[str, Any]) -> bool:
     """Whether a recipe, or a checkpoint's attributes, ask for hindsight experience replay."""
     return str(settings.get("replay_buffer_class")).endswith("HerReplayBuffer")
+
+
+def leaves(value: object) -> Iterator[Any]:
+    """Everything inside nested dicts, lists and tuples."""
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def is_plain(value: object) -> bool:
+    """Whether JSON could hold `value`."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str | int | float | None) and is_plain(item) for key, item in value.items())
+    return all(map(is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, str | int | float | None)
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def is_finite_number(value: object) -> TypeGuard[float]:
+    return is_number(value) and math.isfinite(value)

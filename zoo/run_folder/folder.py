@@ -21,6 +21,7 @@ from zoo.files import refuse_links, write_text
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.yaml_files import dump_yaml
 from zoo.run_folder.layout import ARGS, BEST_MODEL, BUFFER, CONFIG, RESUME_FOLDER, STATISTICS
+from zoo.run_folder.peek import json_object
 
 if sys.platform == "win32":
     import msvcrt
@@ -70,11 +71,6 @@ class RunFolder:
 
     def point(self, steps: int) -> Path:
         return self.path / RESUME_FOLDER / f"{steps:012d}.zip"
-
-
-def env_file_name(env_id: str) -> str:
-    """An env id as it appears in file names."""
-    return re.sub(r"[/\\:]", "-", env_id)
 
 
 def make_numbered_folder(parent: Path, stem: str) -> Path:
@@ -130,11 +126,7 @@ def write_status(folder: Path, status: Mapping[str, Any]) -> None:
 
 
 def read_status(folder: Path) -> dict[str, Any]:
-    path = folder / STATUS
-    with suppress(OSError, ValueError, RecursionError):
-        if path.is_file() and path.stat().st_size < 2**16 and isinstance(status := json.loads(path.read_bytes()), dict):
-            return status
-    return {}
+    return json_object(folder / STATUS, 2**16)
 
 
 def clear(folder: Path, keep: Collection[str]) -> None:

@@ -142,7 +142,7 @@ def _with_times(series: Series | None, clock: Series | None) -> Series | None:
     return replace(series, time=np.interp(series.steps, clock.steps, clock.time))
 
 
-def _mapping(value: Any) -> dict[Any, Any]:
+def _mapping(value: object) -> dict[Any, Any]:
     return value if isinstance(value, dict) else {}
 
 

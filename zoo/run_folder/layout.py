@@ -31,6 +31,11 @@ _FIRST_MEMBER = re.compile(rb"PK\x03\x04.{22}\x04\x00..data", re.DOTALL)  # as S
 PERIODIC = re.compile(r"(?P<prefix>.*)_(?P<steps>\d+)_steps")
 
 
+def env_file_name(env_id: str) -> str:
+    """An env id as it appears in file names."""
+    return re.sub(r"[/\\:]", "-", env_id)
+
+
 def stem(entry: Entry) -> str:
     """The name without its `.zip`, or the `.zip.zip` that a second save gives."""
     return _ZIP.sub("", entry.name)

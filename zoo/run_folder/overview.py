@@ -1,7 +1,6 @@
 """`zoo.runs`: what is running, stopped or finished in a folder, how well it did, and what can be deleted."""
 
 import functools
-import json
 import os
 import re
 import time
@@ -15,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.formats.archive import check_sizes
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note, recording
-from zoo.run_folder import layout
+from zoo.run_folder import layout, peek
 from zoo.run_folder.folder import is_locked, locked, read_status
 from zoo.run_folder.history import RunDescription, describe_run, differing, is_log, search
 from zoo.run_folder.listing import child, files
@@ -80,7 +78,7 @@ def deletable_files(top: Path, rows: list[Row]) -> dict[Path, list[Path]]:
         found = [*layout.resume_points(folder), *(path for path in files(folder) if _BUFFER.fullmatch(path.name))]
         inside = folder.resolve().is_relative_to(top.resolve())
         own = [path for path in found if inside and path.resolve() == folder.resolve() / path.relative_to(folder)]
-        if own and any(map(_is_sound, layout.finals(folder))):
+        if own and any(peek.is_intact(zip_) and not zip_.is_symlink() for zip_ in layout.finals(folder)):
             spare[folder] = own
         elif own:
             note(f"{folder} is left as it is: its final checkpoint is missing or damaged")
@@ -163,19 +161,12 @@ def _without_status(about: RunDescription, evaluated: int) -> tuple[str, int, in
 
 def _trial_states(study: Path) -> dict[str, str]:
     """The trials that a study has given up. The first release says so only in its summary."""
-    trials = _read_record(study / SUMMARY).get("trials")
-    pruned = _read_record(study / STUDY).get("pruned")
+    trials = peek.json_object(study / SUMMARY, MAX_RECORD).get("trials")
+    pruned = peek.json_object(study / STUDY, MAX_RECORD).get("pruned")
     if pruned is None and isinstance(trials, list):
         ended = (trial for trial in trials if isinstance(trial, dict) and trial.get("state") in ("pruned", "failed"))
         return {str(trial.get("trial")): trial["state"] for trial in ended}
     return dict.fromkeys(map(str, pruned), "pruned") if isinstance(pruned, list) else {}
-
-
-def _read_record(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, RecursionError):
-        if path.is_file() and path.stat().st_size < MAX_RECORD:
-            return record if isinstance(record := json.loads(path.read_bytes()), dict) else {}
-    return {}
 
 
 def _evaluations(folder: Path) -> tuple[Row | None, Row | None]:
@@ -244,15 +235,6 @@ def _steps_in(checkpoint: Path) -> int:
     return int(found[1]) if found else 0
 
 
-def _is_sound(checkpoint: Path) -> bool:
-    try:
-        with zipfile.ZipFile(checkpoint) as archive:
-            check_sizes(archive.infolist(), checkpoint.stat().st_size)
-            return "data" in archive.namelist() and archive.testzip() is None and not checkpoint.is_symlink()
-    except Exception:
-        return False
-
-
-def _count(value: Any) -> int:
+def _count(value: object) -> int:
     """A number of steps from someone's file; 0 for anything else."""
     return int(value) if isinstance(value, int | float) and 0 <= value < 1e18 else 0

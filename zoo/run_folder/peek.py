@@ -1,9 +1,11 @@
 """Quick looks inside files, to choose between them. Saying what is wrong with one is left to the reader."""
 
 import hashlib
+import json
 import zipfile
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from zoo.checkpoint.formats.archive import check_sizes, open_zip
 from zoo.files import decode_text
@@ -28,6 +30,14 @@ def text_head(path: Path) -> str:
         return ""
 
 
+def json_object(path: Path, max_bytes: int) -> dict[str, Any]:
+    """The object in a JSON file; empty when the file is too large or holds none."""
+    with suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size < max_bytes:
+            return found if isinstance(found := json.loads(path.read_bytes()), dict) else {}
+    return {}
+
+
 def members(path: Path) -> list[zipfile.ZipInfo]:
     """A zip's members; none when it doesn't open."""
     try:
@@ -49,7 +59,7 @@ def is_other_zip(path: Path) -> bool:
     return bool(members(path)) and not has_member(path, "data")
 
 
-def is_intact(path: Path, *, with_state: bool) -> bool:
+def is_intact(path: Path, *, with_state: bool = True) -> bool:
     """Whether a resume point's members match their checksums. Its training state can be large, so that is optional."""
     try:
         with _open(path) as file, open_zip(file) as archive:

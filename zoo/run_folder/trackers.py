@@ -17,7 +17,6 @@ from typing import Any
 from zoo.files import write_text
 from zoo.notes import note
 
-TRACKERS = ("wandb", "mlflow", "trackio")
 STEP = "time/total_timesteps"
 _FILES = ("video", "agent")
 _LONGEST_PAUSE = 60.0  # seconds between attempts
@@ -97,6 +96,11 @@ class Trackio:
         self.trackio.finish()
 
 
+Tracker = Wandb | Mlflow | Trackio
+_CLIENTS: dict[str, type[Tracker]] = {"wandb": Wandb, "mlflow": Mlflow, "trackio": Trackio}
+TRACKERS = tuple(_CLIENTS)
+
+
 def _read_events(events: "queue.SimpleQueue[list[Any]]") -> None:
     for line in sys.stdin:
         with suppress(ValueError):  # the last line of a run that was killed
@@ -121,7 +125,7 @@ def forward(record: Path) -> None:
         if time.monotonic() < attempt_at and not is_over:
             continue
         try:
-            tracker = tracker or {"wandb": Wandb, "mlflow": Mlflow, "trackio": Trackio}[run["tracker"]](run)
+            tracker = tracker or _CLIENTS[run["tracker"]](run)
             while waiting:
                 if waiting[0][0] == "end":
                     _send_files_again(tracker, refused, run, record)
@@ -141,7 +145,7 @@ def forward(record: Path) -> None:
             attempt_at = time.monotonic() + pause
 
 
-def _send_files_again(tracker: Any, events: list[list[Any]], run: dict[str, Any], record: Path) -> None:
+def _send_files_again(tracker: Tracker, events: list[list[Any]], run: dict[str, Any], record: Path) -> None:
     for event in events:
         try:
             _send(tracker, event, run, record)
@@ -149,7 +153,7 @@ def _send_files_again(tracker: Any, events: list[list[Any]], run: dict[str, Any]
             note(f"{run['tracker']} did not take {event[1]} ({type(error).__name__})")
 
 
-def _send(tracker: Any, event: list[Any], run: dict[str, Any], record: Path) -> None:
+def _send(tracker: Tracker, event: list[Any], run: dict[str, Any], record: Path) -> None:
     kind, value, step = event
     if kind != "end" and step <= run["resumed_after"].get(kind, -1):
         return  # the run is doing again what it did between its resume point and its death

@@ -63,7 +63,7 @@ def _with_slash(env_id: str) -> str:
     return re.sub(rf"^({_NAMESPACES})-(?!v\d+$)", r"\1/", env_id)
 
 
-def _mappings(value: Any) -> list[dict[str, Any]]:
+def _mappings(value: object) -> list[dict[str, Any]]:
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
 
 

@@ -6,7 +6,6 @@ in some other folder is never taken for it.
 """
 
 import ast
-import hashlib
 import importlib.util
 import json
 import sys
@@ -17,7 +16,7 @@ from typing import Any
 
 from platformdirs import user_state_path
 
-from zoo.files import write_text
+from zoo.files import sha256_of, write_text
 from zoo.notes import note
 from zoo.recipes.names import is_allowed
 from zoo.recipes.trust import Trust, package_of
@@ -27,7 +26,8 @@ _MAIN = "__main__"
 
 def remember_trust(path: Path, trust: Trust) -> None:
     """Record `trust` for the zip as it is now. Call it again after adding members."""
-    places = {name: _place_of(name, trust) for name in trust.names if not is_allowed(name)}
+    packages = {name: package_of(name) for name in trust.names if not is_allowed(name)}
+    places = {name: _on_sys_path(top) or _in_folder(top, trust.folder_for(name)) for name, top in packages.items()}
     if in_script := [name for name in places if package_of(name) == _MAIN and name != _MAIN]:
         script = _importable_script()
         places |= {script.stem + name.removeprefix(_MAIN): script for name in in_script if script}
@@ -58,12 +58,7 @@ def _records() -> Path:
 
 
 def _record_of(path: Path) -> Path:
-    with path.open("rb") as file:
-        return _records() / f"{hashlib.file_digest(file, 'sha256').hexdigest()}.json"
-
-
-def _place_of(name: str, trust: Trust) -> Path | None:
-    return _on_sys_path(package_of(name)) or _in_folder(package_of(name), trust.folder_for(name))
+    return _records() / f"{sha256_of(path)}.json"
 
 
 def _folder_now(name: str, recorded: dict[str, Any] | None) -> str | None:

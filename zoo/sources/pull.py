@@ -1,6 +1,5 @@
 """Copying a repo's files into a folder of the user's, without losing anything that is there."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Collection, Mapping
@@ -9,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from zoo.errors import ZooError
-from zoo.files import atomic, refuse_links
+from zoo.files import atomic, refuse_links, sha256_of
 from zoo.notes import note, printable, recording
 from zoo.run_folder import peek
 from zoo.run_folder.layout import REPO_POINT
@@ -29,11 +28,6 @@ COMPANION_NAMES = (
 """The files that would be taken for a new agent's if an earlier one left them behind."""
 
 
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def copy_into(
     files: Mapping[str, Path], folder: Path, *, stale: Collection[str], ours: Mapping[str, str], force: bool
 ) -> None:
@@ -45,8 +39,8 @@ def copy_into(
         raise ZooError(f"{folder} is a file. Give the name of a folder to write.")
     if blocked := [name for name in files if (folder / name).is_dir()]:
         raise ZooError(f"{folder / blocked[0]} is a folder, where a file must go. Choose another place.")
-    held = {name: digest(folder / name) for name in {*files, *stale} if (folder / name).is_file()}
-    changed = [name for name in files if name not in held or held[name] != digest(files[name])]
+    held = {name: sha256_of(folder / name) for name in {*files, *stale} if (folder / name).is_file()}
+    changed = [name for name in files if name not in held or held[name] != sha256_of(files[name])]
     removed = [name for name in held if name not in files]
     lost = sorted(name for name in (*changed, *removed) if name in held and held[name] != ours.get(name))
     if lost and not force:
@@ -105,7 +99,7 @@ def pull(
         before = earlier.files if earlier else {}
         same_repo = earlier is not None and earlier.repo_id == address.repo_id
         copy_into(files, folder, stale={*before, *COMPANION_NAMES}, ours=before if same_repo else {}, force=force)
-    digests = {name: digest(path) for name, path in files.items()}
+    digests = {name: sha256_of(path) for name, path in files.items()}
     zips = [peek.fingerprint(path) for path in files.values() if peek.members(path)]
     write_origin(folder, Origin(address.repo_id, fetched.commit, digests, zips))
     return folder

@@ -1,14 +1,14 @@
 """What ships with `zoo`: agents with names like `zoo:ppo/LunarLander`, their records and curves, and the recipes."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.recipes.lookup import shipped_entries, shipped_folder, split_version
+from zoo.recipes.known_envs import split_version
+from zoo.recipes.lookup import shipped_entries, shipped_folder
 from zoo.run_folder.history import RunDescription, RunHistory
 from zoo.run_folder.logs import read_progress
 
@@ -31,17 +31,13 @@ def find_shipped(text: str) -> Path:
         note(f"{text} is {best['source']}, which has the best recorded score on {best['env']}")
         wanted = best["source"].lower()
     for name, path in agents.items():
-        versions_differ = _unversioned(wanted) != wanted and _unversioned(name) != name and name.lower() != wanted
-        if _unversioned(name.lower()) == _unversioned(wanted) and not versions_differ:
+        (ours, version), (theirs, wanted_version) = split_version(name.lower()), split_version(wanted)
+        if ours == theirs and (None in (version, wanted_version) or version == wanted_version):
             return path
     listing = (
         f"Choose from {', '.join(agents)}." if agents else "This installation has none: train one with `zoo train`."
     )
     raise ZooError(f"There is no shipped agent {text}.{did_you_mean(text, agents)} {listing}")
-
-
-def _unversioned(name: str) -> str:
-    return re.sub(r"-v\d+$", "", name)
 
 
 def agent_records() -> list[dict[str, Any]]:
@@ -65,7 +61,8 @@ def recipe_records() -> list[dict[str, Any]]:
 
 def records_for(env: str) -> list[dict[str, Any]]:
     """The agents for any version of an env, best first."""
-    records = [record for record in agent_records() if _unversioned(record["env"].lower()) == _unversioned(env.lower())]
+    name = split_version(env.lower())[0]
+    records = [record for record in agent_records() if split_version(record["env"].lower())[0] == name]
     return sorted(records, key=lambda record: (-(record["success_rate"] or 0), -record["mean_reward"]))
 
 

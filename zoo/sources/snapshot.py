@@ -2,7 +2,7 @@
 
 import glob
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -149,7 +149,7 @@ def _cached_tree(repo_id: str, commit: str) -> list[RepoFile]:
         return []
 
 
-def _sizes(tree: Any) -> dict[str, int]:
+def _sizes(tree: Iterable[object]) -> dict[str, int]:
     """The files of a listing, less those whose names could lead out of a folder."""
     return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile) and is_safe_path(entry.path)}
 

@@ -32,7 +32,7 @@ def read_record(path: Path, shape: Mapping[str, type], remedy: str) -> dict[str,
     raise ZooError(f"{path} is damaged. {remedy}")
 
 
-def has_shape(record: Any, shape: Mapping[str, Any]) -> bool:
+def has_shape(record: object, shape: Mapping[str, Any]) -> bool:
     return isinstance(record, dict) and all(isinstance(record.get(key, ...), kind) for key, kind in shape.items())
 
 

@@ -12,7 +12,7 @@ from zoo.errors import ZooError
 from zoo.recipes.checks import check_keys
 from zoo.recipes.parse import parse_recipe, parse_value, with_overrides
 from zoo.recipes.serialize import serialize_recipe
-from zoo.recipes.values import Linear, Recipe
+from zoo.recipes.values import Linear, Recipe, is_finite_number
 from zoo.recipes.yaml_files import read_yaml
 
 _EXAMPLE = "such as `learning_rate: {low: 1e-5, high: 1e-2, log: true}` or `batch_size: [32, 64]`"
@@ -36,7 +36,7 @@ class Range:
         return Linear(number) if self.linear else number
 
     def contains(self, drawn: Any) -> bool:
-        return _is_number(drawn) and self.low <= drawn <= self.high
+        return is_finite_number(drawn) and self.low <= drawn <= self.high
 
     @property
     def extremes(self) -> list[Any]:
@@ -175,16 +175,15 @@ def _range(key: str, fields: dict[str, Any]) -> Range:
     log = fields.get("log", kind == "loguniform")
     if kind and kind not in _TYPES:
         raise ZooError(f"its type is {fields['type']!r}. Choose from {', '.join(_TYPES)}, or leave it out.")
-    if not (_is_number(low) and _is_number(high) and low < high):  # type: ignore[operator]
+    if not (is_finite_number(low) and is_finite_number(high) and low < high):
         raise ZooError(f"a range needs the numbers low and high, with low the smaller, not {low} and {high}.")
-    assert low is not None and high is not None
     if log not in (True, False):
         raise ZooError(f"log is {log!r}, but must be true or false.")
     if str(fields.get("schedule", "linear")).lower() != "linear":
         raise ZooError(f"its schedule is {fields['schedule']!r}. Write linear, or leave it out.")
     if log and (low <= 0 or step is not None):
         raise ZooError("a range with log: true needs a low above 0, and takes no step.")
-    if step is not None and not (_is_number(step) and 0 < step <= high - low):
+    if step is not None and not (is_finite_number(step) and 0 < step <= high - low):
         raise ZooError(f"its step is {step}, but must be above 0 and fit between low and high.")
     # The hyperparameter decides, not the spelling: `gamma: {low: 0, high: 1}` is no choice between 0 and 1.
     whole = kind == "int" or isinstance(parse_value(key, 1.0), int)
@@ -192,7 +191,3 @@ def _range(key: str, fields: dict[str, Any]) -> Range:
         raise ZooError("it takes whole numbers. Correct low, high or step.")
     number = int if whole else float
     return Range(number(low), number(high), bool(log), step and number(step), whole, "schedule" in fields)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

@@ -13,7 +13,7 @@ from zoo.errors import ZooError
 from zoo.notes import say
 from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.serialize import serialize_recipe
-from zoo.run_folder.folder import env_file_name
+from zoo.run_folder.layout import env_file_name
 from zoo.sweeps.aggregate import CONFIDENCE, across_envs, draw_summary, estimate, label
 from zoo.sweeps.jobs import Job, has_shape, locked_record, require_same, stored_score, write_record
 from zoo.sweeps.plans import Settings, resolve_envs

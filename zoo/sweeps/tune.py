@@ -3,7 +3,6 @@
 The folder stores only what each trial drew, and the runs. Running again retraces the study through them.
 """
 
-import hashlib
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +10,13 @@ from typing import Any
 
 from zoo.agents.build import check_recipe
 from zoo.errors import FailureError, ZooError
-from zoo.files import refuse_overwrite, write_text
+from zoo.files import refuse_overwrite, sha256_of, write_text
 from zoo.notes import say
 from zoo.recipes.algorithms import ALGORITHMS, find_algorithm
 from zoo.recipes.parse import names_in
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.yaml_files import dump_yaml
-from zoo.run_folder.folder import env_file_name
+from zoo.run_folder.layout import env_file_name
 from zoo.run_folder.overview import STUDY, SUMMARY
 from zoo.sweeps.aggregate import estimate
 from zoo.sweeps.jobs import Job, locked_record, require_same, write_record
@@ -106,13 +105,14 @@ def tune(
         _check_space(space, space_file, algorithm, record["recipe"])
         if not record["drawn"]:
             _check_nested_keys(space, space_file, algorithm, env, settings)
-        refuse_overwrite(out, force or (out.is_file() and _digest(out) in record["written"]))
+        # The study may replace a recipe that it wrote itself.
+        refuse_overwrite(out, force or (out.is_file() and sha256_of(out) in record["written"]))
         study = _Study(algorithm, env, space, search, settings, record)
         with open_pool(folder, workers, ray, settings.threads) as pool:
             trials = _search(study, pool)
             confirmed = _confirm(study, pool, trials)
         _write_recipe(study, trials[confirmed[0]["trial"]], confirmed[0], out)
-        record["written"] = sorted({*record["written"], _digest(out)})
+        record["written"] = sorted({*record["written"], sha256_of(out)})
         write_record(folder / STUDY, record)
         summary = {
             "folder": str(folder),
@@ -237,8 +237,3 @@ def _described(study: _Study, trial: Trial) -> dict[str, Any]:
         "scores": trial.scores,
         "error": trial.error,
     }
-
-
-def _digest(path: Path) -> str:
-    """Tells a recipe that this study wrote, which it may replace, from a file of the user's."""
-    return hashlib.sha256(path.read_bytes()).hexdigest()

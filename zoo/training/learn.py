@@ -13,7 +13,7 @@ from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from zoo.envs.build.checks import store_normalized_as_floats
+from zoo.agents.checks import store_normalized_as_floats
 from zoo.envs.vec.serial import lean_stepping
 from zoo.errors import FailureError, ZooError
 from zoo.fast.engine import use_engine

@@ -18,8 +18,8 @@ from zoo.envs.spaces import is_goal_space
 from zoo.envs.vec.finite_check import finite_checked
 from zoo.notes import note
 from zoo.patching import patched
-from zoo.run_folder.folder import env_file_name, make_numbered_folder
-from zoo.run_folder.layout import PROGRESS
+from zoo.run_folder.folder import make_numbered_folder
+from zoo.run_folder.layout import PROGRESS, env_file_name
 from zoo.run_folder.writers import MonitorFiles, ProgressCsv, has_other_monitors
 from zoo.state.snapshot import as_data, from_data
 from zoo.training.run import Run

@@ -11,16 +11,8 @@ from zoo.agents.buffers import storage
 from zoo.errors import ZooError
 from zoo.files import refuse_links
 from zoo.notes import note
-from zoo.run_folder.folder import (
-    STATUS,
-    RunFolder,
-    env_file_name,
-    locked,
-    make_numbered_folder,
-    read_status,
-    write_companions,
-)
-from zoo.run_folder.layout import ARGS, CONFIG, EVALUATIONS, MONITOR, PROGRESS, resume_points
+from zoo.run_folder.folder import STATUS, RunFolder, locked, make_numbered_folder, read_status, write_companions
+from zoo.run_folder.layout import ARGS, CONFIG, EVALUATIONS, MONITOR, PROGRESS, env_file_name, resume_points
 from zoo.training.logger import writes_progress
 from zoo.training.resume.points import KEPT
 from zoo.training.resume.state import nested_callbacks

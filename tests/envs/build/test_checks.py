@@ -15,7 +15,7 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import zoo
-from zoo.envs.build.checks import check_model
+from zoo.agents.checks import check_model
 from zoo.recipes.algorithms import ALGORITHMS
 
 VECTOR = Box(-1, 1, (3,))

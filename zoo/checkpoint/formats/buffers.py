@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint.formats.damage import MAX_PICKLE_STEPS, reading, refuse_non_pickle
-from zoo.checkpoint.formats.inert import Instance, foreign_names, is_plain
+from zoo.checkpoint.formats.inert import Instance, foreign_names
 from zoo.checkpoint.formats.unpickle import unpickle
 from zoo.errors import ZooError
+from zoo.recipes.values import is_plain
 
 Arrays = dict[str, np.ndarray]
 _GOAL_KEYS = {"observation": "next_obs", "achieved_goal": "next_achieved_goal", "desired_goal": "next_desired_goal"}
@@ -99,5 +100,5 @@ def _infos(stored: Any) -> np.ndarray:
     return np.fromiter(plain, object, len(stored))
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: object) -> bool:
     return not value.dtype.hasobject if isinstance(value, np.ndarray) else is_plain(value)

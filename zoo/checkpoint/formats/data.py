@@ -71,7 +71,7 @@ def read_data(stream: IO[bytes], origin: object) -> Data:
     return data
 
 
-def _pickle_text(value: Any) -> str | None:
+def _pickle_text(value: object) -> str | None:
     text = value.get(":serialized:") if isinstance(value, dict) else None
     return text if isinstance(text, str) else None
 
@@ -127,7 +127,7 @@ def _parse(text: str, origin: object) -> dict[str, Any]:
     raise ZooError(f"{origin} is not an SB3 checkpoint: it is neither a zip nor a checkpoint's `data`. Check the path.")
 
 
-def _check_depth(value: Any, depth: int = 0) -> None:
+def _check_depth(value: object, depth: int = 0) -> None:
     if depth > MAX_DEPTH:
         raise LimitError(f"it nests more than {MAX_DEPTH} levels deep")
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zoo.recipes.names import is_allowed
-from zoo.recipes.values import Name
+from zoo.recipes.values import Name, leaves
 
 _STORAGE = r"torch\.[\w.]*Storage"
 _SB3_INTERNALS = (  # what SB3's own pickles refer to; the reader understands these without importing them
@@ -66,25 +66,7 @@ class Unknown:
         return f"unknown: {self.reason}"
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    """Everything inside nested dicts, lists and tuples."""
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
-
-
-def is_plain(value: Any) -> bool:
-    """Whether JSON could hold `value`."""
-    return all(isinstance(leaf, str | int | float | None) for leaf in leaves(value))
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def names_needed(value: Any) -> Iterator[str]:
+def names_needed(value: object) -> Iterator[str]:
     """The names to import in order to make `value` real."""
     for leaf in leaves(value):
         if isinstance(leaf, Name):

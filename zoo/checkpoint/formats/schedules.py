@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint.formats.bytecode import read_code
-from zoo.checkpoint.formats.inert import Function, Instance, Unknown, is_number
+from zoo.checkpoint.formats.inert import Function, Instance, Unknown
 from zoo.recipes.schedules import MAX_POINTS, checked_curve, parse_schedule
-from zoo.recipes.values import Curve, Linear, Name, Schedule
+from zoo.recipes.values import Curve, Linear, Name, Schedule, is_number
 
 _SB3 = "stable_baselines3.common.utils"
 _INTERP = Name("numpy.interp")
@@ -82,7 +82,7 @@ def read_curve(args: tuple[Any, ...], knots: dict[str, Any], attributes: dict[st
     return Curve("table", (start, *later))
 
 
-def _constant(value: Any) -> _Line:
+def _constant(value: object) -> _Line:
     if not is_number(value):
         raise TypeError("not a number")
     return _Line(Fraction(value))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from zoo.checkpoint.formats.damage import MAX_ELEMENTS, MB, LimitError
-from zoo.checkpoint.formats.inert import Instance, Unknown, leaves
+from zoo.checkpoint.formats.inert import Instance, Unknown
+from zoo.recipes.values import leaves
 
 
 @dataclass(frozen=True, eq=False)

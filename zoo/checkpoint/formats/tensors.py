@@ -10,9 +10,9 @@ import numpy as np
 
 from zoo.checkpoint.formats.archive import content_offset, open_zip
 from zoo.checkpoint.formats.damage import MAX_ELEMENTS, MB, LimitError
-from zoo.checkpoint.formats.inert import leaves
 from zoo.checkpoint.formats.pickle_graph import STORAGE
 from zoo.checkpoint.formats.unpickle import Hook, unpickle
+from zoo.recipes.values import leaves
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _DTYPES = {

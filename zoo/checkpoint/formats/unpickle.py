@@ -111,7 +111,7 @@ class _Reader:
             return Unknown("it is the result of a stored call")
         return Instance(target.path, tuple(args), state)
 
-    def _class_by_value(self, name: Any) -> Name:
+    def _class_by_value(self, name: object) -> Name:
         if not isinstance(name, str):
             raise ValueError("a class in it has no name")
         self.by_value.append(f"__main__.{name[:200]}")
@@ -125,7 +125,7 @@ def _canonical_name(path: str) -> str:
     return f"cloudpickle.{path.rpartition('.')[2]}" if "cloudpickle." in path else path
 
 
-def _key(key: Any) -> Any:
+def _key(key: object) -> Any:
     """Only keys whose hashes can't be made to collide stay as they are."""
     is_simple = isinstance(key, str | None) or (isinstance(key, int) and abs(key) < 2**63)
     return key if is_simple else type(key).__name__ if isinstance(key, list | tuple | dict) else str(key)[:200]
@@ -157,28 +157,28 @@ def _from_buffer(content: Any, dtype: Any, shape: Any, order: Any, axes: Any = N
     return array.transpose(axes) if order == "K" and isinstance(array, np.ndarray) else array
 
 
-def _function(code: Any, slots: dict[str, Any]) -> Function:
+def _function(code: object, slots: dict[str, Any]) -> Function:
     cells = slots.get("__closure__") or ()
     closure = tuple(cell.args[0] if isinstance(cell, Instance) and cell.args else _CYCLE for cell in cells)
     return Function(
         _function_name(slots.get("__qualname__")),
-        getattr(code, "args", ()),
+        code.args if isinstance(code, Instance) else (),
         closure,
         dict(slots.get("__globals__") or {}),
         tuple(slots.get("__defaults__") or ()),
     )
 
 
-def _old_function(code: Any, state: dict[str, Any]) -> Function:
+def _old_function(code: object, state: dict[str, Any]) -> Function:
     """cloudpickle's form before 1.5, on Python 3.7 and older."""
     return Function(
         _function_name(state.get("qualname") or state.get("name")),
-        getattr(code, "args", ()),
+        code.args if isinstance(code, Instance) else (),
         tuple(state.get("closure_values") or ()),
         dict(state.get("globals") or {}),
         tuple(state.get("defaults") or ()),
     )
 
 
-def _function_name(name: Any) -> str:
+def _function_name(name: object) -> str:
     return name[:200] if isinstance(name, str) else "<function>"

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.formats.inert import Function, Instance, Unknown, leaves
+from zoo.checkpoint.formats.inert import Function, Instance, Unknown
 from zoo.checkpoint.formats.schedules import read_schedule
 from zoo.checkpoint.formats.spaces import read_space
 from zoo.checkpoint.upgrades.contents import Contents
 from zoo.recipes.names import current_name
-from zoo.recipes.values import SCHEDULE_KEYS, Name, Schedule, uses_her
+from zoo.recipes.values import SCHEDULE_KEYS, Name, Schedule, leaves, uses_her
 
 SPACES = ("observation_space", "action_space")
 _STRATEGIES = ("future", "final", "episode")
@@ -48,7 +48,7 @@ def schedules_as_data(contents: Contents) -> Changes:
         yield f"dropped lr_schedule ({in_use}) for learning_rate ({declared}), as SB3's own load does"
 
 
-def holds_bytecode(value: Any) -> bool:
+def holds_bytecode(value: object) -> bool:
     return any(
         isinstance(leaf, Function) or (isinstance(leaf, Instance) and holds_bytecode(leaf.state))
         for leaf in leaves(value)

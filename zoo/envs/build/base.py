@@ -77,7 +77,7 @@ def with_mode_and_limit(
     return env if limits or max_episode_steps == -1 else TimeLimit(env, max_episode_steps)
 
 
-def returns_existing_env(factory: Any, env: Any) -> bool:
+def returns_existing_env(factory: object, env: gym.Env | VecEnv | gym.vector.VectorEnv) -> bool:
     """Whether a factory only handed back an env that it had, as `lambda: env` does."""
     if not inspect.isfunction(factory):
         return False
@@ -86,7 +86,7 @@ def returns_existing_env(factory: Any, env: Any) -> bool:
     return any(isinstance(value, ANY_ENV) and value.unwrapped is env.unwrapped for value in held)
 
 
-def not_an_env(value: Any, lead: str = "The env is") -> ZooError:
+def not_an_env(value: object, lead: str = "The env is") -> ZooError:
     kind = value if isinstance(value, type) else type(value)
     if hasattr(kind, "reset") and hasattr(kind, "step"):
         return ZooError(

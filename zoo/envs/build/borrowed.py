@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import deque
 from contextlib import ExitStack
 from typing import Any
 
@@ -68,12 +69,12 @@ def _obstacle_to_copying(env: gym.Env) -> str | None:
     return None
 
 
-def _is_safe_to_copy(value: Any, depth: int = 8) -> bool:
+def _is_safe_to_copy(value: object, depth: int = 8) -> bool:
     if inspect.isfunction(value):
         return (
             all(_is_safe_to_copy(cell.cell_contents, depth - 1) for cell in value.__closure__ or ()) if depth else False
         )
-    if isinstance(value, dict | list | tuple | set | frozenset) or type(value).__name__ == "deque":
+    if isinstance(value, dict | list | tuple | set | frozenset | deque):
         items = value.values() if isinstance(value, dict) else value
         return depth > 0 and all(_is_safe_to_copy(item, depth - 1) for item in items)
     return isinstance(value, _COPYABLE)
@@ -92,7 +93,7 @@ def _set_render_mode(env: gym.Env, mode: str | None) -> None:
     env.unwrapped.render_mode = mode
 
 
-def with_inner_env(wrapper: Any, venv: VecEnv) -> VecEnv:
+def with_inner_env(wrapper: VecEnvWrapper, venv: VecEnv) -> VecEnv:
     """The user's vec wrapper, or where it is to sit on something else, a copy that shares its state."""
     if wrapper.venv is venv:
         return wrapper

@@ -1,7 +1,6 @@
 """Finding, before any training, what SB3 would crash on or silently learn wrong."""
 
 import copy
-import sys
 import traceback
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -11,14 +10,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.envs.build.base import ANY_ENV, make_base_env, returns_existing_env
 from zoo.envs.build.wrap import add_wrapper, apply_recipe_wrappers
 from zoo.envs.families.atari import avoid_double_frame_skip
 from zoo.envs.families.table import families_of
-from zoo.envs.record.describe import describe_env
 from zoo.envs.spec import FLATTEN, EnvSpec, Wrappers, with_own_wrappers
 from zoo.envs.wrappers import leaf_spaces, starts_elsewhere
 from zoo.errors import ZooError
@@ -57,31 +53,6 @@ def checked_spec(spec: EnvSpec) -> EnvSpec:
         check_spaces(env.observation_space, env.action_space)
         _check_by_playing(env, spec.name, _TRIAL_STEPS if spec.recipe.get("monitor_kwargs") else 1)
     return spec
-
-
-def check_model(model: BaseAlgorithm) -> None:
-    """Refuse a live model that SB3 has built but would train wrongly. Its env is not stepped."""
-    check_spaces(model.observation_space, model.action_space, off_policy=isinstance(model, OffPolicyAlgorithm))
-    if model.env is not None and "ale_py" in sys.modules:
-        avoid_double_frame_skip(replace(describe_env(model.env), target=model.env))
-
-
-def store_normalized_as_floats(model: BaseAlgorithm) -> None:
-    """SB3 keeps a rollout in the space's own type, so it would learn from normalised integers cut back to integers."""
-    normalize, buffer = model.get_vec_normalize_env(), getattr(model, "rollout_buffer", None)
-    if buffer is None or normalize is None or not normalize.norm_obs:
-        return
-    space = buffer.observation_space
-    parts: dict[Any, spaces.Space] = dict(space) if isinstance(space, spaces.Dict) else {None: space}
-    floats = {
-        key: spaces.Box(-np.inf, np.inf, parts[key].shape)
-        for key in normalize.norm_obs_keys or parts
-        if isinstance(parts.get(key), spaces.Box) and not np.issubdtype(parts[key].dtype, np.floating)
-    }
-    if floats:
-        note("rollouts are stored as floats, since SB3 would cut the normalised observations back to whole numbers")
-        buffer.observation_space = floats[None] if None in floats else spaces.Dict(list((parts | floats).items()))
-        buffer.reset()
 
 
 def check_spaces(observations: spaces.Space, actions: spaces.Space, *, off_policy: bool = False) -> None:

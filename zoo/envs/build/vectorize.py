@@ -23,6 +23,7 @@ from zoo.envs.build.borrowed import Borrowed, switch_render_mode, with_copies, w
 from zoo.envs.build.wrap import add_wrapper, wrap_env
 from zoo.envs.layers import vec_layers
 from zoo.envs.record.describe import describe_env
+from zoo.envs.spaces import parts_of
 from zoo.envs.spec import EnvSpec, missing_wrappers
 from zoo.envs.vec.gym_vector import as_vec_env
 from zoo.envs.vec.normalize import normalized, statistics_of
@@ -180,8 +181,7 @@ def _reports_episodes(venv: VecEnv) -> bool:
 
 def _stacked(venv: VecEnv, frames: int, spec: EnvSpec) -> VecFrameStack:
     space = venv.observation_space
-    parts = space.values() if isinstance(space, spaces.Dict) else [space]
-    if not all(isinstance(part, spaces.Box) and part.shape for part in parts):
+    if not all(isinstance(part, spaces.Box) and part.shape for part in parts_of(space).values()):
         raise ZooError(
             f"frame_stack needs observations that are a Box or a Dict of Boxes, and {spec.id} has {space}. Remove it, "
             "or add the env_wrapper gymnasium.wrappers.FlattenObservation."

@@ -25,13 +25,14 @@ _ATARI_PARTS = (  # from the outside in
 def take_wrapper_arguments(layers: list[Any]) -> dict[str, Any]:
     """AtariWrapper keeps none of its arguments, but the wrappers that it made do. Pop those off `layers`."""
     parts = {part: layers.pop() for part in _ATARI_PARTS if layers and type(layers[-1]) is part}
+    sticky = parts.get(atari.StickyActionEnv)
     values = {
-        "noop_max": getattr(parts.get(atari.NoopResetEnv), "noop_max", 0),
-        "frame_skip": getattr(parts.get(atari.MaxAndSkipEnv), "_skip", 1),
+        "noop_max": parts[atari.NoopResetEnv].noop_max if atari.NoopResetEnv in parts else 0,
+        "frame_skip": parts[atari.MaxAndSkipEnv]._skip if atari.MaxAndSkipEnv in parts else 1,
         "screen_size": parts[atari.WarpFrame].width,
         "terminal_on_life_loss": atari.EpisodicLifeEnv in parts,
         "clip_reward": atari.ClipRewardEnv in parts,
-        "action_repeat_probability": getattr(parts.get(atari.StickyActionEnv), "action_repeat_probability", 0.0),
+        "action_repeat_probability": sticky.action_repeat_probability if sticky else 0.0,
     }
     defaults = inspect.signature(atari.AtariWrapper).parameters
     return {key: value for key, value in values.items() if value != defaults[key].default}

@@ -1,4 +1,4 @@
-"""Drawing MuJoCo's simulators."""
+"""MuJoCo's simulators: drawing them, and standing in for retired versions."""
 
 import functools
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 from zoo.envs.families.family import Family
 from zoo.errors import RenderError
+from zoo.notes import note
 from zoo.patching import set_until
 
 _PROBE = """
@@ -18,6 +19,14 @@ context.make_current()
 mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 50).free()
 context.free()
 """
+
+
+def successor_kwargs(retired: str, successor: str, observations: str) -> dict[str, Any]:
+    """The arguments with which an env gives the observations that an agent had from a retired version."""
+    if successor == "Ant-v4" != retired and retired.startswith("Ant-") and observations == "Box(111,)":
+        note(f"Ant-v4 gets use_contact_forces to match {retired}; the forces may differ, and the score with them")
+        return {"use_contact_forces": True}
+    return {}
 
 
 def has_display() -> bool:

@@ -16,7 +16,7 @@ from zoo.recipes.names import current_name, is_allowed
 from zoo.recipes.values import Name
 
 
-def recorded_name(value: Any) -> Name:
+def recorded_name(value: object) -> Name:
     return Name(current_name(id_of(value).replace(":", ".")), value)
 
 
@@ -34,7 +34,7 @@ def recipe_value(value: Any, *, names: bool = False) -> Any:
     return UNKNOWN
 
 
-def constructor_arguments(instance: Any, *, wrapper: bool) -> dict[str, Any]:
+def constructor_arguments(instance: object, *, wrapper: bool) -> dict[str, Any]:
     """The arguments that differ from their defaults. Those that can't be known or are not data are UNKNOWN."""
     init = type(instance).__init__
     parameters = list(inspect.signature(init).parameters.values())[1 + wrapper :] if inspect.isfunction(init) else []
@@ -56,7 +56,7 @@ def constructor_arguments(instance: Any, *, wrapper: bool) -> dict[str, Any]:
     return arguments
 
 
-def adds_wrappers(wrapper: Any) -> bool:
+def adds_wrappers(wrapper: object) -> bool:
     """Whether a wrapper's constructor puts other wrappers on its env, which a record would then hold twice."""
     tree = _syntax(type(wrapper).__init__)
     if tree is None or len(tree.args.args) < 2 or is_allowed(recorded_name(type(wrapper)).path):
@@ -84,7 +84,7 @@ def _saved_arguments(instance: Any) -> dict[str, Any] | None:
     return None
 
 
-def _stored_argument(instance: Any, parameter: str) -> Any:
+def _stored_argument(instance: object, parameter: str) -> Any:
     kind: type = type(instance)
     # The listed wrappers keep each argument under its own name.
     attributes = (

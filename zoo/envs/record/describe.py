@@ -78,17 +78,17 @@ def split_layers(env: gym.Env) -> tuple[list[Any], list[Any]]:
     return layers[:count], layers[count:]
 
 
-def describe_any(env: Any) -> EnvSpec:
+def describe_any(env: gym.Env | VecEnv | gym.vector.VectorEnv) -> EnvSpec:
     return describe_single(env) if isinstance(env, gym.Env) else describe_env(as_vec_env(env))
 
 
-def _describe_class(env: Any) -> EnvSpec:
+def _describe_class(env: object) -> EnvSpec:
     kind = type(env)
     arguments = constructor_arguments(env, wrapper=False)
     return EnvSpec(id_of(kind), _known(arguments), gaps=tuple(_gaps(kind.__name__, arguments)), target=kind)
 
 
-def _describe_registration(registration: Any, ignored: tuple[str, ...]) -> EnvSpec:
+def _describe_registration(registration: gym.envs.registration.EnvSpec, ignored: tuple[str, ...]) -> EnvSpec:
     usual = gym.registry[registration.id].kwargs
     given = {key: value for key, value in registration.kwargs.items() if key not in ignored}
     # Compared as text, since a registered argument may be an array or an object, and the spec holds a copy of it.
@@ -99,7 +99,7 @@ def _describe_registration(registration: Any, ignored: tuple[str, ...]) -> EnvSp
     return EnvSpec(registration.id, _known(arguments), packages, gaps=tuple(_gaps(registration.id, arguments)))
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
 
 
@@ -116,7 +116,7 @@ def _describe_vectorised(base: VecEnv) -> list[EnvSpec]:
     elif isinstance(bare, gym.vector.AsyncVectorEnv):
         with closing(bare.env_fns[0]()) as env:
             specs = [describe_single(env)]
-    elif getattr(registration, "id", None) in gym.registry:
+    elif isinstance(registration, gym.envs.registration.EnvSpec) and registration.id in gym.registry:
         specs = [
             _describe_registration(registration, ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs"))
         ]
@@ -143,7 +143,7 @@ def _describe_wrappers(layers: list[Any]) -> tuple[Wrappers, list[str]]:
     return wrappers, gaps
 
 
-def _is_passive(layer: Any) -> bool:
+def _is_passive(layer: gym.Env | VecEnv) -> bool:
     return type(layer) in _PASSIVE_WRAPPERS or getattr(type(layer), "added_by_zoo", False)
 
 

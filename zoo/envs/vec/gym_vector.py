@@ -12,6 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
+from zoo.envs.spaces import parts_of
 from zoo.envs.vec.compiled import episode_info
 from zoo.errors import ZooError
 from zoo.notes import note
@@ -35,7 +36,7 @@ class GymVecEnv(VecEnv):
             if not hasattr(env, name):
                 raise ZooError(f"{type(env).__name__} has no {name}. Set it in the vector env's __init__.")
         space = env.single_observation_space
-        if any(part.shape is None for part in (space.values() if isinstance(space, spaces.Dict) else [space])):
+        if any(part.shape is None for part in parts_of(space).values()):
             raise ZooError(f"SB3 takes arrays or one Dict of them as observations, not {space}. Flatten them first.")
         self.vector_env, self.spec = env, env.spec
         super().__init__(env.num_envs, space, env.single_action_space)
@@ -199,6 +200,4 @@ def _row(batch: Any, index: int) -> Any:
 
 
 def as_vec_env(env: VecEnv | gym.vector.VectorEnv) -> VecEnv:
-    if isinstance(env, VecEnv):
-        return env
-    return GymVecEnv(env)
+    return env if isinstance(env, VecEnv) else GymVecEnv(env)

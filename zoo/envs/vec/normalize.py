@@ -10,16 +10,16 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.checkpoint.formats.statistics import SETTINGS, Moments, Statistics
-from zoo.envs.spaces import build_space, inert_space
+from zoo.envs.spaces import build_space, inert_space, parts_of
 from zoo.errors import ZooError
 from zoo.files import atomic
 
 
 def normalized(venv: VecEnv, statistics: Statistics, *, training: bool) -> VecNormalize:
     """Wrap `venv` with a copy of `statistics`. Outside training they stay frozen."""
-    space: Any = venv.observation_space
+    space = venv.observation_space
     for key, moments in statistics.by_key.items():
-        part = space if key is None else space.spaces.get(key) if isinstance(space, spaces.Dict) else None
+        part = parts_of(space).get(key)
         if not isinstance(part, spaces.Box) or part.shape != moments.mean.shape:
             raise ZooError(
                 f"The normalisation statistics are for {key or 'observations'} of shape {moments.mean.shape}, and "

@@ -10,8 +10,8 @@ from zoo.agents.buffers import refill
 from zoo.agents.global_state import fork_generators
 from zoo.agents.load import load_model
 from zoo.agents.transfer import Transfer, transfer_statistics, transfer_weights
+from zoo.checkpoint.findings import missing_statistics
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.from_checkpoint import missing_statistics
 from zoo.errors import ZooError
 from zoo.evaluation.scores import play
 from zoo.notes import note, say

@@ -15,7 +15,7 @@ from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm, find_algorithm
-from zoo.recipes.lookup import split_version
+from zoo.recipes.known_envs import split_version
 from zoo.recipes.parse import RUN_KEYS, names_in
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import SCHEDULE_KEYS, Recipe

@@ -12,9 +12,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.agent import Agent
 from zoo.agents.buffers import refill
+from zoo.agents.checks import check_model
 from zoo.agents.describe import describe_model, trust_of
 from zoo.checkpoint.manifest import Manifest
-from zoo.envs.build.checks import check_model
 from zoo.envs.families.table import shortcuts
 from zoo.envs.layers import local_envs
 from zoo.envs.spec import EnvSpec

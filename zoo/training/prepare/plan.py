@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 from zoo.agents.build import check_recipe
+from zoo.checkpoint.findings import missing_statistics
 from zoo.checkpoint.formats.statistics import SETTINGS, Statistics
 from zoo.checkpoint.read import Checkpoint
-from zoo.envs.from_checkpoint import missing_statistics
 from zoo.errors import ZooError
 from zoo.notes import note, say
 from zoo.recipes.algorithms import Algorithm
