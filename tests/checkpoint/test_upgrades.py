@@ -62,7 +62,7 @@ def test_train_freq_pair(tmp_path):
     assert frequency.unit.value == "episode"
 
 
-def test_frugal_buffer(tmp_path):
+def test_memory_optimized_buffer(tmp_path):
     path = changed(tmp_path / "m.zip", old("1.0-closures-dqn"), optimize_memory_usage=True)
     buffer = zoo.load(path).model.replay_buffer
     assert buffer.optimize_memory_usage
