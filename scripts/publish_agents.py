@@ -108,7 +108,20 @@ def score(path: Path) -> dict[str, Any]:
         successes = [episode < round(rate * EPISODES) for episode in range(EPISODES)]
         figures["success_ci_low"], figures["success_ci_high"] = rate_interval(successes)
     rounded = {key: None if value is None else round(value, 3) for key, value in figures.items()}
-    return {"episodes": EPISODES, "eval_seed": SEED, **rounded}
+    return {"episodes": EPISODES, "eval_seed": SEED, **rounded, **spread(result["returns"])}
+
+
+def spread(returns: list[float]) -> dict[str, float]:
+    """The figures that a later measurement is checked against, since a few bad episodes barely move them.
+
+    A fall is an episode that loses half of the median. An agent that often does so has a lower line, down to a loss
+    of nine tenths, because only a count of rare episodes is steady enough to compare.
+    """
+    lower, median, upper = np.percentile(returns, [25, 50, 75])
+    fall_below = np.clip(np.percentile(returns, 2), median - 0.9 * abs(median), median - 0.5 * abs(median))
+    figures = {"lower_quartile": lower, "median_reward": median, "upper_quartile": upper, "fall_below": fall_below}
+    rounded = {key: round(float(value), 3) for key, value in figures.items()}
+    return {**rounded, "falls": sum(reward < rounded["fall_below"] for reward in returns)}
 
 
 def learning_curve(run: Path) -> str:

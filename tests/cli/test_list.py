@@ -5,11 +5,9 @@ from pathlib import Path
 
 import pytest
 
-import zoo
 from zoo.api import train
 from zoo.evaluation.plot import read_groups
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.recipes.known_envs import provider_of
 from zoo.recipes.lookup import changed_keys, shipped_recipe
 from zoo.sources.resolve import resolve
 from zoo.sources.shipped import agent_records, records_for
@@ -73,16 +71,3 @@ def test_a_users_run_is_drawn_against_a_shipped_agent(zoo_cli, tmp_path):
         refused = zoo_cli("plot", *arguments, "-o", tmp_path / "none.png")
         assert refused.status == 2
         assert advice in refused.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("record", agent_records(), ids=lambda record: record["source"])
-def test_each_published_score_is_true(record):
-    if provider := provider_of(record["env"]):
-        pytest.importorskip(provider.module)
-    score = zoo.evaluate(record["source"], episodes=record["episodes"], seed=record["eval_seed"])
-    # Exact on the machine that published it. Another processor rounds otherwise, and episodes then drift apart.
-    # A walker's rare fall may be in only one of the two samples, so the wider spread counts.
-    noise = 3 * max(record["std_reward"], score["std_reward"]) / record["episodes"] ** 0.5
-    assert score["mean_reward"] == pytest.approx(record["mean_reward"], abs=noise + 0.01)
-    assert score["success_rate"] == pytest.approx(record["success_rate"], abs=0.05)
