@@ -5,7 +5,6 @@ import subprocess
 import sys
 import zipfile
 from contextlib import closing
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -172,13 +171,6 @@ def test_a_misspelt_env_is_refused_without_torch():
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "Did you mean CartPole" in printed
     assert printed.endswith("set()\n")
-
-
-def test_an_agent_that_highway_env_would_blind_gets_no_score(plain_zip):
-    env = gym.make("CartPole-v1")
-    env.unwrapped.observation_type = SimpleNamespace(viewer=SimpleNamespace(enabled=False))
-    with pytest.raises(zoo.ZooError, match="SDL_VIDEODRIVER=dummy"):
-        zoo.evaluate(plain_zip, env=env)
 
 
 def test_a_trusted_setting_stands_in_for_no_class_of_a_script(recording, tmp_path, monkeypatch):

@@ -1,13 +1,16 @@
+from contextlib import ExitStack
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 
-from zoo.envs.build.vectorize import build_env
 from zoo.envs.spec import EnvSpec
 from zoo.errors import FailureError, ZooError
 from zoo.fast.envs import make_native
 from zoo.recipes.parse import parse_recipe
+from zoo.training.options import Options
+from zoo.training.prepare.build import training_env
 
 # Each env with its options, and the bounds of the states that it is tried from.
 CASES = [
@@ -96,8 +99,9 @@ def test_the_saved_state_carries_on_exactly_and_a_wrong_one_is_refused():
     ],
 )
 def test_what_the_compiled_envs_cannot_do_is_explained(env_id, kwargs, recipe, message):
-    with pytest.raises(ZooError, match=message):
-        build_env(EnvSpec(env_id, kwargs, recipe=parse_recipe(recipe, "")), training=True, vec_env="native")
+    spec = EnvSpec(env_id, kwargs, recipe=parse_recipe(recipe, ""))
+    with ExitStack() as stack, pytest.raises(ZooError, match=message):
+        training_env(stack, spec, Options(vec_env="native"), n_envs=1, seed=0)
 
 
 def test_a_gymnasium_with_other_physics_is_noticed(monkeypatch):

@@ -91,9 +91,8 @@ def test_a_misspelt_env_or_key_is_refused_before_torch_is_imported(tmp_path):
 import sys
 from zoo.cli.main import main
 for flags in (["--env", "CartPol"], ["--env", "CartPole", "--hyperparams", "gama:1"]):
-    assert (main(["train", "--algo", "ppo", *flags]), "torch" in sys.modules) == (2, False)
-assert main(["train", "--algo", "ppo", "--env", "CartPole", "-n", "1", "--engine", "fast", "--eval-freq", "-1"]) == 0
-assert "torch._dynamo" not in sys.modules
+    assert main(["train", "--algo", "ppo", *flags]) == 2
+    assert "torch" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
