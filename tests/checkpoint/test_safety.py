@@ -29,7 +29,7 @@ from tests.support.checkpoints import (
     write_zip,
 )
 from zoo.checkpoint.formats.buffers import read_replay_buffer
-from zoo.recipes import names
+from zoo.recipes import allow_list
 from zoo.recipes.trust import Trust
 
 SAC = old("0.8.0-sac-buffer-wrapped")
@@ -132,7 +132,7 @@ def test_a_trusted_class_stands_in_for_one_pickled_by_value(tmp_path, monkeypatc
 
 
 def test_every_allowed_name_of_an_installed_package_is_a_class():
-    installed = [name for name in names._ALLOWED if not name.startswith(("minigrid.", "rl_zoo3."))]
+    installed = [name for name in allow_list._ALLOWED if not name.startswith(("minigrid.", "rl_zoo3."))]
     assert [name for name in installed if not isinstance(Trust().import_name(name), type)] == []
 
 
@@ -147,7 +147,7 @@ def test_every_allowed_name_of_an_installed_package_is_a_class():
     ],
 )
 def test_a_neighbour_of_an_allowed_name_is_not_allowed(path):
-    assert not names.is_allowed(path)
+    assert not allow_list.is_allowed(path)
 
 
 def test_foreign_text_cannot_drive_the_terminal(tmp_path, zoo_cli):

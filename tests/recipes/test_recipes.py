@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from zoo import ZooError
 from zoo.agents.build import check_recipe
 from zoo.recipes.algorithms import ALGORITHMS
+from zoo.recipes.allow_list import is_allowed
 from zoo.recipes.lookup import file_recipe, shipped_entries
-from zoo.recipes.names import is_allowed
 from zoo.recipes.parse import names_in, parse_literal, parse_recipe
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.values import Linear, Name

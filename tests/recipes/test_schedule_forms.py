@@ -15,7 +15,7 @@ from zoo.checkpoint.read import read_checkpoint
 from zoo.recipes.checks import check_values
 from zoo.recipes.parse import parse_recipe
 from zoo.recipes.serialize import serialize_recipe
-from zoo.recipes.tables import tabulate
+from zoo.recipes.tabulate import tabulate
 from zoo.recipes.values import Linear, Name
 
 FORMS = {  # the value by the share of the run that is done

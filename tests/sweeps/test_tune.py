@@ -128,7 +128,7 @@ def test_a_space_that_the_algorithm_cant_take_is_refused_before_any_trial(zoo_cl
 @needs_optuna
 def test_the_sampler_closes_in_on_an_optimum_and_leaves_what_fails():
     from zoo.sweeps.sampler import Trial, draw
-    from zoo.sweeps.space import Range
+    from zoo.sweeps.search_space import Range
 
     trials = []
     for number in range(40):

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from zoo.envs.build.checks import check_spaces
 from zoo.envs.families.atari import avoid_double_frame_skip
@@ -25,9 +26,10 @@ def check_model(model: BaseAlgorithm) -> None:
 
 def store_normalized_as_floats(model: BaseAlgorithm) -> None:
     """SB3 keeps a rollout in the space's own type, so it would learn from normalised integers cut back to integers."""
-    normalize, buffer = model.get_vec_normalize_env(), getattr(model, "rollout_buffer", None)
-    if buffer is None or normalize is None or not normalize.norm_obs:
+    normalize = model.get_vec_normalize_env()
+    if not isinstance(model, OnPolicyAlgorithm) or normalize is None or not normalize.norm_obs:
         return
+    buffer = model.rollout_buffer
     parts: dict[Any, spaces.Space] = parts_of(buffer.observation_space)
     floats = {
         key: spaces.Box(-np.inf, np.inf, parts[key].shape)

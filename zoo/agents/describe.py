@@ -16,8 +16,8 @@ from zoo.envs.record.describe import describe_env
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
+from zoo.recipes.allow_list import current_name
 from zoo.recipes.env_settings import env_trust_names
-from zoo.recipes.names import current_name
 from zoo.recipes.parse import names_in, parse_value
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import Name, Recipe, is_number, leaves, name_of

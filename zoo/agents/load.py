@@ -10,8 +10,10 @@ from itertools import chain
 from typing import Any
 
 import torch
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from zoo.agents.build import recipe_noise
@@ -28,7 +30,7 @@ from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.envs.spaces import build_space, shape_of
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.recipes.names import trust_flags
+from zoo.recipes.allow_list import trust_flags
 from zoo.recipes.parse import RUN_KEYS
 from zoo.recipes.values import Recipe, is_number, is_plain
 
@@ -116,8 +118,7 @@ def _building(checkpoint: Checkpoint) -> Iterator[None]:
 
 def _set_spaces(model: BaseAlgorithm, checkpoint: Checkpoint, env: VecEnv | None) -> None:
     """The model keeps its own spaces, so that its actions stay the same."""
-    for key in SPACES:
-        setattr(model, key, build_space(checkpoint.data[key]))
+    model.observation_space, model.action_space = (build_space(checkpoint.data[key]) for key in SPACES)
     model.n_envs = checkpoint.data.get("n_envs", 1)
     if env is None:
         return
@@ -147,12 +148,10 @@ def _restore_attributes(model: BaseAlgorithm, checkpoint: Checkpoint) -> None:
                 raise ValueError(f"its {key} is not a number")
         else:
             setattr(model, key, instantiate(value))
-    for key in ("ep_info_buffer", "ep_success_buffer"):
-        if isinstance(checkpoint.data.get("ep_info_buffer"), list):
-            stored = checkpoint.data.get(key)
-            setattr(
-                model, key, deque(instantiate(stored if isinstance(stored, list) else []), model._stats_window_size)
-            )
+    if isinstance(episodes := checkpoint.data.get("ep_info_buffer"), list):
+        successes, window = checkpoint.data.get("ep_success_buffer"), model._stats_window_size
+        model.ep_info_buffer = deque(instantiate(episodes), window)
+        model.ep_success_buffer = deque(successes if isinstance(successes, list) else [], window)
 
 
 def _action_noise(model: BaseAlgorithm, checkpoint: Checkpoint, overrides: Recipe) -> ActionNoise | None:
@@ -182,12 +181,11 @@ def _set_up(model: Any, checkpoint: Checkpoint, for_training: bool) -> None:
     if for_training:
         _check_memory(model, off_policy, row_bytes)
     elif off_policy:
-        needs_env = model.env is None and any(
-            cls.__name__ == "HerReplayBuffer" for cls in getattr(model.replay_buffer_class, "__mro__", ())
-        )
+        kind = model.replay_buffer_class
+        needs_env = model.env is None and isinstance(kind, type) and issubclass(kind, HerReplayBuffer)
         if needs_env or max(model.buffer_size, model.n_envs) * 2 * row_bytes > _SMALL_BUFFER:
             model.replay_buffer, kept["replay_buffer"] = NotImplemented, None  # SB3 makes one only in place of None
-    elif math.prod((getattr(model, "n_steps", 0), model.n_envs, row_bytes)) > _SMALL_BUFFER:
+    elif isinstance(model, OnPolicyAlgorithm) and model.n_steps * model.n_envs * row_bytes > _SMALL_BUFFER:
         kept |= {"n_steps": model.n_steps, "n_envs": model.n_envs, "rollout_buffer": None}
         model.n_steps = model.n_envs = 1
     if getattr(model, "target_entropy", None) == "auto":  # SB3 would ask the env
@@ -205,7 +203,7 @@ def _check_memory(model: Any, off_policy: bool, row_bytes: int) -> None:
     memory = math.inf
     with suppress(AttributeError, ValueError):  # Windows, which refuses such an allocation itself
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    rows = {"n_steps": getattr(model, "n_steps", 0) * model.n_envs}
+    rows = {"n_steps": model.n_steps * model.n_envs} if isinstance(model, OnPolicyAlgorithm) else {}
     if off_policy:
         rows = {"buffer_size": model.buffer_size, "batch_size": 2 * (model.batch_size or 1) * model.n_steps}
     for key, count in rows.items():

@@ -10,8 +10,8 @@ from zoo.checkpoint.required_trust import missing_trust, own_schedules
 from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
+from zoo.recipes.allow_list import is_allowed, role_of, trust_flags
 from zoo.recipes.known_envs import provider_of, split_version
-from zoo.recipes.names import is_allowed, role_of, trust_flags
 from zoo.recipes.parse import CLASS_LISTS
 from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, is_number, leaves, merge_recipes
 

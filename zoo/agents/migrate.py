@@ -75,11 +75,7 @@ def migrate(
 
 
 def rewrite(
-    checkpoint: Checkpoint,
-    out: Path,
-    *,
-    env_id: str | None = None,
-    overrides: Recipe | None = None,
+    checkpoint: Checkpoint, out: Path, *, env_id: str | None = None, overrides: Recipe | None = None
 ) -> Manifest:
     """Load, save, and read back. `out` appears only once its weights are known to be the source's."""
     overrides = overrides or {}

@@ -12,7 +12,7 @@ from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, Line
 
 from zoo.checkpoint.formats.schedules import read_curve
 from zoo.recipes.schedules import format_schedule
-from zoo.recipes.tables import tabulate
+from zoo.recipes.tabulate import tabulate
 from zoo.recipes.values import SCHEDULE_KEYS, Linear, Schedule
 
 _IN_USE = {"learning_rate": "lr_schedule", "delta_std": "delta_std_schedule"}  # the attributes that SB3 calls

@@ -57,11 +57,7 @@ def transfer_weights(old: BaseAlgorithm, new: BaseAlgorithm, frames: tuple[int, 
     report = Transfer()
     for name, fresh in state.items():
         source = stored.get(name)
-        axes = (
-            None
-            if source is None
-            else _axes(name, source, fresh, inputs, outputs if name in heads else None, outputs, frames)
-        )
+        axes = None if source is None else _axes(name, source, fresh, inputs, outputs, name in heads, frames)
         if axes is None or source is None or any(not len(matching.old) for matching, _ in axes.values()):
             report.fresh.append(name)
         elif not axes:
@@ -77,23 +73,17 @@ def transfer_weights(old: BaseAlgorithm, new: BaseAlgorithm, frames: tuple[int, 
 
 
 def _axes(
-    name: str,
-    old: Tensor,
-    new: Tensor,
-    inputs: Matching,
-    outputs: Matching | None,
-    actions: Matching,
-    frames: tuple[int, int],
+    name: str, old: Tensor, new: Tensor, inputs: Matching, actions: Matching, is_output: bool, frames: tuple[int, int]
 ) -> dict[int, tuple[Matching, str]] | None:
     """For each axis that has changed its meaning, the matching and what the axis is. None if the tensor can't fit."""
     if old.ndim != new.ndim:
         return None
     axes: dict[int, tuple[Matching, str]] = {}
-    if outputs is not None and new.ndim:
+    if is_output and new.ndim:
         axis = new.ndim - 1 if name.endswith("log_std") else 0  # gSDE's has a row for each feature
         repeated = Matching(np.arange(0), np.arange(0), (0, 0))
-        for _ in range(new.shape[axis] // outputs.sizes[1]):  # QR-DQN has a set of outputs for each quantile
-            repeated = repeated.then(outputs)
+        for _ in range(new.shape[axis] // actions.sizes[1]):  # QR-DQN has a set of outputs for each quantile
+            repeated = repeated.then(actions)
         axes[axis] = repeated, "output"
     is_input = bool(_FIRST_LAYER.search(name)) and new.ndim == 2
     axis = min(new.ndim - 1, 1)

@@ -38,7 +38,8 @@ def no_larger_than(checkpoint: Checkpoint) -> Iterator[None]:
 
 def load_weights(model: Any, checkpoint: Checkpoint, overrides: Recipe) -> None:
     state_names, variable_names = model._get_torch_save_params()
-    fresh = set(_ENTROPY) if "ent_coef" in overrides and _changes_entropy(checkpoint, overrides) else set()
+    ent_coef = checkpoint.data.get("ent_coef")
+    fresh = set(_ENTROPY) if overrides.get("ent_coef", ent_coef) != ent_coef else set()
     new_optimizer = (overrides.get("policy_kwargs") or {}).keys() & {"optimizer_class", "optimizer_kwargs"}
     if "optimizer_class" in new_optimizer:
         fresh |= {name for name in state_names if name.endswith(".optimizer")}
@@ -85,10 +86,6 @@ def _drop_added_networks(policy: torch.nn.Module, checkpoint: Checkpoint) -> Non
         for name in added:
             del checkpoint.weights[name]
         note(f"dropped the policy's {', '.join(sorted(set(added.values()))[:6])}, which it never calls; {_SUBCLASS}")
-
-
-def _changes_entropy(checkpoint: Checkpoint, overrides: Recipe) -> bool:
-    return overrides["ent_coef"] != checkpoint.data.get("ent_coef")
 
 
 def _check_network(network: torch.nn.Module, stored: dict[str, Tensor]) -> str | None:

@@ -1,7 +1,7 @@
 """What is wrong with a checkpoint, each with its remedy."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +10,9 @@ from zoo.checkpoint.formats.damage import MB, size_text
 from zoo.checkpoint.formats.inert import Unknown, foreign_names
 from zoo.checkpoint.formats.tensors import Tensor
 from zoo.checkpoint.read import Checkpoint
-from zoo.checkpoint.required_trust import missing_trust
+from zoo.checkpoint.required_trust import missing_trust, untrusted_names
 from zoo.checkpoint.upgrades.attributes import SPACES
-from zoo.recipes.names import trust_flags
-from zoo.recipes.trust import NO_TRUST
+from zoo.recipes.allow_list import trust_flags
 from zoo.recipes.values import SCHEDULE_KEYS, Name, is_number, leaves
 
 OVERSIZED = 1 * MB
@@ -34,11 +33,6 @@ def findings_of(checkpoint: Checkpoint) -> list[Finding]:
         return [Finding("other-library", message, "Load it with that library, or train again with `zoo train`.")]
     checks = (_incomplete, _not_finite, _untrusted, _no_statistics, _schedules, _needs_gym, _unfinished, _oversized)
     return [finding for check in checks for finding in check(checkpoint)]
-
-
-def untrusted_names(checkpoint: Checkpoint) -> list[str]:
-    """The names outside the allow-list that loading, scoring or resuming would have to import."""
-    return missing_trust(replace(checkpoint, trust=NO_TRUST), env=True, wrappers=True, training=True)
 
 
 def _incomplete(checkpoint: Checkpoint) -> Iterator[Finding]:

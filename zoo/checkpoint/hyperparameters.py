@@ -7,7 +7,7 @@ import numpy as np
 
 from zoo.checkpoint.formats.inert import Instance, Unknown
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.recipes.names import is_allowed
+from zoo.recipes.allow_list import is_allowed
 from zoo.recipes.values import Name, Recipe, Schedule, is_plain, leaves
 
 _SDE = "use_sde sde_sample_freq"

@@ -1,11 +1,14 @@
 """The names that a checkpoint would have imported, by what is done with it."""
 
+from dataclasses import replace
+
 from zoo.checkpoint.formats.inert import names_needed
 from zoo.checkpoint.hyperparameters import stored_arguments
 from zoo.checkpoint.read import Checkpoint
 from zoo.recipes.env_settings import env_import
 from zoo.recipes.known_envs import PROVIDERS
 from zoo.recipes.parse import ENV_KEYS, names_in
+from zoo.recipes.trust import NO_TRUST
 from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, merge_recipes
 
 
@@ -35,3 +38,8 @@ def own_schedules(checkpoint: Checkpoint) -> Recipe:
     recipe = checkpoint.manifest.recipe if checkpoint.manifest else {}
     named = {key: name for key in SCHEDULE_KEYS if isinstance(name := recipe.get(key), Name)}
     return {key: name for key, name in named.items() if name.path in checkpoint.trust.names}
+
+
+def untrusted_names(checkpoint: Checkpoint, *, training: bool = True) -> list[str]:
+    """The names outside the allow-list that loading, scoring or, with `training`, resuming would have to import."""
+    return missing_trust(replace(checkpoint, trust=NO_TRUST), env=True, wrappers=True, training=training)

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoint.findings import findings_of, untrusted_names
+from zoo.checkpoint.findings import findings_of
 from zoo.checkpoint.formats.damage import reading
 from zoo.checkpoint.formats.inert import Unknown
 from zoo.checkpoint.formats.spaces import describe_space
 from zoo.checkpoint.formats.tensors import Tensor
 from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.required_trust import untrusted_names
 from zoo.recipes.known_envs import matching_envs
 from zoo.recipes.parse import ENV_KEYS
 from zoo.recipes.serialize import serialize_recipe
@@ -81,14 +82,11 @@ def _serialized(recipe: dict[str, Any], brief: bool) -> dict[str, Any]:
 
 
 def _her(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    if not any(name.endswith(".HerReplayBuffer") for name in _buffer_names(checkpoint)):
+    classes = [str(checkpoint.data.get("replay_buffer_class")), *checkpoint.names.get("replay_buffer_class", ())]
+    if not any(name.endswith(".HerReplayBuffer") for name in classes):
         return None
     settings = checkpoint.hyperparameters.get("replay_buffer_kwargs", {})
     return {"goal_selection_strategy": "future", "n_sampled_goal": 4, **settings}
-
-
-def _buffer_names(checkpoint: Checkpoint) -> list[str]:
-    return [str(checkpoint.data.get("replay_buffer_class")), *checkpoint.names.get("replay_buffer_class", ())]
 
 
 def _networks(weights: dict[str, Tensor]) -> list[dict[str, Any]]:

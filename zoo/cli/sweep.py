@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from zoo.sweeps.space import read_grid
+    from zoo.sweeps.search_space import read_grid
 
     seeds, grid = _seeds(args.seeds), read_grid(args.grid)
     from zoo.sweeps.sweep import sweep

@@ -9,23 +9,17 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint, manifest_of
 from zoo.envs.families.mujoco import successor_kwargs
 from zoo.envs.from_user import named_spec
-from zoo.envs.ids import (
-    env_creator,
-    import_packages,
-    is_well_known,
-    resolve_in_module,
-)
+from zoo.envs.ids import env_creator, import_packages, is_well_known, resolve_in_module
 from zoo.envs.spec import FLATTEN, HOW_TO_PASS, EnvSpec, with_own_wrappers
 from zoo.errors import ZooError
 from zoo.notes import note
+from zoo.recipes.allow_list import trust_flags
 from zoo.recipes.env_settings import check_recorded, env_import, env_trust_names
 from zoo.recipes.known_envs import PROVIDERS, SPACES, matching_envs, provider_of, split_module
-from zoo.recipes.names import trust_flags
 from zoo.recipes.parse import ENV_KEYS
 from zoo.recipes.values import Recipe, merge_recipes
 
@@ -165,7 +159,7 @@ def _with_unrecorded(spec: EnvSpec, checkpoint: Checkpoint, manifest: Manifest) 
 def _frames_in_statistics(checkpoint: Checkpoint, spec: EnvSpec) -> int:
     """How many frames were stacked before normalising, which a bare zip shows only against its env."""
     space, statistics = checkpoint.observation_space, checkpoint.statistics
-    if statistics is None or not isinstance(space, Space) or str(space) == SPACES.get(spec.id, [None])[0]:
+    if statistics is None or space is None or str(space) == SPACES.get(spec.id, [None])[0]:
         return 1
     from zoo.envs.build.base import make_base_env
 

@@ -60,8 +60,10 @@ def statistics_in(spec: EnvSpec) -> Statistics | None:
 
 def _wrapper_gaps(venv: VecEnv, own: EnvSpec) -> list[str]:
     """Those that remain when the user names the env itself."""
-    bare = [gap for env in getattr(venv.unwrapped, "envs", ())[:1] for gap in describe_single(env.unwrapped).gaps]
-    return [gap for gap in own.gaps if gap not in bare]
+    of_simulator = [
+        gap for env in getattr(venv.unwrapped, "envs", ())[:1] for gap in describe_single(env.unwrapped).gaps
+    ]
+    return [gap for gap in own.gaps if gap not in of_simulator]
 
 
 def _duplicate(venv: VecEnv, own: EnvSpec) -> EnvSpec | None:

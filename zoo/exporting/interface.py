@@ -123,7 +123,8 @@ def load_interface(checkpoint: Checkpoint, force: bool, env: str | None, **how: 
     numbers += [moments.mean + moments.var for moments in (statistics.by_key.values() if statistics else ())]
     if not all(np.isfinite(values).all() for values in numbers):
         raise ZooError("The agent has NaN or infinite weights. Export an earlier checkpoint, such as with --load-best.")
-    env_space = _env_space(checkpoint, model, env, **how) if env or _has_images(model.observation_space) else None
+    has_images = any(map(_may_be_transposed, parts_of(model.observation_space).values()))
+    env_space = _env_space(checkpoint, model, env, **how) if env or has_images else None
     return Interface(model, statistics, _observation_inputs(model.observation_space, statistics, env_space))
 
 
@@ -176,11 +177,6 @@ def _predicted(interface: Interface, feed: dict[str, np.ndarray]) -> tuple[np.nd
     agent = Agent(interface.model, interface.statistics)
     action, after = agent.predict(parts.get(None, parts), state, starts, deterministic=True, **masks)
     return action, *(after or ())
-
-
-def _has_images(space: spaces.Space) -> bool:
-    """Whether SB3 may have moved the channels of an image in `space` to the front."""
-    return any(map(_may_be_transposed, parts_of(space).values()))
 
 
 def _observation_inputs(

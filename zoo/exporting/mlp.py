@@ -3,13 +3,20 @@
 import inspect
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from sb3_contrib.ars.policies import ARSPolicy
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.torch_layers import BatchRenorm
-from stable_baselines3.common.policies import BasePolicy
+from sb3_contrib.crossq.policies import CrossQPolicy
+from sb3_contrib.qrdqn.policies import QRDQNPolicy
+from sb3_contrib.tqc.policies import TQCPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor
+from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.sac.policies import SACPolicy
+from stable_baselines3.td3.policies import TD3Policy
 from torch import nn
 
 from zoo.errors import ZooError
@@ -29,25 +36,29 @@ def mlp_layers(policy: BasePolicy) -> list[nn.Module]:
     return [layer for module in _path(policy) for layer in _layers(module)]
 
 
-def _path(policy: Any) -> list[nn.Module]:
+def _path(policy: BasePolicy) -> list[nn.Module]:
     _require_stock(policy)
-    if hasattr(policy, "mlp_extractor"):  # PPO, A2C and their kin
-        _require_stock(policy.mlp_extractor)
-        path = [policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net]
-        return [*path, nn.Tanh()] if policy.squash_output else path
-    if hasattr(policy, "action_net"):  # ARS
-        return [policy.features_extractor, policy.action_net]
-    net = next((getattr(policy, name) for name in ("actor", "q_net", "quantile_net") if hasattr(policy, name)), policy)
-    _require_stock(net)
-    if hasattr(net, "latent_pi"):  # SAC and its kin
-        return [net.features_extractor, net.latent_pi, net.mu, nn.Tanh()]
-    if hasattr(net, "mu"):  # TD3 and DDPG
-        return [net.features_extractor, net.mu]
-    if hasattr(net, "q_net"):
-        return [net.features_extractor, net.q_net]
-    if hasattr(net, "quantile_net"):
-        *hidden, last = net.quantile_net
-        return [net.features_extractor, *hidden, _mean_of_quantiles(last, net.n_quantiles)]
+    match policy:
+        case ActorCriticPolicy() | MaskableActorCriticPolicy():
+            _require_stock(policy.mlp_extractor)
+            path = [policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net]
+            return [*path, nn.Tanh()] if policy.squash_output else path
+        case ARSPolicy():
+            return [policy.features_extractor, policy.action_net]
+        case SACPolicy() | TQCPolicy() | CrossQPolicy():
+            _require_stock(actor := policy.actor)
+            return [actor.features_extractor, actor.latent_pi, actor.mu, nn.Tanh()]
+        case TD3Policy():
+            _require_stock(policy.actor)
+            return [policy.actor.features_extractor, policy.actor.mu]
+        case DQNPolicy():
+            _require_stock(policy.q_net)
+            return [policy.q_net.features_extractor, policy.q_net.q_net]
+        case QRDQNPolicy():
+            _require_stock(net := policy.quantile_net)
+            *hidden, last = net.quantile_net
+            assert isinstance(last, nn.Linear)
+            return [net.features_extractor, *hidden, _mean_of_quantiles(last, net.n_quantiles)]
     raise not_an_mlp(f"{type(policy).__name__} is not laid out as SB3's policies are")
 
 

@@ -14,7 +14,7 @@ from zoo.run_folder.layout import (
     CONFIG,
     ENV_KWARGS,
     PERIODIC,
-    STATISTICS,
+    STATISTICS_NAMES,
     finals,
     is_best,
     is_snapshot,
@@ -27,7 +27,6 @@ from zoo.run_folder.listing import E, Entry, child, files, folders, head
 F = TypeVar("F", bound=Entry)
 
 MAX_CANDIDATES = 16
-_STATISTICS_NAMES = (STATISTICS, "vec_normalize.pkl")
 _STATISTICS = re.compile(r"(vec.?)?(env.?)?norm(ali[sz](ation|e[dr]?))?|stat(istic)?s|(?<![a-z])rms", re.IGNORECASE)
 _BUFFER = re.compile(r"replay|buffer", re.IGNORECASE)
 _NOT_PICKLES = (".csv", ".json", ".md", ".mp4", ".npz", ".png", ".pth", ".py", ".txt", ".yaml", ".yml", ".zip")
@@ -85,7 +84,7 @@ def find_companions(checkpoint: E) -> CompanionFiles[E]:
     folder = checkpoint.parent
     alone = not _other_runs(checkpoint, finals(folder))
     named = child(folder, stem(checkpoint))  # `<env>/` beside `<env>.zip`, or the unzipped checkpoint itself
-    if named and not child(named, CONFIG, ARGS, *_STATISTICS_NAMES):
+    if named and not child(named, CONFIG, ARGS, *STATISTICS_NAMES):
         named = None
     settings = named or settings_folder(folder)
     if settings and not named and not is_snapshot(checkpoint) and not folder.name.startswith(settings.name):
@@ -105,7 +104,7 @@ def find_companions(checkpoint: E) -> CompanionFiles[E]:
         pickles = [entry for place in places for entry in files(place) if _is_pickle(entry)]
         statistics = _matches(checkpoint, [entry for entry in pickles if not _is_buffer(entry)], places)
         statistics |= {} if settings else _distant_matches(checkpoint, places)
-        if own := own or (shared(*_STATISTICS_NAMES) if last or best_alone else None):
+        if own := own or (shared(*STATISTICS_NAMES) if last or best_alone else None):
             statistics[own] = NameMatch.OWN
         buffer = buffer or _only_buffer(checkpoint, _matches(checkpoint, [*filter(_is_buffer, pickles)], places))
     card = child(folder, "README.md")
@@ -197,7 +196,7 @@ def _matches(checkpoint: E, pickles: list[E], places: list[E]) -> dict[E, NameMa
     """What the names say of the likeliest pickles."""
 
     def priority(entry: E) -> tuple[object, ...]:
-        return _similarity(entry, checkpoint), entry.name in _STATISTICS_NAMES, bool(_STATISTICS.search(entry.name))
+        return _similarity(entry, checkpoint), entry.name in STATISTICS_NAMES, bool(_STATISTICS.search(entry.name))
 
     folder, matches = checkpoint.parent, {}
     agents = {place: [agent for agent in zips(place) if agent != checkpoint] for place in places} if pickles else {}

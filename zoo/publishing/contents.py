@@ -98,7 +98,7 @@ def _copy_without_state(point: Path, out: Path, manifest: Manifest) -> None:
 def write_descriptions(agent: Checkpoint, score: dict[str, Any], folder: Path) -> None:
     """Write what RL Zoo and huggingface_sb3 keep beside a zip."""
     write_companions(folder, manifest_of(agent))
-    (folder / "env_kwargs.yml").write_text(dump_yaml(manifest_of(agent).env_kwargs), encoding="utf-8")
+    (folder / layout.ENV_KWARGS).write_text(dump_yaml(manifest_of(agent).env_kwargs), encoding="utf-8")
     if agent.statistics is not None:
         observations, actions = (build_space(agent.data[key]) for key in ("observation_space", "action_space"))
         write_vecnormalize(agent.statistics, observations, actions, folder / names.STATISTICS)

@@ -13,9 +13,9 @@ from zoo.envs.ids import module_of
 from zoo.errors import ZooError
 from zoo.publishing.names import STATISTICS
 from zoo.recipes.algorithms import find_algorithm
+from zoo.recipes.allow_list import current_arguments
 from zoo.recipes.env_settings import class_name
 from zoo.recipes.known_envs import split_module
-from zoo.recipes.names import current_arguments
 from zoo.recipes.trust import package_of
 from zoo.recipes.values import Name, uses_her
 

@@ -16,7 +16,7 @@ import gymnasium
 from zoo.agents.loadable import inert_arguments
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint, manifest_of
-from zoo.checkpoint.required_trust import missing_trust
+from zoo.checkpoint.required_trust import untrusted_names
 from zoo.errors import ZooError
 from zoo.publishing import snippets
 from zoo.publishing.markdown import code, fenced
@@ -52,7 +52,7 @@ def usage(repo_id: str, checkpoint: Checkpoint, deterministic: bool, files: Coll
             fenced("bash", [f"zoo inspect {repo_id}", f"zoo pull {repo_id}"]),
         ]
     else:
-        if own_code := _code_names(checkpoint, training=True):
+        if own_code := untrusted_names(checkpoint, training=True):
             sections.append(f"The agent needs {', '.join(map(code, own_code))}, which you must be able to import.")
         exact = " The repo holds the whole training state, so training goes on where it stopped."
         flags = " --stochastic" * (not deterministic) + " --video replay.mp4" * (VIDEO in files)
@@ -110,15 +110,13 @@ def _stock_advice(checkpoint: Checkpoint, lines: list[str], files: Collection[st
     return advice
 
 
-def _code_names(checkpoint: Checkpoint, *, training: bool) -> list[str]:
-    return missing_trust(replace(checkpoint, trust=NO_TRUST), env=True, wrappers=True, training=training)
-
-
 def _trust_names(checkpoint: Checkpoint, *, training: bool) -> list[str]:
     """The author's code, and the recorded settings that `zoo` honours only when told to."""
     manifest, known = manifest_of(checkpoint), {provider.module for provider in PROVIDERS}
     settings = env_trust_names(manifest.env_id, manifest.env_kwargs, manifest.gym_packages, manifest.recipe)
-    return list(dict.fromkeys(n for n in (*_code_names(checkpoint, training=training), *settings) if n not in known))
+    return list(
+        dict.fromkeys(n for n in (*untrusted_names(checkpoint, training=training), *settings) if n not in known)
+    )
 
 
 def _is_importable(checkpoint: Checkpoint, name: str) -> bool:
@@ -129,7 +127,7 @@ def _is_importable(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def _code_obstacles(checkpoint: Checkpoint, playing: list[str]) -> list[str]:
-    lost = [name for name in _code_names(checkpoint, training=False) if not _is_importable(checkpoint, name)]
+    lost = [name for name in untrusted_names(checkpoint, training=False) if not _is_importable(checkpoint, name)]
     if lost:
         return [f"{code(name.rpartition('.')[2])} was defined in the author's script or notebook." for name in lost]
     try:

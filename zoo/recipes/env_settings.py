@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from zoo.errors import ZooError
+from zoo.recipes.allow_list import current_arguments, current_name, is_allowed, trust_flags
 from zoo.recipes.known_envs import PROVIDERS, split_module
-from zoo.recipes.names import current_arguments, current_name, is_allowed, trust_flags
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import Name, Recipe
 

@@ -5,7 +5,7 @@ from typing import Any
 from zoo.recipes.expressions import short_name, write_expression
 from zoo.recipes.parse import CLASS_LISTS
 from zoo.recipes.schedules import format_schedule
-from zoo.recipes.tables import tabulate
+from zoo.recipes.tabulate import tabulate
 from zoo.recipes.values import SCHEDULE_KEYS, Curve, Linear, Name, Recipe
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from zoo.errors import ZooError
 from zoo.notes import note
+from zoo.recipes.allow_list import current_arguments, current_name, is_allowed, is_renamed, trust_flags
 from zoo.recipes.known_envs import split_module
-from zoo.recipes.names import current_arguments, current_name, is_allowed, is_renamed, trust_flags
 from zoo.recipes.values import Name, stand_in_name
 
 _SETTINGS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack", "n_envs")  # `--trust` takes these too

@@ -15,6 +15,7 @@ CONFIG = "config.yml"
 ARGS = "args.yml"
 ENV_KWARGS = "env_kwargs.yml"
 STATISTICS = "vecnormalize.pkl"
+STATISTICS_NAMES = (STATISTICS, "vec_normalize.pkl")  # RL Zoo's in a run folder, and in a repo
 BUFFER = "replay_buffer.pkl"
 RESUME_FOLDER = "resume"
 REPO_POINT = f"{RESUME_FOLDER}/point.zip"

@@ -7,7 +7,6 @@ import itertools
 import math
 import re
 import zipfile
-import zlib
 from array import array
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from zoo.checkpoint.formats.damage import DAMAGE
 from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.notes import note
@@ -30,19 +30,8 @@ _IN_EVALUATIONS = {"reward": "results", "success": "successes", "length": "ep_le
 _PIECE = 2**16  # bytes that are read, and characters that are split into lines, at one time
 _BATCH = 3000  # cells that are Python objects at one time
 _GROUPED = re.compile(r"\d{1,3}([.,]\d{3})+")
+_DAMAGE = (*DAMAGE, OSError, csv.Error)
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_DAMAGE = (
-    OSError,
-    ValueError,
-    TypeError,
-    KeyError,
-    EOFError,
-    RuntimeError,
-    MemoryError,
-    zipfile.BadZipFile,
-    zlib.error,
-    csv.Error,
-)
 
 
 @dataclass(frozen=True)

@@ -49,14 +49,14 @@ def parse_address(text: str) -> Address:
     from huggingface_hub import parse_hf_uri
 
     text = text.strip()
-    spelt = text if is_explicit(text) else f"hf://{text}"
+    uri_text = text if is_explicit(text) else f"hf://{text}"
     for pattern, replacement in _RESPELLINGS.items():
-        spelt = re.sub(pattern, replacement, spelt)
+        uri_text = re.sub(pattern, replacement, uri_text)
     try:
-        uri = parse_hf_uri(spelt)
+        uri = parse_hf_uri(uri_text)
     except ValueError:
         uri = None
-    if uri is None and not spelt.startswith("hf://"):
+    if uri is None and not uri_text.startswith("hf://"):
         raise ZooError("Only URLs of a repo on huggingface.co are fetched. Download the file and give its path.")
     if uri is None or not is_repo_id(uri.id):
         raise ZooError(f"{text!r} is not a repo id. Write it as owner/repo, in letters, digits, '-', '_' and '.'.")

@@ -110,7 +110,8 @@ def find_sources(folder: Path, depth: int = layout.SEARCH_DEPTH) -> list[Path]:
     own = layout.zips(folder)
     if own and len(layout.finals(folder)) <= 1 and layout.settings_folder(folder):
         return [folder]
-    own = [path for path in own if not peek.is_other_zip(path)] or own or _bare_metadata(folder)
+    own = [path for path in own if not peek.is_other_zip(path)] or own
+    own = own or [path for path in entries(folder) if path.name.endswith((".data", ".config.json")) and path.is_file()]
     inner = [entry for entry in layout.subfolders(folder) if depth and not _is_link_cycle(entry)]
     below = [path for entry in inner for path in find_sources(entry, depth - 1)]
     return own + below
@@ -124,11 +125,6 @@ def _training_position(source: Source) -> tuple[object, ...]:
     """What tells one moment of one run from any other."""
     checkpoint = source.read()
     return checkpoint.algorithm, checkpoint.num_timesteps, checkpoint.manifest and checkpoint.manifest.seed
-
-
-def _bare_metadata(folder: Path) -> list[Path]:
-    endings = (".data", ".config.json")
-    return [path for path in entries(folder) if path.name.endswith(endings) and path.is_file()]
 
 
 def _innermost(folder: Path) -> Path:

@@ -18,7 +18,7 @@ from platformdirs import user_state_path
 
 from zoo.files import sha256_of, write_text
 from zoo.notes import note
-from zoo.recipes.names import is_allowed
+from zoo.recipes.allow_list import is_allowed
 from zoo.recipes.trust import Trust, package_of
 
 _MAIN = "__main__"

@@ -11,20 +11,12 @@ from zoo.errors import ZooError
 from zoo.files import atomic, refuse_links, sha256_of
 from zoo.notes import note, printable, recording
 from zoo.run_folder import peek
-from zoo.run_folder.layout import REPO_POINT
+from zoo.run_folder.layout import ARGS, BUFFER, CONFIG, ENV_KWARGS, REPO_POINT, STATISTICS_NAMES
 from zoo.sources.address import checked_revision, parse_address
 from zoo.sources.remote import fetch
 from zoo.sources.source import Origin, read_origin, write_origin
 
-COMPANION_NAMES = (
-    "config.yml",
-    "args.yml",
-    "env_kwargs.yml",
-    "vec_normalize.pkl",
-    "vecnormalize.pkl",
-    "replay_buffer.pkl",
-    REPO_POINT,
-)
+COMPANION_NAMES = (CONFIG, ARGS, ENV_KWARGS, *STATISTICS_NAMES, BUFFER, REPO_POINT)
 """The files that would be taken for a new agent's if an earlier one left them behind."""
 
 

@@ -13,9 +13,9 @@ from zoo.agents.loadable import LIMITS
 from zoo.envs.from_user import named_spec
 from zoo.errors import ZooError
 from zoo.recipes.algorithms import ALGORITHMS
+from zoo.recipes.allow_list import is_allowed, role_of, trust_flags
 from zoo.recipes.env_settings import check_recorded, env_trust_names
 from zoo.recipes.lookup import file_recipe
-from zoo.recipes.names import is_allowed, role_of, trust_flags
 from zoo.recipes.parse import CLASS_LISTS, names_in, parse_recipe
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.trust import Trust

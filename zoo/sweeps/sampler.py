@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.sweeps.space import Choice, Range, SearchSpace
+from zoo.sweeps.search_space import Choice, Range, SearchSpace
 
 try:
     import optuna

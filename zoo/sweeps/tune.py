@@ -23,7 +23,7 @@ from zoo.sweeps.jobs import Job, locked_record, require_same, write_record
 from zoo.sweeps.plans import Settings, resolve_envs
 from zoo.sweeps.pools import Pool, open_pool, run_jobs
 from zoo.sweeps.sampler import Trial, draw, should_prune
-from zoo.sweeps.space import SearchSpace, read_search_space, serialize_space, with_values
+from zoo.sweeps.search_space import SearchSpace, read_search_space, serialize_space, with_values
 
 RECIPE = "recipe.yml"
 STAGES = (0.25, 0.5, 1.0)  # shares of a trial's steps, after each of which it is scored

@@ -128,7 +128,8 @@ class Archive:
         self._files = ExitStack()
         weakref.finalize(self, self._files.close)
         if path.is_dir():
-            self._members = {file.name: file for file in sorted(path.iterdir()) if _is_member(file)}
+            files = filter(Path.is_file, sorted(path.iterdir()))
+            self._members = {file.name: file for file in files if not _is_os_metadata(file.name)}
             if "data" not in self._members:
                 raise not_a_checkpoint(self._members, path)
             for name in self._members:
@@ -235,10 +236,6 @@ class Archive:
 
 def _size(member: Path | zipfile.ZipInfo) -> int:
     return member.stat().st_size if isinstance(member, Path) else member.file_size
-
-
-def _is_member(file: Path) -> bool:
-    return file.is_file() and not _is_os_metadata(file.name)
 
 
 def _is_os_metadata(name: str) -> bool:

@@ -27,7 +27,7 @@ MAX_SCHEDULE_DEPTH = 256  # SB3 2.3 to 2.6 wrap a schedule in one more closure, 
 MAX_ELEMENTS = 2**28  # in a space, or in a layer's width
 MAX_ENVS = 2**20
 
-_DAMAGE = (
+DAMAGE = (
     ArithmeticError,
     AttributeError,
     EOFError,
@@ -55,7 +55,7 @@ def reading(origin: object) -> Iterator[None]:
         raise ZooError(f"{origin} is refused: {error}. No real checkpoint needs that; check its source.") from None
     except OSError as error:
         raise ZooError(f"Can't read {origin}: {error.strerror or error}. Check the path and the file.") from None
-    except _DAMAGE as error:
+    except DAMAGE as error:
         if isinstance(error, EOFError) or _ENDED_EARLY.search(str(error)):
             raise ZooError(f"{origin} is truncated: it ends too early. Download or save it again.") from None
         raise ZooError(f"{origin} is damaged: {cause_of(error)}. Download or save it again.") from None

@@ -20,7 +20,7 @@ from zoo.checkpoint.formats.damage import (
     size_text,
 )
 from zoo.checkpoint.formats.inert import Unknown
-from zoo.checkpoint.formats.tensors import nested_storage, tensor_hooks
+from zoo.checkpoint.formats.tensors import TENSOR_HOOKS, nested_storage
 from zoo.checkpoint.formats.unpickle import unpickle
 from zoo.errors import ZooError
 from zoo.files import decode_text
@@ -45,7 +45,7 @@ def read_data(stream: IO[bytes], origin: object) -> Data:
     """Read every field. One that can't be read becomes `Unknown`, which matters only if something needs it."""
     stored = _parse(decode_text(_without_long_strings(stream)), origin)
     data = Data(values=dict.fromkeys(stored))
-    hooks = {**tensor_hooks(), "torch.storage._load_from_bytes": nested_storage}
+    hooks = {**TENSOR_HOOKS, "torch.storage._load_from_bytes": nested_storage}
     steps_left = MAX_PICKLE_STEPS
     for key in sorted(stored, key=lambda key: (key not in _FIRST, len(_pickle_text(stored[key]) or ""))):
         value, text = stored[key], _pickle_text(stored.pop(key))

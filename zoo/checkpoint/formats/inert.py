@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from zoo.recipes.names import is_allowed
+from zoo.recipes.allow_list import is_allowed
 from zoo.recipes.values import Name, leaves
 
 _STORAGE = r"torch\.[\w.]*Storage"
@@ -29,10 +29,6 @@ class Instance:
     path: str
     args: tuple[Any, ...] = ()
     state: Any = None
-
-    @property
-    def kind(self) -> str:
-        return self.path.rpartition(".")[2]
 
     @property
     def is_space(self) -> bool:

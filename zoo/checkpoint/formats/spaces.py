@@ -68,7 +68,7 @@ def read_space(stored: Any) -> Space | Unknown:
         dtype = state["dtype"] if isinstance(state.get("dtype"), np.dtype) else low.dtype
         with np.errstate(all="ignore"):
             return _checked(Space("Box", _numbers(low.astype(dtype, copy=False)), high.astype(dtype, copy=False)))
-    if "nvec" in state or ("n" in state and "Binary" not in stored.kind):
+    if "nvec" in state or ("n" in state and "Binary" not in stored.path.rpartition(".")[2]):
         counts = _numbers(state.get("nvec", state.get("n"))).astype(np.int64)
         if (counts < 1).any():
             raise ValueError("a discrete space in it has no choices")

@@ -94,7 +94,7 @@ def read_pth(file: IO[bytes]) -> tuple[Any, list[str]]:
     is_zip = file.read(2) == b"PK"
     file.seek(0)
     storages: dict[str, Storage] = {}
-    hooks = {**tensor_hooks(), STORAGE.path: _storage_hook(file, storages)}
+    hooks = {**TENSOR_HOOKS, STORAGE.path: _storage_hook(file, storages)}
     value, names = (_read_zip if is_zip else _read_legacy)(file, size, hooks, storages)
     for storage in storages.values():
         if not 0 <= storage.position <= size - storage.count * storage.dtype.itemsize:
@@ -102,16 +102,6 @@ def read_pth(file: IO[bytes]) -> tuple[Any, list[str]]:
     if sum(leaf.size for leaf in leaves(value) if isinstance(leaf, Tensor)) > 8 * size + MB:
         raise LimitError("its tensors declare far more values than the file holds")
     return value, names
-
-
-def tensor_hooks() -> dict[str, Hook]:
-    """The stand-ins for torch's helpers, for any pickle that may hold a tensor."""
-    return {
-        "torch._utils._rebuild_tensor": _tensor,
-        "torch._utils._rebuild_tensor_v2": _tensor,
-        "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-        "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
-    }
 
 
 def nested_storage(raw: bytes) -> Storage:
@@ -138,6 +128,14 @@ def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *_: Any) ->
     if not fits or max(shape, default=0) > MAX_ELEMENTS * 16:
         raise LimitError(f"a tensor in it declares the shape {tensor.shape}, but stores {storage.count:,} values")
     return tensor
+
+
+TENSOR_HOOKS: dict[str, Hook] = {  # the stand-ins for torch's helpers, for any pickle that may hold a tensor
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+}
 
 
 def _read_zip(file: IO[bytes], size: int, hooks: dict[str, Hook], storages: dict[str, Storage]) -> Any:

@@ -12,7 +12,7 @@ from zoo.checkpoint.formats.inert import Function, Instance, Unknown
 from zoo.checkpoint.formats.schedules import read_schedule
 from zoo.checkpoint.formats.spaces import read_space
 from zoo.checkpoint.upgrades.contents import Contents
-from zoo.recipes.names import current_name
+from zoo.recipes.allow_list import current_name
 from zoo.recipes.values import SCHEDULE_KEYS, Name, Schedule, leaves, uses_her
 
 SPACES = ("observation_space", "action_space")

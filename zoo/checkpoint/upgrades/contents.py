@@ -7,7 +7,7 @@ from typing import Any
 
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.formats.tensors import Tensor
-from zoo.recipes.names import is_allowed
+from zoo.recipes.allow_list import is_allowed
 from zoo.recipes.values import Name
 
 

@@ -146,16 +146,16 @@ def _vec_wrapped(venv: VecEnv, spec: EnvSpec, training: bool, statistics: Statis
 
     steps: list[Any] = list(own)  # a live wrapper, a recipe's entry, or a class that stands for its recipe key
 
-    def place(*kinds: type) -> int:
+    def position(*kinds: type) -> int:
         return next((i for i, step in enumerate(steps) if step in kinds or isinstance(step, kinds)), len(steps))
 
-    before = place(VecNormalize, VecFrameStack)
+    before = position(VecNormalize, VecFrameStack)
     steps[before:before] = wanted
     stack_first = recipe.get("stack_before_normalize")
-    if (recipe.get("frame_stack") or 0) > 0 and place(VecFrameStack) == len(steps):
-        steps.insert(place(VecNormalize) if stack_first else len(steps), VecFrameStack)
-    if (statistics is not None or (training and recipe.get("normalize"))) and place(VecNormalize) == len(steps):
-        steps.insert(len(steps) if stack_first else place(VecFrameStack), VecNormalize)
+    if (recipe.get("frame_stack") or 0) > 0 and position(VecFrameStack) == len(steps):
+        steps.insert(position(VecNormalize) if stack_first else len(steps), VecFrameStack)
+    if (statistics is not None or (training and recipe.get("normalize"))) and position(VecNormalize) == len(steps):
+        steps.insert(len(steps) if stack_first else position(VecFrameStack), VecNormalize)
 
     venv = base
     for step in steps:

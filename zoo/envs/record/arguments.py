@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from zoo.envs.ids import id_of
+from zoo.recipes.allow_list import current_name, is_allowed
 from zoo.recipes.env_settings import MAX_VALUES, UNKNOWN
-from zoo.recipes.names import current_name, is_allowed
 from zoo.recipes.values import Name
 
 

@@ -47,7 +47,7 @@ def describe_env(venv: VecEnv) -> EnvSpec:
 
 def describe_single(env: gym.Env) -> EnvSpec:
     """Read a live Gymnasium env."""
-    bare, registration = env.unwrapped, env.unwrapped.spec
+    unwrapped, registration = env.unwrapped, env.unwrapped.spec
     made_by_gym, added = split_layers(env)
     wrappers, gaps = _describe_wrappers(added)
     recipe: Recipe = {"env_wrapper": wrappers} if wrappers else {}
@@ -55,7 +55,7 @@ def describe_single(env: gym.Env) -> EnvSpec:
     if keywords:
         recipe["monitor_kwargs"] = {"info_keywords": keywords}
     if registration is None or registration.id not in gym.registry:
-        spec = _describe_class(bare)
+        spec = _describe_class(unwrapped)
     else:
         limits = [layer._max_episode_steps for layer in made_by_gym if isinstance(layer, gym.wrappers.TimeLimit)]
         draws = any(isinstance(layer, gym.wrappers.AddRenderObservation) for layer in added)
@@ -105,23 +105,23 @@ def _text(value: object) -> str:
 
 def _describe_vectorised(base: VecEnv) -> list[EnvSpec]:
     """A VecEnv that holds no Gymnasium envs of its own: an adapter, or a simulator of many envs at once."""
-    bare, gaps = base.vector_env if isinstance(base, GymVecEnv) else base, []
-    while isinstance(bare, gym.vector.VectorWrapper):
-        if not isinstance(bare, gym.wrappers.vector.RecordEpisodeStatistics):
-            gaps.append(f"The vector wrapper {type(bare).__name__} can't be recorded.")
-        bare = bare.env
-    registration = getattr(bare, "spec", None)
-    if isinstance(bare, gym.vector.SyncVectorEnv):
-        specs = [describe_single(env) for env in bare.envs]
-    elif isinstance(bare, gym.vector.AsyncVectorEnv):
-        with closing(bare.env_fns[0]()) as env:
+    unwrapped, gaps = base.vector_env if isinstance(base, GymVecEnv) else base, []
+    while isinstance(unwrapped, gym.vector.VectorWrapper):
+        if not isinstance(unwrapped, gym.wrappers.vector.RecordEpisodeStatistics):
+            gaps.append(f"The vector wrapper {type(unwrapped).__name__} can't be recorded.")
+        unwrapped = unwrapped.env
+    registration = getattr(unwrapped, "spec", None)
+    if isinstance(unwrapped, gym.vector.SyncVectorEnv):
+        specs = [describe_single(env) for env in unwrapped.envs]
+    elif isinstance(unwrapped, gym.vector.AsyncVectorEnv):
+        with closing(unwrapped.env_fns[0]()) as env:
             specs = [describe_single(env)]
     elif isinstance(registration, gym.envs.registration.EnvSpec) and registration.id in gym.registry:
         specs = [
             _describe_registration(registration, ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs"))
         ]
     else:
-        specs = [_describe_class(bare)]
+        specs = [_describe_class(unwrapped)]
     return [replace(spec, gaps=(*spec.gaps, *gaps)) for spec in specs]
 
 

@@ -5,7 +5,7 @@ import pytest
 from zoo.checkpoint.formats.spaces import read_space
 from zoo.errors import ZooError
 from zoo.recipes.values import Linear, Name
-from zoo.sweeps.space import Choice, Range, read_grid, with_values
+from zoo.sweeps.search_space import Choice, Range, read_grid, with_values
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 

@@ -96,7 +96,7 @@ def read_grid(items: Sequence[str]) -> list[dict[str, Any]]:
 
 
 def with_values(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> Recipe:
-    """The spelt `recipe` with `values` set. Only a dotted key keeps the rest of its mapping."""
+    """The serialized `recipe` with `values` set. Only a dotted key keeps the rest of its mapping."""
     kept = {key: None if key in values else value for key, value in recipe.items()}
     return with_overrides(parse_recipe(kept, "the recipe"), values, "the space")
 
