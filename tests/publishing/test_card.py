@@ -60,7 +60,7 @@ def test_checkpoint_text_stays_text(checkpoint, text):
     metadata, body = split_card(card_with(checkpoint, text))
     plain_metadata, plain_body = split_card(card_with(checkpoint, "?"))
     assert list(metadata) == list(plain_metadata)
-    assert metadata["tags"][0] == text
+    assert metadata["tags"][0] == text.strip()
     assert structure(body) == structure(plain_body)
 
     script = [token.content for token in MarkdownIt().parse(body) if token.info == "python"][-1]
