@@ -2,17 +2,16 @@ from pathlib import Path
 
 import pytest
 
-from zoo.checkpoint.formats.spaces import read_space
 from zoo.errors import ZooError
 from zoo.recipes.values import Linear, Name
-from zoo.sweeps.search_space import Choice, Range, read_grid, with_values
+from zoo.sweeps.search_space import Choice, Range, read_grid, read_search_space, with_values
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
 
 def space_of(tmp_path, text):
     (tmp_path / "space.yml").write_text(text)
-    return read_space(tmp_path / "space.yml")
+    return read_search_space(tmp_path / "space.yml")
 
 
 @pytest.mark.parametrize(
@@ -53,8 +52,8 @@ def test_mistakes_are_named(tmp_path, line, complaint):
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     text = (EXAMPLES / "sac-space.yml").read_text()
     (tmp_path / "space.yml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    space = read_space(tmp_path / "space.yml")
-    assert space == read_space(EXAMPLES / "sac-space.yml")
+    space = read_search_space(tmp_path / "space.yml")
+    assert space == read_search_space(EXAMPLES / "sac-space.yml")
     assert space["learning_rate"].value(0.00123456789) == Linear(0.00123457)
 
 
