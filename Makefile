@@ -30,7 +30,8 @@ demo: install
 	$(BIN)/zoo train --algo sac --env FetchReach --seed 1
 	run=$$(ls -dt logs/sac/FetchReach-v4_* | head -n 1) && $(BIN)/zoo inspect $$run && $(BIN)/zoo eval $$run --episodes 100
 
-test: $(VENV)/.dev
+# In CI a test that skips fails, so every extra is installed there.
+test: $(VENV)/$(if $(filter true,$(CI)),.extras,.dev)
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.extras
