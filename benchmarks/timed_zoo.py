@@ -16,7 +16,7 @@ from zoo.cli.main import main
 from zoo.training.callback import RunCallback
 
 WITHOUT = {  # what to replace in order to take an optimisation away
-    "whole_rollouts": ("zoo.fast.on_policy.runs_compiled", lambda _: False),
+    "whole_rollouts": ("zoo.fast.on_policy.runs_compiled", lambda *_: False),
     "lean_step": ("zoo.envs.vec.serial.step_serially", DummyVecEnv.step_wait),
     # The same, in the envs that `zoo train` builds.
     "own_lean_step": ("zoo.envs.vec.serial.SerialVecEnv.step_wait", DummyVecEnv.step_wait),

@@ -5,7 +5,7 @@ and stays out of any copy, pickle or SB3 zip that is made meanwhile.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -88,6 +88,16 @@ def is_patch(target: object, name: str) -> bool:
     """Whether what the object has under this name is a patch of ours."""
     current = vars(target).get(name, _ABSENT)
     return any(name in patch and patch[name][1] is current for patch in _patches(target))
+
+
+def late_bound(target: object, name: str, attributes: dict[str, Any]) -> Callable[..., Any]:
+    """The method that an object with these attributes has. One from its class is looked up anew for each call."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        method = getattr(type(target), name)
+        return (method.__get__(target) if hasattr(method, "__get__") else method)(*args, **kwargs)
+
+    return attributes.get(name, call)
 
 
 def set_until(undo: ExitStack, target: object, name: str, value: Any) -> None:

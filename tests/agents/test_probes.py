@@ -8,8 +8,8 @@ from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 
 from tests.fast.toys import state_of
-from zoo.agents.probes import probed
 from zoo.algorithms.vpg import VPG
+from zoo.fast.engine import use_engine
 
 SMALL = {"buffer_size": 100, "learning_starts": 10, "batch_size": 8}
 GRADIENT = {"train/grad_norm", "train/grad_max", "train/td_error"}
@@ -34,7 +34,7 @@ def test_each_algorithm_logs_what_applies_and_learns_as_before(kind, env, argume
     policy = "MlpLstmPolicy" if kind is RecurrentPPO else "MlpPolicy"
     plain = kind(policy, make_vec_env(env, 1 if kind is ARS else 2), seed=0, **arguments).learn(16)
     model = kind(policy, make_vec_env(env, 1 if kind is ARS else 2), seed=0, **arguments)
-    with probed(model):
+    with use_engine(model, "sb3"):
         model.learn(16)
     logged = model.logger.name_to_value
     assert ALL & set(logged) == expected
@@ -45,7 +45,7 @@ def test_each_algorithm_logs_what_applies_and_learns_as_before(kind, env, argume
 def test_the_gradient_is_measured_before_clipping():
     def train(max_grad_norm):
         model = DQN("MlpPolicy", "CartPole-v1", seed=0, max_grad_norm=max_grad_norm, **SMALL)
-        with probed(model):
+        with use_engine(model, "sb3"):
             model.learn(12)
         return model.logger.name_to_value, torch.cat([tensor.grad.ravel() for tensor in model.q_net.parameters()])
 
@@ -58,7 +58,7 @@ def test_the_gradient_is_measured_before_clipping():
 def test_the_td_error_of_a_rollout_is_the_one_step_error():
     def train(gae_lambda):
         model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1, gae_lambda=gae_lambda, seed=0)
-        with probed(model):
+        with use_engine(model, "sb3"):
             return model.learn(64)
 
     one_step_errors = train(gae_lambda=0).rollout_buffer.advantages

@@ -75,8 +75,8 @@ def test_the_engines_agree_and_threads_change_nothing(with_options, algo, seed, 
         learn(with_options(algo, seed, **options), *engine) for engine in (("sb3", 1), ("fast", 1), ("fast", 2))
     )
     assert stock.model._n_updates > 10
-    assert beside.witness.events == stock.witness.events
-    assert_close(beside.witness.steps, stock.witness.steps, 3e-4)
+    assert beside.observer.events == stock.observer.events
+    assert_close(beside.observer.steps, stock.observer.steps, 3e-4)
     assert_close(beside.state, stock.state, 3e-4)
     assert_close(beside.state, alone.state, 0)
 

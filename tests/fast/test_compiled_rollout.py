@@ -62,7 +62,7 @@ def run(case, engine, callback):
     def on_episode(rank, info):
         episodes.append([model.num_timesteps, rank, info["episode"]["r"], info["episode"]["l"]])
 
-    with use_engine(model, engine, 1), finite_checked(model.env, on_episode):
+    with use_engine(model, engine, 1), finite_checked(model, on_episode):
         model.learn(90 * model.n_envs, callback)
     left = {"torch": torch.rand(3).numpy(), "starts": model._last_episode_starts, "episodes": np.array(episodes)}
     left["logged"] = np.array([episode["r"] for episode in model.ep_info_buffer])
@@ -91,7 +91,7 @@ def test_a_nan_is_reported_before_it_reaches_the_statistics(case):
     model.policy.action_net.bias.data[:] = math.nan
     with (
         use_engine(model, "fast"),
-        finite_checked(model.env, print),
+        finite_checked(model, print),
         pytest.raises(NotFiniteError, match="action of env 0"),
     ):
         model.learn(1)

@@ -40,7 +40,7 @@ def test_the_number_of_threads_changes_nothing(algo):
     for threads in (2, 8):
         helped = learn(large_model(algo), "fast", threads)
         np.testing.assert_equal(helped.state, alone.state)
-        np.testing.assert_equal(helped.witness.logs, alone.witness.logs)
+        np.testing.assert_equal(helped.observer.logs, alone.observer.logs)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("zoo-fast")]
 
 
@@ -177,7 +177,7 @@ def test_a_callback_has_the_same_effect_under_both(algo, action):
         return learn(model, engine, callbacks=[At(length_of(model) // model.n_envs // 2, action)])
 
     fast, stock = run("fast"), run("sb3")
-    assert fast.witness.events == stock.witness.events
+    assert fast.observer.events == stock.observer.events
     assert_close(fast.state, stock.state, 1e-3)
 
 
@@ -189,7 +189,7 @@ def test_a_bad_weight_shows_in_the_logs(algo, activation, bad):
     layers = [module for module in model.policy.modules() if isinstance(module, nn.Linear)]
     # An infinity in a hidden layer may be squashed, under SB3 too. The last network is a critic or a critic's target.
     layers[-1 if bad == math.inf else -2].bias.data[:] = bad
-    logged = learn(model, "fast", threads=2).witness.logs[-1]
+    logged = learn(model, "fast", threads=2).observer.logs[-1]
     assert not all(math.isfinite(value) for key, value in logged.items() if key.endswith("loss"))
 
 

@@ -18,9 +18,10 @@ TOLERANCE = 3e-4
 
 
 def assert_same_run(fast, stock, tolerance=TOLERANCE):
-    assert fast.witness.events == stock.witness.events
-    assert_close(fast.witness.steps, stock.witness.steps, tolerance, "shown to callbacks")
-    assert_close(fast.witness.logs, stock.witness.logs, tolerance, "logged")
+    assert fast.observer.events == stock.observer.events
+    assert_close(fast.observer.steps, stock.observer.steps, tolerance, "shown to callbacks")
+    assert_close(fast.observer.logs, stock.observer.logs, tolerance, "logged")
+    assert_close(fast.observer.gradients, stock.observer.gradients, 10 * tolerance, "gradients")
     assert_close(fast.state, stock.state, tolerance, "state")
 
 
@@ -32,14 +33,14 @@ def cases(seeds, quick_variant_seeds):
 
 
 @pytest.mark.parametrize(("algo", "seed"), list(cases(8, 2)))
-def test_a_run_matches_sb3(algo, seed):
+def test_a_run_matches_sb3(algo, seed, capsys):
     stock = learn(random_model(algo, seed), "sb3")
     fast = learn(random_model(algo, seed), "fast", threads=2)
 
     assert stock.model._n_updates >= 3
+    assert "SB3's engine" not in capsys.readouterr().err
     assert_same_run(fast, stock)
-    leftovers = {"idx", "done", "kwargs", "terminal_obs", "terminal_value"}  # of SB3's inner loops, from earlier steps
-    assert fast.witness.kinds == {key: kind for key, kind in stock.witness.kinds.items() if key not in leftovers}
+    assert fast.observer.kinds == stock.observer.kinds
 
 
 @pytest.mark.parametrize(("algo", "seed"), list(cases(3, 0)))

@@ -104,10 +104,14 @@ def test_changes_between_two_calls_of_learn_are_noticed(capsys):
     assert "frozen" in capsys.readouterr().err
 
 
-def test_a_layer_replaced_during_a_rollout_is_reported(capsys):
-    model = small()
-    learn(model, "fast", callbacks=[At(3, lambda model: model.policy.mlp_extractor.policy_net.append(nn.ReLU()))])
-    assert "layers were replaced" in capsys.readouterr().err
+def test_a_layer_added_during_a_rollout_acts_from_the_next_step(capsys):
+    def run(name):
+        return learn(
+            small(), name, callbacks=[At(3, lambda model: model.policy.mlp_extractor.value_net.append(nn.ReLU()))]
+        )
+
+    assert_close(run("fast").observer.steps, run("sb3").observer.steps, 3e-4)
+    assert not capsys.readouterr().err
 
 
 def extractor(forward):
@@ -146,7 +150,7 @@ def in_place(self, x):
         (lambda self, x: self.layer(x) + x, "uses add"),
         (lambda self, x: self.dropout(self.layer(x)), "uses Dropout"),
         (lambda self, x: self.layer(x) if self.training else x, "acts otherwise"),
-        (lambda self, x: self.layer(x) if random.random() < 2 else x, "random numbers"),
+        (lambda self, x: self.layer(x) if random.random() < 2 else x, "reads random"),
         (lambda self, x: self.layer(x) if x.sum() > 0 else x, "can't follow"),
         (lambda self, x: torch.cat([self.layer(x)], dim=0), "uses cat"),
         (lambda self, x: x, "don't use"),
@@ -215,7 +219,7 @@ def test_a_policy_with_its_own_arithmetic_falls_back():
 def test_an_sb3_with_other_code_falls_back(owner, name, monkeypatch):
     stock = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: stock(*args, **kwargs))
-    assert f"this {owner.__name__} is not the one of SB3" in why_not_fast(small())
+    assert f"{owner.__name__}.{name} is not the one that the engine knows" in why_not_fast(small())
 
 
 def test_the_diagnostics_read_no_variables_of_an_unknown_update(capsys):
@@ -226,7 +230,7 @@ def test_the_diagnostics_read_no_variables_of_an_unknown_update(capsys):
             self.critic.optimizer.step()
 
     model = Mine("MlpPolicy", "Pendulum-v1", buffer_size=9, learning_starts=1, policy_kwargs={"net_arch": [4]})
-    logged = learn(model, "sb3", steps=4).witness.logs[-1]
+    logged = learn(model, "sb3", steps=4).observer.logs[-1]
     assert "train/grad_norm" in logged
     assert "train/td_error" not in logged
     assert capsys.readouterr().err.count("td_error") == 1

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest import mock
 
 import gymnasium
@@ -242,36 +243,67 @@ def _plain(value):
     return value.detach().numpy().copy() if isinstance(value, torch.Tensor) else np.copy(value)
 
 
-class Witness(BaseCallback, KVWriter):
+def _distribution_of(model):
+    """What the policy's `action_dist` has kept."""
+    kept = vars(getattr(getattr(model, "actor", model.policy), "action_dist", SimpleNamespace()))
+    found = kept.get("distributions") or kept.get("distribution") or []
+    shown = {key: kept[key] for key in ("gaussian_actions", "exploration_mat") if kept.get(key) is not None}
+    for index, part in enumerate(found if isinstance(found, list) else [found]):
+        names = ("loc", "scale") if isinstance(part, torch.distributions.Normal) else ("probs",)
+        shown |= {f"{name} {index}": getattr(part, name) for name in names}
+    return _plain(shown)
+
+
+def _gradients_of(model):
+    """In one array, since a gradient that is small beside the others is mostly rounding."""
+    found = [tensor.grad.numpy().ravel() for tensor in model.policy.parameters() if tensor.grad is not None]
+    return np.concatenate([[], *found])
+
+
+class Observer(BaseCallback, KVWriter):
     """Keeps everything that a callback and a log are shown."""
 
     SHOWN = ("actions", "clipped_actions", "buffer_actions", "values", "log_probs", "obs_tensor", "new_obs", "rewards")
-    COUNTED = ("dones", "n_steps", "num_collected_steps", "num_collected_episodes")
+    COUNTED = ("dones", "n_steps", "num_collected_steps", "num_collected_episodes", "idx", "done")
+    LEFT_OVER = ("terminal_obs", "terminal_value")
 
     def __init__(self):
         super().__init__()
-        self.events, self.steps, self.logs, self.kinds = [], [], [], {}
+        self.events, self.steps, self.logs, self.gradients, self.kinds = [], [], [], [], {}
+
+    def _look(self, event):
+        model, keys = self.model, self.SHOWN + self.COUNTED + self.LEFT_OVER
+        modes = [module.training for module in model.policy.modules()]
+        self.events.append((event, model.num_timesteps, modes, sorted(self.locals)))
+        self.steps.append(
+            {key: _plain(self.locals[key]) for key in keys if key in self.locals} | _distribution_of(model)
+        )
+
+    def _look_after_update(self, event):
+        self._look(event)
+        self.gradients.append(_gradients_of(self.model))
+        self.write(self.logger.name_to_value, {})
 
     def _on_rollout_start(self):
-        self.events.append(("start", self.model.num_timesteps))
-        self.write(self.logger.name_to_value, {})
+        self._look_after_update("start")
 
     def _on_rollout_end(self):
-        self.events.append(("end", self.model.num_timesteps))
+        self._look("end")
 
     def _on_training_end(self):
-        self.write(self.logger.name_to_value, {})
+        self._look_after_update("finish")
 
     def _on_step(self):
-        self.events.append(("step", self.num_timesteps))
-        self.steps.append({key: _plain(self.locals[key]) for key in self.SHOWN + self.COUNTED if key in self.locals})
-        self.kinds = {key: key == "env" or type(value) for key, value in self.locals.items()}
+        self._look("step")
+        self.kinds |= {key: key == "env" or type(value) for key, value in self.locals.items()}
         return True
 
     def write(self, key_values, key_excluded, step=0):
         self.logs.append(
             {key: value for key, value in key_values.items() if key not in ("time/fps", "time/time_elapsed")}
         )
+        if not isinstance(self.model, ppo.PPO):
+            self.kinds |= {key: type(value) for key, value in key_values.items()}
 
 
 class At(BaseCallback):
@@ -308,7 +340,7 @@ def state_of(model):
 @dataclass
 class Run:
     model: object
-    witness: Witness
+    observer: Observer
     state: dict
 
 
@@ -326,14 +358,14 @@ class RoundedTanh(torch.autograd.Function):
         return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
 
 
-@mock.patch("torch.tanh", torch.tanh if torch.backends.mkl.is_available() else RoundedTanh.apply)
 def learn(model, engine, threads=1, steps=None, callbacks=(), **options):
-    witness = Witness()
-    model.set_logger(Logger(None, [witness]))
-    with use_engine(model, engine, threads) as chosen:
+    observer = Observer()
+    model.set_logger(Logger(None, [observer]))
+    tanh = torch.tanh if engine != "sb3" or torch.backends.mkl.is_available() else RoundedTanh.apply
+    with mock.patch("torch.tanh", tanh), use_engine(model, engine, threads) as chosen:
         assert chosen == engine
-        model.learn(steps or length_of(model), [witness, *callbacks], log_interval=1, **options)
-    return Run(model, witness, state_of(model))
+        model.learn(steps or length_of(model), [observer, *callbacks], log_interval=1, **options)
+    return Run(model, observer, state_of(model))
 
 
 def assert_close(actual, expected, tolerance, where=""):

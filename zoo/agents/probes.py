@@ -21,10 +21,9 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from zoo.agents.stock import is_checked
 from zoo.algorithms.dsac import DSAC
 from zoo.notes import note
-from zoo.patching import patched
+from zoo.stock.audit import is_stock_method, unwrapped
 
 
 class _Variables(NamedTuple):
@@ -66,8 +65,8 @@ def rollout_td_error(buffer: RolloutBuffer) -> float:
 
 def _known_update(model: BaseAlgorithm) -> tuple[CodeType, _Variables] | None:
     for base in type(model).__mro__:
-        if base in _UPDATES and (base is DSAC or is_checked(base)):
-            return vars(base)[_UPDATES[base].method].__code__, _UPDATES[base]
+        if base in _UPDATES and is_stock_method(base, _UPDATES[base].method):
+            return unwrapped(vars(base)[_UPDATES[base].method])[-1].__code__, _UPDATES[base]
     return None
 
 
@@ -94,7 +93,7 @@ def _main_optimizer(model: BaseAlgorithm) -> Any:
     return getattr(getattr(model, "critic", model.policy), "optimizer", None)
 
 
-class Probe:
+class _Probe:
     """Watches a model's main optimizer during SB3's own `train`, and leaves no hook behind."""
 
     def __init__(self, model: OnPolicyAlgorithm | OffPolicyAlgorithm, train: Callable[..., None]) -> None:
@@ -154,12 +153,10 @@ class Probe:
             )
 
 
-@contextmanager
-def probed(model: BaseAlgorithm) -> Iterator[None]:
-    """Inside the block, SB3's `train` also logs the diagnostics. It learns exactly as it would without them."""
-    with ExitStack() as stack:
-        if isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm) and isinstance(
-            _main_optimizer(model), torch.optim.Optimizer
-        ):
-            stack.enter_context(patched(model, train=Probe(model, model.train).train))
-        yield
+def with_diagnostics(model: BaseAlgorithm, train: Callable[..., None]) -> Callable[..., None]:
+    """SB3's `train`, made to log the diagnostics too. It learns exactly as it would without them."""
+    if isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm) and isinstance(
+        _main_optimizer(model), torch.optim.Optimizer
+    ):
+        return _Probe(model, train).train
+    return train

@@ -132,6 +132,12 @@ class OffPolicyOptions(OffPolicyAlgorithm):
             return 0
         return self.gradient_steps if self.gradient_steps >= 0 else self.n_envs
 
+    def train_overlapped(self) -> None:
+        """Make those steps, between the choice of an action and the envs' step."""
+        if updates := self.overlapped_updates():
+            self.train(gradient_steps=updates, batch_size=self.batch_size)
+            self.policy.set_training_mode(False)
+
     def with_random_actions(self, actions: np.ndarray, scaled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Replace some of the actions, both as the envs take them and as the buffer stores them."""
         if self.random_actions and len(envs := np.flatnonzero(np.random.rand(len(scaled)) < self.random_actions)):
@@ -149,9 +155,7 @@ class OffPolicyOptions(OffPolicyAlgorithm):
 
         def sample_and_train(*settings: Any) -> tuple[np.ndarray, np.ndarray]:
             actions = sample_action(*settings)
-            if updates := self.overlapped_updates():
-                self.train(gradient_steps=updates, batch_size=self.batch_size)
-                self.policy.set_training_mode(False)
+            self.train_overlapped()
             return actions
 
         with patched(self, _sample_action=sample_and_train):

@@ -15,49 +15,58 @@ from torch import nn
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.distributions import DISTRIBUTIONS, Distribution, Exploration
 from zoo.fast.features import Features
+from zoo.fast.last_distribution import LastDistribution
 from zoo.fast.layers import Layers, UnsupportedError, chain, output_size
 from zoo.fast.native.plan import Plan, Stage, WorkerThread
 from zoo.fast.networks import Network, Pass
 from zoo.fast.parameters import Parameters
 from zoo.fast.tracing import extractor_layers, hidden_layers
+from zoo.stock.audit import library_class
+from zoo.stock.snapshot import Snapshot
 
 Policy = ActorCriticPolicy | MaskableActorCriticPolicy
 
 
-def policy_layers(policy: Policy) -> tuple[Layers, Layers, Layers]:
+def policy_layers(policy: Policy, snapshot: Snapshot) -> tuple[Layers, Layers, Layers]:
     """From the observation to the actor's last features, from those to its output, and the whole critic."""
     if type(policy.action_net) is not nn.Linear:  # the distributions overwrite its output
         raise UnsupportedError(f"the policy's action_net is {type(policy.action_net).__name__}")
     space, shared = policy.observation_space, policy.share_features_extractor
-    for_actor = extractor_layers(policy.features_extractor if shared else policy.pi_features_extractor, space)
-    for_critic = for_actor if shared else extractor_layers(policy.vf_features_extractor, space)
-    actor, critic = hidden_layers(policy.mlp_extractor, output_size(for_actor, Features(space).size))
+    for_actor = extractor_layers(policy.features_extractor if shared else policy.pi_features_extractor, space, snapshot)
+    for_critic = for_actor if shared else extractor_layers(policy.vf_features_extractor, space, snapshot)
+    actor, critic = hidden_layers(policy.mlp_extractor, output_size(for_actor, Features(space).size), snapshot)
     return for_actor + actor, chain(policy.action_net), for_critic + critic + chain(policy.value_net)
 
 
 class ActorCritic:
     """Two heads on a trunk, which is the layers that the actor and the critic both begin with."""
 
-    def __init__(self, policy: Policy, parameters: Parameters) -> None:
+    def __init__(self, policy: Policy, parameters: Parameters, snapshot: Snapshot) -> None:
         self.parameters, self.stock_distribution = parameters, policy.action_dist
         self.features = Features(policy.observation_space)
-        hidden, last, critic = policy_layers(policy)
+        hidden, last, critic = policy_layers(policy, snapshot)
         shared = next((i for i, (a, c) in enumerate(zip(hidden, critic, strict=False)) if a != c), len(hidden))
         if not Network(hidden[:shared], parameters).learns:
             shared = 0
         self.trunk, self.critic = Network(hidden[:shared], parameters), Network(critic[shared:], parameters)
         self.actor, self._latent = Network(hidden[shared:] + last, parameters), len(hidden) - shared
-        self.distribution: Distribution = DISTRIBUTIONS[type(policy.action_dist)](policy, parameters)
+        self.distribution: Distribution = DISTRIBUTIONS[library_class(policy.action_dist)](policy, parameters)
         self._maskable = isinstance(policy.action_dist, MaskableDistribution)
+        log_std = policy._parameters.get("log_std")
+        self.log_std = None if log_std is None else parameters.value_of(log_std)
 
     def masks(self, size: int) -> np.ndarray | None:
         """A table that allows every action, if the policy takes masks."""
         return np.ones((size, self.distribution.noise_size), np.float32) if self._maskable else None
 
-    def run_actor(self, tile: Tile, shared: np.ndarray, masks: np.ndarray | None) -> Pass:
+    def run_actor(
+        self, tile: Tile, shared: np.ndarray, masks: np.ndarray | None, last: LastDistribution | None
+    ) -> Pass:
         """Also prepare the distribution."""
         done = self.actor.forward(tile, shared)
         allowed = None if masks is None else tile.load(masks)
+        if last:
+            last.keep(tile, done.output, done.values[self._latent], masks=allowed)
         self.distribution.prepare(tile, done.output, done.values[self._latent], allowed)
         return done
 
@@ -69,7 +78,7 @@ class Acting:
     and puts one of the stages in its own plan.
     """
 
-    def __init__(self, policy: ActorCritic, n_envs: int, worker: WorkerThread | None) -> None:
+    def __init__(self, policy: ActorCritic, n_envs: int, worker: WorkerThread | None, shown: bool = False) -> None:
         self._policy, self._worker, distribution = policy, worker, policy.distribution
         self.attach = policy.parameters.attach
         self.observations = np.zeros((n_envs, policy.features.size), np.float32)
@@ -78,6 +87,7 @@ class Acting:
         self.actions = np.zeros((n_envs, distribution.action_size), np.float32)
         self.estimates, self.log_probs = np.zeros((2, n_envs), np.float32)
         self._batch = Batch(n_envs, lanes_for(n_envs // 4, policy.parameters.size))
+        self._last = LastDistribution(policy.stock_distribution, n_envs) if shown else None
         self._exploration = None
         self._draw: Callable[[], object] = functools.partial(distribution.draw, self._noise)
         if isinstance(policy.stock_distribution, StateDependentNoiseDistribution):
@@ -90,7 +100,7 @@ class Acting:
         if critic:
             tile.store(self.estimates, policy.critic.infer(tile, shared))
         if actor:
-            policy.run_actor(tile, shared, self._masks)
+            policy.run_actor(tile, shared, self._masks, self._last)
             action = distribution.sample(self._exploration.weights if self._exploration else self.noise)
             tile.store(self.actions, action)
             tile.store(self.log_probs, distribution.score(action)[0])
@@ -124,7 +134,9 @@ class Acting:
             self._exploration.refresh()
         return self._policy.distribution.draw_steps(steps, len(self.noise))
 
-    def act(self, observations: Any, masks: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def act(
+        self, observations: Any, masks: np.ndarray | None, observed: bool
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return actions, values and log-probabilities."""
         self.attach()
         self._policy.features.write(self.observations, observations)
@@ -132,6 +144,8 @@ class Acting:
             self._masks[:] = 1 if masks is None else np.reshape(masks, self._masks.shape)
         self._draw()
         self._act()
+        if observed and self._last:
+            self._last.publish(self._policy.log_std, masked=masks is not None)
         return self.actions.copy(), self.estimates.copy(), self.log_probs.copy()
 
     def values(self, observations: Any) -> np.ndarray:

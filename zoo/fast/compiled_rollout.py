@@ -14,11 +14,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from zoo.envs.vec.compiled import CompiledVecEnv
 from zoo.envs.vec.ends import ENDING
-from zoo.envs.vec.finite_check import VecFiniteCheck, check_on, require_finite
+from zoo.envs.vec.finite_check import StepMonitor, monitor_on, require_finite
 from zoo.fast.actor_critic import Acting, ActorCritic
 from zoo.fast.kernels import rollouts
 from zoo.fast.native.plan import Lane, Plan, WorkerThread, single
 from zoo.fast.normalization import Normalizer, empty_moments, is_stock
+from zoo.stock.snapshot import Snapshot
 
 _MOST_SAMPLES = 16_384  # at a time, which keeps the tables small
 # So few envs leave a tile nearly empty, and the critic is quicker on all steps at once. A lone env's sums run in
@@ -26,8 +27,8 @@ _MOST_SAMPLES = 16_384  # at a time, which keeps the tables small
 _FEW_ENVS = range(2, 9)
 
 
-def runs_compiled(env: Any) -> bool:
-    base = env.venv if is_stock(env, VecNormalize) else env
+def runs_compiled(env: Any, snapshot: Snapshot) -> bool:
+    base = env.venv if is_stock(env, VecNormalize, snapshot) else env
     return isinstance(base, CompiledVecEnv) and base.has_tables
 
 
@@ -104,7 +105,7 @@ class CompiledRollout:
         if normalizer:
             normalizer.read()
             self._returns[:] = normalizer.env.returns
-        steps, check = min(steps, size), check_on(envs)
+        steps, check = min(steps, size), monitor_on(envs)
         acting.attach()
         acting.observations[:] = model._last_obs
         self._noise[:steps] = acting.draw(steps)
@@ -130,7 +131,7 @@ class CompiledRollout:
             if env.training:
                 normalizer.write()
 
-    def _take_steps(self, plan: Plan, steps: int, check: VecFiniteCheck | None) -> None:
+    def _take_steps(self, plan: Plan, steps: int, check: StepMonitor | None) -> None:
         envs, counter, clock = self._envs, self._counter.data, time.perf_counter
         counter[0], counter[1], seconds = 0, steps, 0.0
         if envs.stage:
@@ -160,7 +161,7 @@ class CompiledRollout:
                 for what, table in tables.items():
                     require_finite(table[step], what)
 
-    def _finish_episodes(self, rewards: np.ndarray, dones: np.ndarray, check: VecFiniteCheck | None) -> None:
+    def _finish_episodes(self, rewards: np.ndarray, dones: np.ndarray, check: StepMonitor | None) -> None:
         """Log each, at the step at which it ended, and make up for what a time limit has cut off."""
         model, start, n_envs = self._model, self._model.num_timesteps, self._envs.num_envs
         for place in dones.ravel().nonzero()[0].tolist():

@@ -1,5 +1,7 @@
 """The critics of SAC, TD3, TQC and distributional SAC. They differ in how they make a target and a value of several."""
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,17 +11,21 @@ from torch import nn
 from zoo.fast.batches import Tile
 from zoo.fast.kernels import critics as kernels
 from zoo.fast.layers import chain, output_size
+from zoo.fast.native.plan import aligned
 from zoo.fast.networks import Network, Pass
 from zoo.fast.optimizers import Optimizer
 from zoo.fast.parameters import Parameters, Target
 from zoo.fast.replay import Transitions
 from zoo.fast.tracing import extractor_layers
+from zoo.stock.snapshot import Snapshot
 
 
-def encoder(owner: BaseModel, parameters: Parameters, *modules: nn.Module) -> Network:
+def encoder(owner: BaseModel, parameters: Parameters, snapshot: Snapshot, *modules: nn.Module) -> Network:
     """An actor's or a critic's features extractor, and some modules after it."""
     assert owner.features_extractor is not None
-    return Network(extractor_layers(owner.features_extractor, owner.observation_space) + chain(*modules), parameters)
+    return Network(
+        extractor_layers(owner.features_extractor, owner.observation_space, snapshot) + chain(*modules), parameters
+    )
 
 
 def sorting_network(n: int) -> np.ndarray:
@@ -39,23 +45,28 @@ def sorting_network(n: int) -> np.ndarray:
 class Critics:
     """Clipped double-Q: for each sample the critic with the lowest mean counts. Outputs are stacked by critic."""
 
-    def __init__(self, model: Any, actor: Parameters, tau: np.ndarray, loss_weight: float = 1.0) -> None:
+    def __init__(
+        self, model: Any, actor: Parameters, tau: np.ndarray, snapshot: Snapshot, loss_weight: float = 1.0
+    ) -> None:
         critic, target = model.critic, model.critic_target
         # A shared extractor is among the actor's parameters, and learns from the actor's loss alone.
-        self._shared = shared = bool(critic.share_features_extractor)
+        shared = bool(critic.share_features_extractor)
         borrowed, trailing = ([*net.features_extractor.parameters()] if shared else [] for net in (critic, target))
         skipped = set(map(id, borrowed + trailing))
         own, own_targets = ([t for t in net.parameters() if id(t) not in skipped] for net in (critic, target))
-        self.optimizer = Optimizer(critic.optimizer, own)
+        self.optimizer = Optimizer(critic.optimizer, own, snapshot)
         self.target = Target(own_targets, self.optimizer.parameters, tau)
         self.shared_target = Target(trailing, actor, tau, *borrowed[:1])
-        self._extractor = encoder(critic, actor if shared else self.optimizer.parameters)
-        self._target_extractor = encoder(target, (self.shared_target if shared else self.target).parameters)
+        self._extractor = encoder(critic, actor if shared else self.optimizer.parameters, snapshot)
+        self._target_extractor = encoder(target, (self.shared_target if shared else self.target).parameters, snapshot)
         self.online = [Network(chain(module), self.optimizer.parameters) for module in critic.q_networks]
         self._target = [Network(chain(module), self.target.parameters) for module in target.q_networks]
         self.n_outputs = output_size(self.online[0].layers, 0)
         self.action_size = model.action_space.low.size
         self._loss_weight = loss_weight
+        self._owns_extractor = self._extractor.learns and not shared
+        self._from_actor = copy.copy(self.optimizer.parameters)  # the same weights, with gradients of their own
+        self._from_actor.gradients = [aligned(self._from_actor.size) for _ in range(2)]
 
     def _new_input(self, tile: Tile, observations: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Room for the critics' input, with its rows for the features and its rows for the actions."""
@@ -109,24 +120,37 @@ class Critics:
         q, passes = self._forward(tile, x, len(self.online))
         d_q = tile.new(len(q))
         self._loss(tile, d_q, q, next_values)
-        d_x = tile.new(len(x)) if self._extractor.learns and not self._shared else None
+        d_x = tile.new(len(x)) if self._owns_extractor else None
         for index, d_block in reversed(list(enumerate(np.split(d_q, len(passes))))):
             passes[index].backward(d_block, d_x, add=index < len(passes) - 1)
         if d_x is not None:
             extracted.backward(d_x[: len(features)])
 
-    def actor_gradient(self, tile: Tile, x: np.ndarray, first_only: bool = False) -> np.ndarray:
-        """Record minus the actions' value as the actor's loss, and return its gradient for the actions."""
-        d_actions = tile.new(self.action_size)
+    def actor_gradient(
+        self, tile: Tile, observations: np.ndarray, x: np.ndarray, observed: bool, first_only: bool = False
+    ) -> np.ndarray:
+        """Record minus the actions' value as the actor's loss, and return its gradient for the actions.
+
+        If `observed`, also find its gradient for the critics' weights, which nothing learns from.
+        """
+        d_x = tile.new(len(x) if self._owns_extractor else self.action_size)
         with tile.scope():
             q, passes = self._forward(tile, x, 1 if first_only else len(self.online))
             d_q = tile.new(len(q))
             weights = np.ones((1, tile.width), np.float32) if first_only else self._weights_for_actor(tile, q)
             tile.call(kernels.actor_loss, d_q, tile.tallies, q, weights, tile.share)
             for index, d_block in reversed(list(enumerate(np.split(d_q, len(passes))))):
-                last = index == len(passes) - 1
-                passes[index].backward(d_block, d_actions, add=not last, learn=False)
-        return d_actions
+                done = replace(passes[index], network=replace(self.online[index], parameters=self._from_actor))
+                done.backward(d_block, d_x, add=index < len(passes) - 1, learn=observed)
+            if observed and self._owns_extractor:
+                extractor = replace(self._extractor, parameters=self._from_actor)
+                extractor.forward(tile, observations).backward(d_x[: -self.action_size])
+        return d_x[-self.action_size :]
+
+    def publish_gradients(self, with_actor: bool) -> None:
+        """Under SB3, the actor's backward pass adds to the gradients that the critics' step has left."""
+        parts = self._from_actor.gradients if with_actor else []
+        self.optimizer.publish_gradients(self.optimizer.parameters.gradients[0], *parts)
 
 
 class QuantileCritics(Critics):
@@ -147,8 +171,8 @@ class TruncatedCritics(QuantileCritics):
     Critics", 2020.
     """
 
-    def __init__(self, model: Any, actor: Parameters, tau: np.ndarray) -> None:
-        super().__init__(model, actor, tau)
+    def __init__(self, model: Any, actor: Parameters, tau: np.ndarray, snapshot: Snapshot) -> None:
+        super().__init__(model, actor, tau, snapshot)
         self._kept = len(self.online) * (self.n_outputs - model.top_quantiles_to_drop_per_net)
 
     def _combine(self, tile: Tile, q: np.ndarray) -> np.ndarray:

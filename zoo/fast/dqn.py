@@ -14,19 +14,19 @@ from zoo.fast.parameters import Target
 class FastDQN(OffPolicy):
     def adopt(self) -> None:
         model = self.model
-        self._optimizer = Optimizer(model.policy.optimizer, model.q_net.parameters())
+        self._optimizer = Optimizer(model.policy.optimizer, model.q_net.parameters(), self.snapshot)
         self.acting = self._optimizer.parameters
         target = Target(model.q_net_target.parameters(), self.acting, self.tau)
-        self._online = encoder(model.q_net, self.acting, model.q_net.q_net)
-        self._target = encoder(model.q_net_target, target.parameters, model.q_net_target.q_net)
+        self._online = encoder(model.q_net, self.acting, self.snapshot, model.q_net.q_net)
+        self._target = encoder(model.q_net_target, target.parameters, self.snapshot, model.q_net_target.q_net)
         self.optimizers, self.targets = [self._optimizer], [target]
         self._move_target = Plan(*target.follow([[Lane()]]))
 
-    def after_step(self) -> None:
+    def on_step(self) -> None:
         model = self.model
         model._n_calls += 1
         if model._n_calls % max(model.target_update_interval // model.n_envs, 1) == 0:
-            self.attach()
+            self.tau[0] = model.tau
             self._move_target()
         model.exploration_rate = model.exploration_schedule(model._current_progress_remaining)
         model.logger.record("rollout/exploration_rate", model.exploration_rate)
@@ -34,11 +34,11 @@ class FastDQN(OffPolicy):
     def record_acting(self, tile: Tile) -> None:
         tile.store(self.outputs, self._online.infer(tile, tile.load(self.observations)))
 
-    def explore(self) -> np.ndarray:
+    def explore(self, observed: bool) -> np.ndarray:
         model = self.model
         if np.random.rand() < model.exploration_rate:
             return np.array([model.action_space.sample() for _ in range(model.n_envs)])
-        return super().explore().argmax(axis=1)
+        return super().explore(observed).argmax(axis=1)
 
     def _record_gradient(self, tile: Tile) -> None:
         transitions, target = self.transitions, tile.new(1)
@@ -54,17 +54,20 @@ class FastDQN(OffPolicy):
         step = *self._optimizer.stages(batch.lanes, clip=True), self._optimizer.summary_stage()
         self._update = Plan(batch.stage(self._record_gradient), *step, batch.total_stage(), worker=self.worker)
 
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+    def train(self, observed: bool, gradient_steps: int, batch_size: int = 100) -> None:
         model, record = self.model, self.model.logger.record
         self.begin_training(batch_size)
+        self._optimizer.begin_steps()
         self._optimizer.max_norm[0] = model.max_grad_norm
         for _ in range(gradient_steps):
             self.transitions.sample()
             self.update(self._update)
+        if observed:
+            self._optimizer.publish_gradients()
 
         model._n_updates += gradient_steps
         loss, _, td_error, _ = self.batch.take_sums()
         record("train/n_updates", model._n_updates, exclude="tensorboard")
-        record("train/loss", loss / gradient_steps)
+        record("train/loss", np.float64(loss / gradient_steps))
         record("train/td_error", td_error / gradient_steps)
         self._optimizer.record_gradients(model.logger)

@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import StackedObservations, VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from zoo.fast.features import Features
 from zoo.fast.kernels.rollouts import CENTRED, COUNT, EPSILON, LIMIT, MEAN, SCALED, VARIANCE, normalize, update_moments
 from zoo.fast.native.plan import Lane, Plan
+from zoo.stock.audit import foreign_code, library_class
+from zoo.stock.snapshot import Snapshot
+
+Step = Callable[[np.ndarray], Any]
 
 
 def empty_moments(width: int) -> np.ndarray:
@@ -68,9 +73,9 @@ class Normalizer:
 class _NormalizedStep:
     """`VecNormalize.step`."""
 
-    def __init__(self, statistics: Normalizer) -> None:
+    def __init__(self, statistics: Normalizer, step: Step) -> None:
         self._statistics, n_envs = statistics, statistics.env.num_envs
-        self._step = stepper(statistics.env.venv)
+        self._step = step
         self._raw = np.zeros((n_envs, statistics.features.size))
         self._raw_rewards, self._returns = np.zeros((2, n_envs))
         self._observations, self._rewards = self._raw.astype(np.float32), np.zeros(n_envs, np.float32)
@@ -111,7 +116,7 @@ class _NormalizedStep:
         )
 
 
-def _stacked_step(env: VecFrameStack, step: Callable[[np.ndarray], Any], actions: np.ndarray) -> Any:
+def _stacked_step(env: VecFrameStack, step: Step, actions: np.ndarray) -> Any:
     """`VecFrameStack.step`."""
     observations, rewards, dones, infos = step(actions)
     if np.count_nonzero(dones):
@@ -129,15 +134,34 @@ def _push(stack: StackedObservations, frames: Any) -> Any:
     return stack.stacked_obs
 
 
-def is_stock(env: VecEnv, kind: type[VecEnv]) -> bool:
-    """Whether `env` is of this very class, and steps as the class does."""
-    return type(env) is kind and vars(env).keys().isdisjoint(("step", "step_async", "step_wait"))
+def is_stock(env: Any, kind: type[VecNormalize | VecFrameStack], snapshot: Snapshot) -> bool:
+    """Whether `env` is such a wrapper, and its step runs stock code alone."""
+    if library_class(env) is not kind:
+        return False
+    held = ["obs_rms", "ret_rms"] if kind is VecNormalize else ["stacked_obs"]
+    snapshot.entries(vars(env), ["venv", *held])
+    parts = [vars(env).get(name) for name in held]
+    for part in parts:  # which grows by the statistics, or the stack, of each key of a Dict
+        by_key = vars(part).get("sub_stacked_observations") if isinstance(part, StackedObservations) else part
+        if isinstance(by_key, dict):
+            snapshot.members(by_key.values())
+            parts += by_key.values()
+    parts = [part for part in parts if not isinstance(part, dict | None)]
+    are_known = all(isinstance(part, RunningMeanStd | StackedObservations) for part in parts)
+    return are_known and not foreign_code([env, *parts], ["step"], snapshot)
 
 
-def stepper(env: Any, statistics: Normalizer | None = None) -> Callable[[np.ndarray], Any]:
-    """The quickest function that does what `env.step` does."""
-    if is_stock(env, VecFrameStack):
-        return functools.partial(_stacked_step, env, stepper(env.venv, statistics))
-    if is_stock(env, VecNormalize):
-        return _NormalizedStep(statistics if statistics and statistics.env is env else Normalizer(env))
-    return env.step
+def _step_below(env: VecEnv, actions: np.ndarray) -> VecEnvStepReturn:
+    """How a wrapper steps the env that it wraps."""
+    env.step_async(actions)
+    return env.step_wait()
+
+
+def stepper(env: Any, snapshot: Snapshot, statistics: Normalizer | None = None, wrapped: bool = False) -> Step:
+    """The quickest function that does what `env.step` does, or what its wrapper does with it."""
+    if is_stock(env, VecFrameStack, snapshot):
+        return functools.partial(_stacked_step, env, stepper(env.venv, snapshot, statistics, wrapped=True))
+    if is_stock(env, VecNormalize, snapshot):
+        statistics = statistics if statistics and statistics.env is env else Normalizer(env)
+        return _NormalizedStep(statistics, stepper(env.venv, snapshot, wrapped=True))
+    return functools.partial(_step_below, env) if wrapped else lambda actions: env.step(actions)

@@ -1,51 +1,46 @@
-"""What the off-policy algorithms share: the loop that steps the envs, and the frame of an update."""
+"""What the off-policy algorithms share: the parts of a step, in compiled code and in SB3's, and an update's frame."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
-from stable_baselines3.common.utils import should_collect_more_steps
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from zoo.algorithms.off_policy import OffPolicyOptions
+from zoo.fast.base import Engine
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import Features, apply
 from zoo.fast.native.plan import Plan, WorkerThread, aligned
-from zoo.fast.normalization import Normalizer, stepper
-from zoo.fast.on_policy import quiet_until
-from zoo.fast.optimizers import Optimizer
+from zoo.fast.normalization import Normalizer
 from zoo.fast.parameters import Parameters, Target
-from zoo.fast.replay import Transitions, add_quickly, transitions_for
+from zoo.fast.replay import Transitions, add_quickly, has_stock_replay, transitions_for
+from zoo.stock.snapshot import Snapshot
 
 
-class OffPolicy(ABC):
-    optimizers: list[Optimizer]
+class OffPolicy(Engine):
     targets: list[Target]
     acting: Parameters  # those of the network that chooses actions
     transitions: Transitions
     batch: Batch
 
-    def __init__(self, model: Any, worker: WorkerThread | None) -> None:
-        self.model, self.worker = model, worker
+    def __init__(self, model: Any, worker: WorkerThread | None, snapshot: Snapshot) -> None:
+        super().__init__(model, worker, snapshot)
         self.features = Features(model.observation_space)
         self.tau = aligned(1)
         self.observations = np.zeros((model.n_envs, self.features.size), np.float32)
         self.outputs = np.zeros((model.n_envs, spaces.flatdim(model.action_space)), np.float32)
         self._options = model if isinstance(model, OffPolicyOptions) else None
-        self._env: VecEnv | None = None
-        self._statistics: Normalizer | None = None
-        self._callback: BaseCallback | None = None
-        self._stock = type(model).__module__.startswith(("stable_baselines3.", "sb3_contrib.", "zoo."))
-        self._checked = False  # whether an update has looked the model over since that callback came
-        self.no_user_code = False  # from a rollout's start to its update: no user's code can have changed the model
-        self._rate: float | None = None  # the learning rate that the optimizers were last given
-        self._updates_left = 0  # before the last of them, `_actions` wait for the envs
-        self._actions = self.outputs
-        self._stepped: Any = None
+        self._has_stock_replay = has_stock_replay(model, snapshot)
+        if self._has_stock_replay and model._vec_normalize_env:
+            self.statistics = Normalizer(model._vec_normalize_env)
+        self._batch_size = 0
+        self._updates_left = 0  # beside the last of them, the envs take the step `_overlapped`
+        self._overlapped: Callable[[], None] = lambda: None
         self.adopt()
         self._act = Plan(Batch(model.n_envs).stage(self.record_acting))
 
@@ -61,82 +56,23 @@ class OffPolicy(ABC):
     def plan_updates(self) -> None:
         """Make the plans that learn from `transitions`."""
 
-    @abstractmethod
-    def train(self, gradient_steps: int, batch_size: int) -> None: ...
+    def all_parameters(self) -> list[Parameters]:
+        return super().all_parameters() + [target.parameters for target in self.targets]
 
-    def explore(self) -> np.ndarray:
+    def explore(self, observed: bool) -> np.ndarray:
         """An action for each env, as the buffer stores it, before any action noise."""
-        if not self.no_user_code:
-            self.acting.attach()
         self.features.write(self.observations, self.model._last_obs)
         self._act()
         return self.outputs
 
-    def after_step(self) -> None:
-        self.model._on_step()
-
-    def update(self, plan: Plan) -> None:
-        """Run a gradient step's plan. With `overlap`, the envs step beside the last one."""
-        self._updates_left -= 1
-        if self._updates_left:
-            plan()
-        else:
-            plan.alongside(self._take_step)
-
-    def _take_step(self) -> None:
-        self._stepped = self._step_env(self._actions)
-
-    def _step_and_train(self, actions: np.ndarray, updates: int) -> Any:
-        """Give what the updates and then a step would give. Only native code runs beside the step, so none can race."""
-        self._actions, self._updates_left, self._stepped = actions, updates, None
-        try:
-            self.model.train(gradient_steps=updates, batch_size=self.model.batch_size)
-        finally:
-            self._updates_left = 0
-        return self._stepped or self._step_env(actions)  # a changed model may have been trained by other code
-
-    def attach(self) -> None:
-        for optimizer in self.optimizers:
-            optimizer.attach()
-        for target in self.targets:
-            target.parameters.attach()
-        self.tau[0] = self.model.tau
-
-    def _current_statistics(self) -> Normalizer | None:
-        env = self.model._vec_normalize_env
-        if type(env) is not VecNormalize:
-            return None
-        if self._statistics is None or self._statistics.env is not env:
-            self._statistics = Normalizer(env)
-        return self._statistics
-
-    def begin_training(self, batch_size: int) -> None:
-        model, same = self.model, self.no_user_code
-        self.no_user_code, self._checked = False, True
-        if not same:
-            self.attach()
-        self.tau[0] = model.tau
-        if not (hasattr(self, "batch") and self.transitions.size == batch_size and (same or self.transitions.fits())):
-            self.transitions = transitions_for(model, self.features, batch_size, self._current_statistics())
-            lanes = lanes_for(batch_size, sum(optimizer.parameters.size for optimizer in self.optimizers))
-            self.batch = Batch(batch_size, lanes, n_tallies=4)
-            self.plan_updates()
-        self.transitions.prepare()
-        rate = model.lr_schedule(model._current_progress_remaining)
-        if same and rate == self._rate and "_update_learning_rate" not in vars(model):
-            model.logger.record("train/learning_rate", rate)
-            return
-        model._update_learning_rate([optimizer.optimizer for optimizer in self.optimizers])
-        for optimizer in self.optimizers:
-            optimizer.configure()
-        self._rate = rate
-
-    def _sample_action(self, learning_starts: int, noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray]:
+    def sample_action(
+        self, learning_starts: int, noise: ActionNoise | None, observed: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Actions for the envs, and as the buffer stores them."""
         model, space = self.model, self.model.action_space
         if model.num_timesteps < learning_starts and not (model.use_sde and model.use_sde_at_warmup):
             return model._sample_action(learning_starts, noise, model.n_envs)
-        actions = self.explore()
+        actions = self.explore(observed)
         if not isinstance(space, spaces.Box):
             return actions, actions
         scaled = actions.reshape(-1, *space.shape).astype(np.promote_types(space.dtype, np.float32))
@@ -145,91 +81,81 @@ class OffPolicy(ABC):
         actions = model.policy.unscale_action(scaled)
         return self._options.with_random_actions(actions, scaled) if self._options else (actions, scaled)
 
-    def _store(
-        self, buffer: Any, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: Any, infos: Any
+    def step(self, env: VecEnv, actions: np.ndarray) -> VecEnvStepReturn:
+        """With `overlap`, give what the updates and then a step would. Only native code runs beside the step."""
+        step = self.stepper(env)
+        if not (self._options and (updates := self._options.overlapped_updates())):
+            return step(actions)
+        results = []
+        self._overlapped, self._updates_left = lambda: results.append(step(actions)), updates
+        try:
+            self.model.train(gradient_steps=updates, batch_size=self.model.batch_size)
+        finally:
+            self._updates_left = 0
+        self.set_training_mode(False)
+        return results[0] if results else step(actions)  # a changed model may have been trained by other code
+
+    def store_transition(
+        self, buffer: ReplayBuffer, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: Any, infos: Any
     ) -> None:
         """`_store_transition` for a step that ended no episode, without its deep copies."""
         model, normalized = self.model, self.model._vec_normalize_env
-        if normalized is None:
-            before = model._last_original_obs = model._last_obs
-            after = new_obs
+        before, after, raw_rewards = model._last_obs, new_obs, rewards
+        if self.statistics:
+            before, after, raw_rewards = (
+                model._last_original_obs,
+                apply(np.copy, normalized.old_obs),
+                normalized.old_reward,
+            )
+        is_stock = self._has_stock_replay and buffer is model.replay_buffer
+        if is_stock and add_quickly(buffer, before, after, actions, raw_rewards, infos):
+            model._last_obs, model._last_original_obs = new_obs, after if self.statistics else before
         else:
-            before, after, rewards = model._last_original_obs, apply(np.copy, normalized.old_obs), normalized.old_reward
-            model._last_original_obs = after
-        if not add_quickly(buffer, before, after, actions, rewards, infos):
-            buffer.add(before, apply(np.copy, after), actions, rewards.copy(), dones, infos)
-        model._last_obs = new_obs
+            model._store_transition(buffer, actions, new_obs, rewards, dones, infos)
 
-    def collect_rollouts(
-        self,
-        env: VecEnv,
-        callback: BaseCallback,
-        train_freq: TrainFreq,
-        replay_buffer: Any,
-        action_noise: ActionNoise | None = None,
-        learning_starts: int = 0,
-        log_interval: int | None = None,
-    ) -> RolloutReturn:
-        model, n_envs, steps, episodes = self.model, env.num_envs, 0, 0
-        if callback is not self._callback or env is not self._env:
-            assert train_freq.frequency > 0, "Should at least collect one step or episode."
-            assert n_envs == 1 or train_freq.unit.value == "step", "Episodic training needs a single env."
-            self._env, self._step_env = env, stepper(env, self._current_statistics())
-            self._callback, self._quiet_until, self._checked = callback, quiet_until(callback), False
-        self.no_user_code = False
-        if model.use_sde:
-            model.actor.reset_noise(n_envs)
-        callback.on_rollout_start()
-        self.no_user_code = self._checked and self._stock and self._quiet_until() > 0  # a user's is never quiet
-        while should_collect_more_steps(train_freq, steps, episodes):
-            if model.use_sde and model.sde_sample_freq > 0 and steps % model.sde_sample_freq == 0:
-                model.actor.reset_noise(n_envs)
-            actions, buffer_actions = self._sample_action(learning_starts, action_noise)
-            if self._options and (updates := self._options.overlapped_updates()):
-                new_obs, rewards, dones, infos = self._step_and_train(actions, updates)
+    def on_step(self) -> None:
+        self.model._on_step()
+
+    def begin_training(self, batch_size: int) -> None:
+        model = self.model
+        self.tau[0] = model.tau
+        if batch_size != self._batch_size or not self.transitions.fits():
+            if self._has_stock_replay:
+                self.transitions = transitions_for(model, self.features, batch_size, self.statistics)
             else:
-                new_obs, rewards, dones, infos = self._step_env(actions)
-            model.num_timesteps += n_envs
-            steps += 1
+                self.transitions = Transitions(model, self.features, batch_size)
+            lanes = lanes_for(batch_size, sum(optimizer.parameters.size for optimizer in self.optimizers))
+            self.batch, self._batch_size = Batch(batch_size, lanes, n_tallies=4), batch_size
+            self.plan_updates()
+        self.transitions.prepare()
 
-            if model.num_timesteps >= self._quiet_until():
-                callback.update_locals(  # what SB3's loop shows to callbacks
-                    {
-                        "self": model,
-                        "env": env,
-                        "callback": callback,
-                        "train_freq": train_freq,
-                        "replay_buffer": replay_buffer,
-                        "action_noise": action_noise,
-                        "learning_starts": learning_starts,
-                        "log_interval": log_interval,
-                        "continue_training": True,
-                        "num_collected_steps": steps,
-                        "num_collected_episodes": episodes,
-                        "actions": actions,
-                        "buffer_actions": buffer_actions,
-                        "new_obs": new_obs,
-                        "rewards": rewards,
-                        "dones": dones,
-                        "infos": infos,
-                    }
-                )
-                if not callback.on_step():
-                    self.no_user_code = False
-                    return RolloutReturn(steps * n_envs, episodes, continue_training=False)
+    def update(self, plan: Plan) -> None:
+        """Run a gradient step's plan. With `overlap`, the envs step beside the last one."""
+        self._updates_left -= 1
+        if self._updates_left:
+            plan()
+        else:
+            plan.alongside(self._overlapped)
 
-            model._update_info_buffer(infos, dones)
-            ended = dones.nonzero()[0].tolist()
-            store = model._store_transition if ended else self._store
-            store(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
-            model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
-            self.after_step()
-            for index in ended:
-                episodes += 1
-                model._episode_num += 1
-                if action_noise is not None:
-                    action_noise.reset(**({"indices": [index]} if n_envs > 1 else {}))
-                if log_interval is not None and model._episode_num % log_interval == 0:
-                    model.dump_logs()
-        callback.on_rollout_end()
-        return RolloutReturn(steps * n_envs, episodes, continue_training=True)
+
+class StockOffPolicy:
+    """The same parts as SB3's loop has them. They finish a rollout in which the model has left the engine."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def sample_action(
+        self, learning_starts: int, noise: ActionNoise | None, observed: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self._model._sample_action(learning_starts, noise, self._model.n_envs)
+
+    def step(self, env: VecEnv, actions: np.ndarray) -> VecEnvStepReturn:
+        if isinstance(self._model, OffPolicyOptions):
+            self._model.train_overlapped()
+        return env.step(actions)
+
+    def store_transition(self, *transition: Any) -> None:
+        self._model._store_transition(*transition)
+
+    def on_step(self) -> None:
+        self._model._on_step()

@@ -1,158 +1,60 @@
-"""What the on-policy algorithms share: the loop that fills the rollout buffer."""
+"""What the on-policy algorithms share: the parts of a rollout, in compiled code and in SB3's."""
 
-import math
-import operator
-from collections.abc import Callable
-from itertools import repeat
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from sb3_contrib import MaskablePPO
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
 from zoo.algorithms.ppo import PPO
 from zoo.fast.actor_critic import Acting, ActorCritic
+from zoo.fast.base import Engine
 from zoo.fast.compiled_rollout import CompiledRollout, runs_compiled
-from zoo.fast.features import apply
 from zoo.fast.kernels.rollouts import estimate_advantages
 from zoo.fast.native.plan import Plan, WorkerThread, single
-from zoo.fast.normalization import stepper
+from zoo.stock.snapshot import Snapshot
 
 
-def quiet_until(callback: Any) -> Callable[[], float]:
-    """A function that gives the `num_timesteps` before which a callback needs to see no step."""
-    if type(callback) is ConvertCallback and callback.callback is None:  # SB3's stand-in for no callback
-        return lambda: math.inf
-    return getattr(callback, "quiet_until", lambda: 0)
+class Decision(NamedTuple):
+    """What a policy makes of a step's observations. The envs get `clipped_actions`."""
+
+    actions: np.ndarray
+    clipped_actions: np.ndarray
+    values: np.ndarray
+    log_probs: np.ndarray
+    obs_tensor: Any = None
 
 
-class OnPolicy:
-    def __init__(self, model: Any, policy: ActorCritic, worker: WorkerThread | None) -> None:
-        self.model, self._policy, self._worker = model, policy, worker
-        self._acting, self._acting_once = Acting(policy, model.n_envs, worker), Acting(policy, 1, None)
-        self._maskable = hasattr(model.rollout_buffer, "action_masks")
+class OnPolicy(Engine):
+    def __init__(self, model: Any, policy: ActorCritic, worker: WorkerThread | None, snapshot: Snapshot) -> None:
+        super().__init__(model, worker, snapshot)
+        self._policy = policy
+        self._acting, self._acting_once = Acting(policy, model.n_envs, worker, shown=True), Acting(policy, 1, None)
+        self._maskable = isinstance(model, MaskablePPO)
         self._noise_source: Any = None
-        self._env: VecEnv | None = None
+        self._compiled: tuple[VecEnv, CompiledRollout | None] | None = None
         self._advantages: _Advantages | None = None
 
     def _option(self, name: str, stock: Any) -> Any:
         return getattr(self.model, name) if isinstance(self.model, PPO) else stock
 
-    def collect_rollouts(
-        self,
-        env: VecEnv,
-        callback: BaseCallback,
-        rollout_buffer: RolloutBuffer,
-        n_rollout_steps: int,
-        use_masking: bool = True,
-    ) -> bool:
-        model, buffer = self.model, rollout_buffer
-        if model.policy.training:
-            model.policy.set_training_mode(False)
-        buffer.reset()
-        masked = self._maskable and use_masking
-        if masked and not env.has_attr("action_masks"):
-            raise ValueError("Environment does not support action masking. Consider using ActionMasker wrapper")
-        if model.use_sde:
-            self._reset_noise()
-        callback.on_rollout_start()
-        if env is not self._env:
-            self._env, self._step_env = env, stepper(env)
-            compiled = runs_compiled(env) and not self._maskable
-            self._compiled = CompiledRollout(model, env, self._policy, self._worker) if compiled else None
+    def compiled_rollout(self, env: VecEnv) -> CompiledRollout | None:
+        if not (self._compiled and self._compiled[0] is env):
+            possible = not (self._maskable or self.calls_user_code) and runs_compiled(env, self.snapshot)
+            self._compiled = env, CompiledRollout(self.model, env, self._policy, self.worker) if possible else None
+        return self._compiled[1]
 
-        visible = {"self": model, "env": env, "callback": callback, "rollout_buffer": buffer}
-        visible["n_rollout_steps"] = n_rollout_steps
-        if self._maskable:
-            visible["use_masking"] = use_masking
-        quiet, reward_scale, step = quiet_until(callback), self._option("reward_scale", 1), 0
-        while step < n_rollout_steps:
-            noise_period = model.sde_sample_freq if model.use_sde else 0
-            if noise_period > 0 and step % noise_period == 0:
-                self._reset_noise()
-            if self._compiled:
-                end = step - step % noise_period + noise_period if noise_period > 0 else n_rollout_steps
-                unseen = (quiet() - model.num_timesteps) / env.num_envs
-                steps = math.ceil(min(unseen, min(end, n_rollout_steps) - step + 1)) - 1
-                if steps > 0:
-                    self._compiled.run(buffer, steps, reward_scale)
-                    step = buffer.pos
-                    continue
-            visible["n_steps"] = step
-            if not self._step(env, callback, buffer, visible, quiet, masked, reward_scale):
-                return False
-            step += 1
-
-        values = self._acting.values(model._last_obs)
-        if self._advantages is None or not self._advantages.fit(buffer):
-            self._advantages = _Advantages(buffer)
-        self._advantages.estimate(buffer, values, model._last_episode_starts)
-        if not self._maskable:
-            visible.update(n_steps=step, new_obs=model._last_obs, dones=model._last_episode_starts)
-            callback.update_locals(visible | {"values": torch.from_numpy(values[:, None])})
-        callback.on_rollout_end()
-        return True
-
-    def _step(
-        self,
-        env: VecEnv,
-        callback: BaseCallback,
-        buffer: Any,
-        visible: dict[str, Any],
-        quiet: Callable[[], float],
-        masked: bool,
-        reward_scale: float,
-    ) -> bool:
-        """A step in Python. Return False if the callback ends the run."""
-        model = self.model
-        masks = np.array(env.env_method("action_masks")) if masked else None
-        actions, values, log_probs = self._acting.act(model._last_obs, masks)
-        actions, clipped_actions = self._for_env(actions)
-        new_obs, rewards, dones, infos = self._step_env(clipped_actions)
-        if reward_scale != 1:
-            rewards = rewards * reward_scale
-        model.num_timesteps += env.num_envs
-
-        if model.num_timesteps >= quiet():
-            visible.update(  # what SB3's loop shows to callbacks
-                obs_tensor=apply(torch.from_numpy, model._last_obs),
-                actions=actions,
-                values=torch.from_numpy(values[:, None]),
-                log_probs=torch.from_numpy(log_probs),
-                new_obs=new_obs,
-                rewards=rewards,
-                dones=dones,
-                infos=infos,
-            )
-            if self._maskable:
-                visible["action_masks"] = masks
-            else:
-                visible["clipped_actions"] = clipped_actions
-            callback.update_locals(visible)
-            if not callback.on_step():
-                return False
-
-        ended = dones.nonzero()[0].tolist()
-        if ended or any(map(operator.contains, infos, repeat("episode"))):
-            model._update_info_buffer(infos, dones)
-        for index in ended:
-            last = infos[index].get("terminal_observation")
-            if last is not None and infos[index].get("TimeLimit.truncated", False):
-                rewards[index] += model.gamma * self._acting_once.values(last)[0]
-        if masks is not None:
-            buffer.action_masks[buffer.pos] = masks.reshape(buffer.n_envs, -1)
-        _add(buffer, model._last_obs, actions, rewards, model._last_episode_starts, values, log_probs)
-        model._last_obs, model._last_episode_starts = new_obs, dones
-        return True
-
-    def _reset_noise(self) -> None:
-        """gSDE's `reset_noise`. Most of its time goes on making the distribution, which seldom changes."""
+    def reset_noise(self) -> None:
+        """gSDE's. Most of its time goes on making the distribution, which seldom changes."""
         policy, n_envs = self.model.policy, self.model.n_envs
         noise, log_std = policy.action_dist, policy.log_std.detach().numpy().tobytes()
-        if self._noise_source == (getattr(noise, "weights_dist", None), log_std):
+        if self._noise_source == (vars(noise).get("weights_dist"), log_std):
             noise.exploration_mat = noise.weights_dist.rsample()
             noise.exploration_matrices = noise.weights_dist.rsample((n_envs,))
         else:
@@ -160,31 +62,105 @@ class OnPolicy:
                 policy.reset_noise(n_envs)
             self._noise_source = (noise.weights_dist, log_std)
 
-    def _for_env(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The sampled actions as SB3's policy returns them, and as the envs get them."""
-        policy, space = self.model.policy, self.model.action_space
-        actions = actions.reshape(-1, *space.shape)
+    def act(self, masks: np.ndarray | None, observed: bool) -> Decision:
+        model, space = self.model, self.model.action_space
+        actions, values, log_probs = self._acting.act(model._last_obs, masks, observed)
+        clipped = actions = actions.reshape(-1, *space.shape)
+        if not isinstance(space, spaces.Box):
+            if self._maskable or not isinstance(space, spaces.MultiBinary):
+                clipped = actions = actions.astype(np.int64)
+        elif model.policy.squash_output:
+            clipped = model.policy.unscale_action(actions)
+        else:
+            clipped = np.minimum(np.maximum(actions, space.low), space.high)
+        return Decision(actions, clipped, values, log_probs)
+
+    def terminal_value(self, observation: VecEnvObs) -> tuple[Any, torch.Tensor]:
+        """Of one env's observation: that as a batch of tensors, and its value."""
+        space = self.model.observation_space
+
+        def batch(part: Any, space: spaces.Space) -> torch.Tensor:
+            return torch.from_numpy(np.array(part).reshape(-1, *space.shape or ()))
+
+        if isinstance(observation, dict):
+            tensors: Any = {key: batch(part, space[key]) for key, part in observation.items()}
+        else:
+            tensors = batch(observation, space)
+        return tensors, torch.from_numpy(self._acting_once.values(observation))
+
+    def add(self, buffer: Any, decision: Decision, rewards: np.ndarray, masks: np.ndarray | None) -> None:
+        """`RolloutBuffer.add`, without its copies."""
+        row, observations, starts = buffer.pos, self.model._last_obs, self.model._last_episode_starts
+        if isinstance(observations, dict):
+            for key, table in buffer.observations.items():
+                table[row] = observations[key].reshape(table.shape[1:])
+        else:
+            buffer.observations[row] = observations.reshape(buffer.observations.shape[1:])
+        if masks is not None:
+            buffer.action_masks[row] = masks.reshape(buffer.n_envs, -1)
+        buffer.actions[row] = decision.actions.reshape(buffer.n_envs, -1)
+        buffer.rewards[row], buffer.episode_starts[row] = rewards, starts
+        buffer.values[row], buffer.log_probs[row] = decision.values, decision.log_probs
+        buffer.pos += 1
+        buffer.full = buffer.pos == buffer.buffer_size
+
+    def finish_rollout(self, buffer: RolloutBuffer) -> torch.Tensor:
+        """Compute the returns and the advantages. Return the values of the last observations."""
+        values = self._acting.values(self.model._last_obs)
+        if self._advantages is None or not self._advantages.fit(buffer):
+            self._advantages = _Advantages(buffer)
+        self._advantages.estimate(buffer, values, self.model._last_episode_starts)
+        return torch.from_numpy(values[:, None])
+
+
+class StockOnPolicy:
+    """The same parts as SB3's loop has them. They finish a rollout in which the model has left the engine."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._maskable = model, isinstance(model, MaskablePPO)
+        self._module = sys.modules[(MaskablePPO if self._maskable else OnPolicyAlgorithm).__module__]
+
+    def _last_observations(self) -> Any:
+        return self._module.obs_as_tensor(self._model._last_obs, self._model.device)
+
+    def compiled_rollout(self, env: VecEnv) -> None:
+        return None
+
+    def stepper(self, env: VecEnv) -> Any:
+        return env.step
+
+    def reset_noise(self) -> None:
+        self._model.policy.reset_noise(self._model.n_envs)
+
+    @torch.no_grad()
+    def act(self, masks: np.ndarray | None, observed: bool) -> Decision:
+        policy, space, observations = self._model.policy, self._model.action_space, self._last_observations()
+        outputs = policy(observations, action_masks=masks) if self._maskable else policy(observations)
+        actions, values, log_probs = (tensor.cpu().numpy() for tensor in outputs)
+        clipped = actions
         if isinstance(space, spaces.Box):
-            if policy.squash_output:
-                return actions, policy.unscale_action(actions)
-            return actions, np.minimum(np.maximum(actions, space.low), space.high)
-        if self._maskable or not isinstance(space, spaces.MultiBinary):
-            actions = actions.astype(np.int64)
-        return actions, actions
+            clipped = policy.unscale_action(actions) if policy.squash_output else actions.clip(space.low, space.high)
+        return Decision(actions, clipped, values.reshape(-1), log_probs, observations)
 
+    @torch.no_grad()
+    def terminal_value(self, observation: VecEnvObs) -> tuple[Any, torch.Tensor]:
+        tensors = self._model.policy.obs_to_tensor(observation)[0]
+        return tensors, self._model.policy.predict_values(tensors)[0]
 
-def _add(buffer: Any, observations: Any, actions: np.ndarray, *columns: np.ndarray) -> None:
-    """`RolloutBuffer.add`, without its copies."""
-    row = buffer.pos
-    if isinstance(observations, dict):
-        for key, table in buffer.observations.items():
-            table[row] = observations[key].reshape(table.shape[1:])
-    else:
-        buffer.observations[row] = observations.reshape(buffer.observations.shape[1:])
-    buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
-    buffer.rewards[row], buffer.episode_starts[row], buffer.values[row], buffer.log_probs[row] = columns
-    buffer.pos += 1
-    buffer.full = buffer.pos == buffer.buffer_size
+    def add(self, buffer: Any, decision: Decision, rewards: np.ndarray, masks: np.ndarray | None) -> None:
+        model = self._model
+        actions = (
+            decision.actions.reshape(-1, 1) if isinstance(model.action_space, spaces.Discrete) else decision.actions
+        )
+        scores = torch.from_numpy(decision.values[:, None]), torch.from_numpy(decision.log_probs)
+        more = {"action_masks": masks} if self._maskable else {}
+        buffer.add(model._last_obs, actions, rewards, model._last_episode_starts, *scores, **more)
+
+    def finish_rollout(self, buffer: RolloutBuffer) -> torch.Tensor:
+        with torch.no_grad():
+            values = self._model.policy.predict_values(self._last_observations())
+        buffer.compute_returns_and_advantage(last_values=values, dones=self._model._last_episode_starts)
+        return values
 
 
 class _Advantages:

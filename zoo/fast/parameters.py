@@ -39,9 +39,12 @@ class Parameters:
     def gradients_of(self, tensor: torch.Tensor) -> list[np.ndarray]:
         return [self.view(flat, tensor) for flat in self.gradients]
 
+    def is_attached(self) -> bool:
+        return self._addresses == [*map(torch.Tensor.data_ptr, self.tensors)]
+
     def attach(self) -> None:
         """Share memory with the tensors, again if something has given them other memory."""
-        if self._addresses == [*map(torch.Tensor.data_ptr, self.tensors)]:
+        if self.is_attached():
             return
         for tensor in self.tensors:
             self.value_of(tensor)[...] = tensor.detach().numpy()

@@ -1,5 +1,6 @@
 """The updates of PPO, with masks or the options of `zoo.algorithms.ppo`, and of A2C."""
 
+import functools
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,15 +9,18 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import explained_variance
 
 from zoo.agents.probes import rollout_td_error
-from zoo.algorithms.ppo import adapt_rate
+from zoo.algorithms.ppo import PPO, adapt_rate
 from zoo.fast.actor_critic import ActorCritic
 from zoo.fast.batches import Batch, Tile, lanes_for
 from zoo.fast.features import apply
 from zoo.fast.kernels import ppo as kernels
-from zoo.fast.native.plan import Lane, Plan, WorkerThread, single
+from zoo.fast.kernels.layers import copy
+from zoo.fast.last_distribution import LastDistribution
+from zoo.fast.native.plan import Lane, Plan, WorkerThread, aligned, single
 from zoo.fast.networks import backward_heads
 from zoo.fast.on_policy import OnPolicy
 from zoo.fast.optimizers import Optimizer
+from zoo.stock.snapshot import Snapshot
 
 
 class Samples:
@@ -29,37 +33,42 @@ class Samples:
         self.action_masks = policy.masks(size)
         self.values, self.log_probs, self.advantages, self.returns, self.latest = np.zeros((5, size), np.float32)
         self.order = np.zeros(size, np.int64)
+        self.names = ["observations", "actions", "values", "log_probs", "advantages", "returns"]
+        self.names += ["action_masks"] * (self.action_masks is not None)
 
     def read(self, buffer: RolloutBuffer) -> None:
         def flat(table: np.ndarray) -> np.ndarray:
             return table if buffer.generator_ready else table.swapaxes(0, 1)
 
         self._features.write(self.observations, apply(flat, buffer.observations))
-        for name in ("actions", "action_masks", "values", "log_probs", "advantages", "returns"):
-            if (table := getattr(self, name)) is not None:
-                stored = flat(getattr(buffer, name))
-                table.reshape(stored.shape)[:] = stored
+        for name in self.names[1:]:
+            stored = flat(getattr(buffer, name))
+            getattr(self, name).reshape(stored.shape)[:] = stored
         self.latest[:] = self.log_probs
 
 
 class PolicyGradient(OnPolicy):
     """An epoch is a native loop over the minibatches, which keeps each one's mean tallies in `_history`."""
 
-    def __init__(self, model: Any, worker: WorkerThread | None) -> None:
-        self._optimizer = Optimizer(model.policy.optimizer, model.policy.parameters())
+    def __init__(self, model: Any, worker: WorkerThread | None, snapshot: Snapshot) -> None:
+        self._optimizer = Optimizer(model.policy.optimizer, model.policy.parameters(), snapshot)
         self.optimizers = [self._optimizer]
-        super().__init__(model, ActorCritic(model.policy, self._optimizer.parameters), worker)
+        super().__init__(model, ActorCritic(model.policy, self._optimizer.parameters, snapshot), worker, snapshot)
         self._sizes = (0, 0)  # of the rollout and of a minibatch
+        self._stops_early = False
+        # These outlast the minibatch that ends an update early, and the step that follows a minibatch.
+        self._last_gradients = aligned(self._optimizer.parameters.size)
+        self._last_log_std = None if self._policy.log_std is None else self._policy.log_std.copy()
         self._settings, self._standardize = np.zeros(7, np.float32), np.zeros(2, np.float32)
         self._counter = np.zeros(2, np.int64)
 
     def _record_policy_loss(self, tile: Tile, log_prob: np.ndarray, arguments: Any) -> None:
         raise NotImplementedError
 
-    def _record_gradient(self, tile: Tile) -> None:
+    def _record_gradient(self, last: LastDistribution, tile: Tile) -> None:
         policy, samples, distribution = self._policy, self._samples, self._policy.distribution
         trunk = policy.trunk.forward(tile, tile.load(samples.observations))
-        actor, action = policy.run_actor(tile, trunk.output, samples.action_masks), tile.load(samples.actions)
+        actor, action = policy.run_actor(tile, trunk.output, samples.action_masks, last), tile.load(samples.actions)
         log_prob, entropy = distribution.score(action)
         d_log_prob, d_entropy = tile.new(2)
         scores = (d_log_prob, d_entropy, tile.tallies, log_prob, entropy, tile.load(samples.advantages))
@@ -71,40 +80,47 @@ class PolicyGradient(OnPolicy):
         tile.call(kernels.value_loss, d_value[0], tile.tallies, *valued, tile.share, self._settings)
         backward_heads(trunk, (critic, d_value), (actor, d_output))
 
-    def _plan_minibatch(self, size: int) -> Plan:
+    def _plan_minibatch(self, size: int) -> tuple[Plan, LastDistribution]:
         optimizer, samples, counter, choose = self._optimizer, self._samples, self._counter, Lane()
         batch = Batch(size, lanes_for(size, optimizer.parameters.size), n_tallies=6)
         choose.call(kernels.next_minibatch, batch.rows, samples.order, counter, self._sizes[1])
         choose.call(kernels.advantage_moments, self._standardize, samples.advantages, batch.rows, self._settings)
-        return Plan(
+        last, after = LastDistribution(self._policy.stock_distribution, size), Lane()
+        if self._last_log_std is not None and self._policy.log_std is not None:
+            choose.call(copy, self._last_log_std.reshape(-1), self._policy.log_std.reshape(-1), False)
+        if self._stops_early:
+            after.call(copy, self._last_gradients, optimizer.parameters.gradients[0], False)
+        plan = Plan(
             [choose],
-            batch.stage(self._record_gradient),
+            batch.stage(functools.partial(self._record_gradient, last)),
             batch.total_stage(),
             single(kernels.end_minibatch, self._history, counter, batch.means, self._settings),
             *optimizer.stages(batch.lanes, clip=True),
             optimizer.summary_stage(),
-            worker=self._worker,
+            [after],
+            worker=self.worker,
             counter=counter,
         )
+        return plan, last
 
     def _begin_training(
         self, batch_size: int | None, clip: float = 0, value_clip: float = np.inf, target_kl: float | None = None
     ) -> None:
         model, optimizer, size = self.model, self._optimizer, self.model.rollout_buffer.returns.size
-        optimizer.attach()
-        optimizer.configure()
+        optimizer.begin_steps()
         optimizer.max_norm[0] = model.max_grad_norm
         switches = self._option("smooth_clamp", False), model.normalize_advantage
         kl_limit = np.inf if target_kl is None else 1.5 * target_kl
         self._settings[:] = clip, value_clip, model.ent_coef, model.vf_coef, *switches, kl_limit
         batch_size = min(batch_size or size, size)
-        if self._sizes != (size, batch_size):
+        if self._sizes != (size, batch_size) or self._stops_early != (target_kl is not None):
+            self._stops_early = target_kl is not None
             self._sizes, self._samples = (size, batch_size), Samples(size, self._policy)
             whole, rest = divmod(size, batch_size)
             self._history = np.zeros((whole + bool(rest), 6))
-            self._plans = [(self._plan_minibatch(batch_size), whole)]  # each with the minibatch that it stops before
+            self._plans = [(*self._plan_minibatch(batch_size), whole)]  # with the minibatch that it stops before
             if rest:
-                self._plans.append((self._plan_minibatch(rest), whole + 1))
+                self._plans.append((*self._plan_minibatch(rest), whole + 1))
 
     def _shuffle(self) -> None:
         self._samples.order[:] = np.random.permutation(len(self._samples.order))
@@ -112,12 +128,23 @@ class PolicyGradient(OnPolicy):
 
     def _run_until(self, end: int) -> bool:
         """Learn from the epoch's minibatches before `end`. Return False if `target_kl` ends the update."""
-        for plan, last in self._plans:
+        for plan, distribution, last in self._plans:
             self._counter[1] = stop = min(end, last)
+            if self._counter[0] < stop:
+                self._last_distribution = distribution
             plan()
             if self._counter[0] < stop:
                 return False
         return True
+
+    def _publish(self) -> None:
+        self._optimizer.publish_gradients(*[self._last_gradients] * self._stops_early)
+        self._last_distribution.publish(self._last_log_std)
+        buffer = self.model.rollout_buffer
+        if not (buffer.generator_ready or isinstance(self.model, PPO)):  # as its `get` leaves it
+            for name in self._samples.names:
+                setattr(buffer, name, apply(buffer.swap_and_flatten, getattr(buffer, name)))
+            buffer.generator_ready = True
 
     def _record_common(self, entropy: float, value_loss: float) -> None:
         model, buffer, record = self.model, self.model.rollout_buffer, self.model.logger.record
@@ -125,9 +152,9 @@ class PolicyGradient(OnPolicy):
         record("train/entropy_loss", -entropy)
         record("train/value_loss", value_loss)
         record("train/explained_variance", explained_variance(buffer.values.ravel(), buffer.returns.ravel()))
-        if (log_std := model.policy._parameters.get("log_std")) is not None:
-            record("train/std", float(np.exp(self._optimizer.parameters.value_of(log_std)).mean()))
-        record("train/entropy", entropy)
+        if self._policy.log_std is not None:
+            record("train/std", float(np.exp(self._policy.log_std).mean()))
+        record("train/entropy", float(entropy))
         record("train/td_error", rollout_td_error(buffer))
         self._optimizer.record_gradients(model.logger)
 
@@ -136,9 +163,8 @@ class FastA2C(PolicyGradient):
     def _record_policy_loss(self, tile: Tile, log_prob: np.ndarray, arguments: Any) -> None:
         tile.call(kernels.policy_gradient_loss, *arguments)
 
-    def train(self) -> None:
+    def train(self, observed: bool) -> None:
         model = self.model
-        model._update_learning_rate(model.policy.optimizer)
         self._begin_training(batch_size=None)
         self._samples.read(model.rollout_buffer)
         self._shuffle()
@@ -147,6 +173,8 @@ class FastA2C(PolicyGradient):
         policy_loss, value_loss, entropy, *_ = self._history[0].tolist()
         model.logger.record("train/policy_loss", policy_loss)
         self._record_common(entropy, value_loss)
+        if observed:
+            self._publish()
 
 
 class FastPPO(PolicyGradient):
@@ -165,12 +193,11 @@ class FastPPO(PolicyGradient):
                 return False
             model.adapted_rate = adapt_rate(model.adapted_rate, means[kernels.STEP_KL], adaptive_kl)
             model._update_learning_rate(model.policy.optimizer)
-            self._optimizer.configure()
+            self._optimizer.begin_steps()
         return True
 
-    def train(self) -> None:
+    def train(self, observed: bool) -> None:
         model, record = self.model, self.model.logger.record
-        model._update_learning_rate(model.policy.optimizer)
         clip = model.clip_range(model._current_progress_remaining)
         value_clip = np.inf if model.clip_range_vf is None else model.clip_range_vf(model._current_progress_remaining)
         self._begin_training(model.batch_size, clip, value_clip, model.target_kl)
@@ -191,10 +218,12 @@ class FastPPO(PolicyGradient):
 
         policy_loss, value_loss, entropy, _, clipped, _ = np.concatenate(epochs).T
         record("train/policy_gradient_loss", policy_loss.mean())
-        record("train/approx_kl", epochs[-1][:, kernels.KL].mean())
+        record("train/approx_kl", np.float32(epochs[-1][:, kernels.KL].mean()))
         record("train/clip_fraction", clipped.mean())
         record("train/loss", float(policy_loss[-1] - model.ent_coef * entropy[-1] + model.vf_coef * value_loss[-1]))
         record("train/clip_range", clip)
         if model.clip_range_vf is not None:
             record("train/clip_range_vf", value_clip)
         self._record_common(entropy.mean(), value_loss.mean())
+        if observed:
+            self._publish()

@@ -11,16 +11,21 @@ from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from zoo.algorithms.hindsight import MotionSampler
-from zoo.algorithms.off_policy import OffPolicyOptions
+from zoo.algorithms.off_policy import NO_MOTION, OffPolicyOptions
 from zoo.fast.features import Features, apply
 from zoo.fast.kernels import replay as kernels
 from zoo.fast.kernels.rollouts import normalize
 from zoo.fast.native.plan import Lane, Plan
 from zoo.fast.normalization import Normalizer, empty_moments
+from zoo.stock.audit import foreign_code, library_class
+from zoo.stock.snapshot import Snapshot
 
 _TAKE = {"float32": kernels.take_float32, "float64": kernels.take_float64, "int64": kernels.take_int64}
-_BYPASSED = frozenset({"add", "sample", "_get_samples", "_get_real_samples", "_get_virtual_samples", "_sample_goals"})
-_SOURCES = ("actions", "rewards", "dones", "timeouts", "ep_start", "ep_length", "her_ratio", "goal_selection_strategy")
+# What of a buffer a minibatch's plans are recorded from.
+_SOURCES = {
+    *("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "ep_start", "ep_length"),
+    *("buffer_size", "optimize_memory_usage", "her_ratio", "goal_selection_strategy"),
+}
 
 
 def _generator() -> np.random.BitGenerator:
@@ -48,28 +53,29 @@ def _sampler(model: Any) -> Any:
     return model.sampler() if isinstance(model, OffPolicyOptions) else model.replay_buffer
 
 
-def _is_stock(buffer: Any) -> bool:
-    return type(buffer) in _COMPILED and not buffer.optimize_memory_usage and vars(buffer).keys().isdisjoint(_BYPASSED)
-
-
-def _sources(model: Any) -> list[Any]:
-    """What a minibatch's plans were recorded from."""
-    buffer = model.replay_buffer
-    arrays = [*_parts(buffer.observations).values(), *_parts(buffer.next_observations).values()]
-    settings = [type(_sampler(model)), _is_stock(buffer), model._vec_normalize_env, _generator()]
-    return [*settings, *arrays, *map(vars(buffer).get, _SOURCES)]
+def has_stock_replay(model: Any, snapshot: Snapshot) -> bool:
+    """Whether storing and sampling run stock code alone, in the model, its buffer and its VecNormalize."""
+    buffer, normalize = model.replay_buffer, model._vec_normalize_env
+    snapshot.entries(vars(model), ["replay_buffer", "_vec_normalize_env", *vars(model).keys() & NO_MOTION.keys()])
+    if library_class(buffer) not in _COMPILED or not (normalize is None or isinstance(normalize, VecNormalize)):
+        return False
+    snapshot.entries(vars(buffer), vars(buffer).keys() & _SOURCES)
+    for tables in (vars(buffer).get("observations"), vars(buffer).get("next_observations")):
+        if isinstance(tables, dict):
+            snapshot.members(tables.values())
+    parts = [part for part in (model, buffer, normalize) if part is not None]
+    methods = ["_store_transition", "add", "sample"]
+    return not (foreign_code(parts, methods, snapshot, called=["env_method"]) or buffer.optimize_memory_usage)
 
 
 def add_quickly(buffer: Any, before: Any, after: Any, actions: np.ndarray, rewards: np.ndarray, infos: Any) -> bool:
     """Do a stock buffer's `add` for a step that ended no episode. Return False where that takes `add` itself."""
-    if not _is_stock(buffer):
-        return False
-    kind, row = type(buffer), buffer.pos
-    if kind is HerReplayBuffer:
+    row = buffer.pos
+    if isinstance(buffer, HerReplayBuffer):
         if buffer.copy_info_dict or any(buffer.ep_length[row].tolist()):  # an old episode is to be forgotten
             return False
         buffer.ep_start[row] = buffer._current_ep_start
-    if kind is ReplayBuffer:
+    if not isinstance(buffer, DictReplayBuffer):
         shape = buffer.observations.shape[1:]
         buffer.observations[row], buffer.next_observations[row] = before.reshape(shape), after.reshape(shape)
     else:
@@ -94,8 +100,8 @@ class Transitions:
         self.rewards, self.discounts = np.zeros((2, size), np.float32)
 
     def fits(self) -> bool:
-        """Whether the model still has what these read from. If not, it needs new `Transitions`."""
-        return self._model.replay_buffer is self._buffer
+        """Whether these still draw from the right generator. If not, the model needs new `Transitions`."""
+        return True
 
     def prepare(self) -> None:
         """Catch up with the model before some calls to `sample`."""
@@ -114,7 +120,7 @@ class _Uniform(Transitions):
 
     def __init__(self, model: Any, features: Features, size: int, statistics: Normalizer | None) -> None:
         super().__init__(model, features, size)
-        self._statistics, self._sources = statistics, _sources(model)
+        self._statistics, self._generator = statistics, _generator()
         self._bounds = np.zeros(size, np.int64)
         self._cells = np.zeros(size, np.int64)
         self._gamma = np.zeros(1, np.float32)
@@ -153,7 +159,7 @@ class _Uniform(Transitions):
         return self._buffer.size()
 
     def fits(self) -> bool:
-        return super().fits() and list(map(id, _sources(self._model))) == list(map(id, self._sources))
+        return _generator() is self._generator
 
     def prepare(self) -> None:
         if self._statistics:
@@ -239,15 +245,16 @@ _COMPILED: dict[type, type[_Uniform]] = {
 
 
 def transitions_for(model: Any, features: Features, size: int, statistics: Normalizer | None) -> Transitions:
-    """Compiled sampling where the buffer is a stock one of plain vectors."""
+    """Compiled sampling from a stock buffer, where that holds plain vectors."""
     buffer, space = model.replay_buffer, model.observation_space
-    kind = _COMPILED.get(type(_sampler(model)))
-    if kind and _is_stock(buffer) and type(model._vec_normalize_env) in (VecNormalize, type(None)):
-        tables = [*_parts(buffer.observations).values(), *_parts(buffer.next_observations).values(), buffer.actions]
-        suits = all(isinstance(part, spaces.Box) for part in _parts(getattr(space, "spaces", space)).values())
-        same_order = statistics is None or statistics.features.columns == features.columns
-        if kind is _Hindsight:  # the kernels check no bounds, and these values may come from a checkpoint
-            suits = suits and 0 <= buffer.her_ratio <= 1 and space["achieved_goal"].shape == space["desired_goal"].shape
-        if suits and same_order and all(table.dtype.name in _TAKE and table.flags.c_contiguous for table in tables):
-            return kind(model, features, size, statistics)
+    kind = _COMPILED[library_class(_sampler(model))]
+    tables = [*_parts(buffer.observations).values(), *_parts(buffer.next_observations).values(), buffer.actions]
+    suits = all(
+        isinstance(part, spaces.Box) for part in (space.values() if isinstance(space, spaces.Dict) else [space])
+    )
+    same_order = statistics is None or statistics.features.columns == features.columns
+    if kind is _Hindsight:  # the kernels check no bounds, and these values may come from a checkpoint
+        suits = suits and 0 <= buffer.her_ratio <= 1 and space["achieved_goal"].shape == space["desired_goal"].shape
+    if suits and same_order and all(table.dtype.name in _TAKE and table.flags.c_contiguous for table in tables):
+        return kind(model, features, size, statistics)
     return Transitions(model, features, size)

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
+from torch.distributions import Normal
 
 from zoo.fast.batches import Tile
 from zoo.fast.critics import Critics, QuantileCritics, TruncatedCritics, encoder
 from zoo.fast.distributions import Exploration, StateDependent
 from zoo.fast.kernels import critics as kernels
 from zoo.fast.kernels.distributions import squashed_backward, squashed_sample
+from zoo.fast.last_distribution import LastDistribution
 from zoo.fast.layers import chain
 from zoo.fast.native.plan import Plan, Stage, aligned, single
 from zoo.fast.networks import Network, backward_heads, copy
@@ -22,35 +25,48 @@ Backward = Callable[[np.ndarray, np.ndarray], None]  # takes the gradients of th
 
 class FastSAC(OffPolicy):
     def make_critics(self) -> Critics:
-        return Critics(self.model, self.acting, self.tau, loss_weight=0.5)
+        return Critics(self.model, self.acting, self.tau, self.snapshot, loss_weight=0.5)
 
     def adopt(self) -> None:
         model, actor = self.model, self.model.actor
-        self._actor = Optimizer(actor.optimizer, actor.parameters())
+        self._actor = Optimizer(actor.optimizer, actor.parameters(), self.snapshot)
         self.acting = self._actor.parameters
         self._critics = self.make_critics()
-        self._trunk, self._mean = encoder(actor, self.acting, actor.latent_pi), Network(chain(actor.mu), self.acting)
+        self._trunk, self._mean = (
+            encoder(actor, self.acting, self.snapshot, actor.latent_pi),
+            Network(chain(actor.mu), self.acting),
+        )
         self._sde = StateDependent(actor, self.acting) if actor.use_sde else None
         if self._sde:
             self._exploration = Exploration(actor.action_dist, model.n_envs)
+            self._sde_log_std: np.ndarray | None = self.acting.value_of(actor.log_std)
         else:
+            self._sde_log_std = None
             self._log_std = Network(chain(actor.log_std), self.acting)
             self._acting_noise = torch.zeros(self.outputs.shape)
+        self._acting_distribution = LastDistribution(actor.action_dist, model.n_envs)
         self.optimizers = [self._actor, self._critics.optimizer]
         self.targets = [self._critics.target, self._critics.shared_target]
         self._alpha, self._target_entropy, self._temperature_sums = aligned(1), aligned(1), np.zeros(2)
         self._temperature = None
         if model.ent_coef_optimizer is not None and model.log_ent_coef is not None:
-            self._temperature = Optimizer(model.ent_coef_optimizer, [model.log_ent_coef])
+            self._temperature = Optimizer(model.ent_coef_optimizer, [model.log_ent_coef], self.snapshot)
             self.optimizers.append(self._temperature)
 
     def _sample(
-        self, tile: Tile, observations: np.ndarray, noise: np.ndarray, actions: np.ndarray
+        self,
+        tile: Tile,
+        observations: np.ndarray,
+        noise: np.ndarray,
+        actions: np.ndarray,
+        last: LastDistribution | None = None,
     ) -> tuple[np.ndarray, Backward]:
         """Fill `actions`. Return their log-probabilities, and a function that records the actor's backward pass."""
         trunk = self._trunk.forward(tile, observations)
         mean, sde = self._mean.forward(tile, trunk.output), self._sde
         if sde:
+            if last:
+                last.keep(tile, mean.output, trunk.output)
             sde.prepare(tile, mean.output, trunk.output, None)
 
             def through_sde(d_actions: np.ndarray, d_log_prob: np.ndarray) -> None:
@@ -62,6 +78,8 @@ class FastSAC(OffPolicy):
 
         log_std, noise, log_prob = self._log_std.forward(tile, trunk.output), tile.load(noise), tile.row()
         tile.call(squashed_sample, actions, log_prob, mean.output, log_std.output, noise)
+        if last:
+            last.keep(tile, mean.output, trunk.output, log_std=log_std.output, noise=noise)
 
         def through_gaussian(d_actions: np.ndarray, d_log_prob: np.ndarray) -> None:
             d_mean, d_log_std = tile.new(len(actions)), tile.new(len(actions))
@@ -74,36 +92,42 @@ class FastSAC(OffPolicy):
         observations = tile.load(self.observations)
         if self._sde:
             latent = self._trunk.infer(tile, observations)
-            self._sde.prepare(tile, self._mean.infer(tile, latent), latent, None)
+            mean = self._mean.infer(tile, latent)
+            self._acting_distribution.keep(tile, mean, latent)
+            self._sde.prepare(tile, mean, latent, None)
             actions = self._sde.sample(self._exploration.weights)
         else:
             actions = tile.new(self._critics.action_size)
-            self._sample(tile, observations, self._acting_noise.numpy(), actions)
+            self._sample(tile, observations, self._acting_noise.numpy(), actions, self._acting_distribution)
         tile.store(self.outputs, actions)
 
-    def explore(self) -> np.ndarray:
+    def explore(self, observed: bool) -> np.ndarray:
         if self._sde:
             self._exploration.refresh()
         else:
             self._acting_noise.normal_()
-        return super().explore()
+        actions = super().explore(observed)
+        if observed:
+            self._acting_distribution.publish(self._sde_log_std)
+        return actions
 
-    def _record_critics(self, tile: Tile) -> None:
+    def _record_critics(self, observed: bool, tile: Tile) -> None:
         observations, log_prob = tile.load(self.transitions.next_observations), tile.row()
         x, actions = self._critics.inputs(tile, observations, for_target=True)
         noise = self._noise if self._sde else self._next_noise
+        last = self._next_distribution if observed else None
         with tile.scope():
-            copy(tile, log_prob, self._sample(tile, observations, noise.numpy(), actions)[0])
+            copy(tile, log_prob, self._sample(tile, observations, noise.numpy(), actions, last)[0])
         next_values = self._critics.next_values(tile, x)
         tile.call(kernels.subtract_entropy, next_values, log_prob, self._alpha)
         self._critics.learn(tile, self.transitions, next_values)
 
-    def _record_actor(self, tile: Tile) -> None:
+    def _record_actor(self, observed: bool, tile: Tile) -> None:
         observations, d_log_prob = tile.load(self.transitions.observations), tile.row()
         x, actions = self._critics.inputs(tile, observations)
         log_prob, backward = self._sample(tile, observations, self._noise.numpy(), actions)
         tile.call(kernels.entropy_loss, d_log_prob, tile.tallies, log_prob, self._alpha, tile.share)
-        backward(self._critics.actor_gradient(tile, x), d_log_prob)
+        backward(self._critics.actor_gradient(tile, observations, x, observed), d_log_prob)
 
     def _temperature_stages(self) -> tuple[list[Stage], list[Stage]]:
         """Those before an update, and those after it."""
@@ -115,30 +139,50 @@ class FastSAC(OffPolicy):
         return [single(kernels.read_temperature, self._alpha, log_alpha)], step
 
     def plan_updates(self) -> None:
-        batch, critics = self.batch, self._critics
+        action_dist = self.model.actor.action_dist
         # gSDE draws two sets of weights for an update, and uses the first for both actions.
-        shape = self.model.actor.action_dist.exploration_mat.shape if self._sde else self.transitions.actions.shape
+        shape = action_dist.exploration_mat.shape if self._sde else self.transitions.actions.shape
         self._noise, self._next_noise = torch.zeros(shape), torch.zeros(shape)
-        for_critics, for_actor = batch.stage(self._record_critics), batch.stage(self._record_actor)
-        before, after = self._temperature_stages()
+        self._next_distribution = LastDistribution(action_dist, self.transitions.size)
+        self._plans: dict[tuple[bool, bool], Plan] = {}
 
-        def plan(move_targets: bool) -> Plan:
-            critic_step, actor_step = critics.optimizer.stages(batch.lanes), self._actor.stages(batch.lanes)
-            if move_targets:
-                critic_step, actor_step = critics.target.follow(critic_step), critics.shared_target.follow(actor_step)
-            figures = batch.total_stage(), critics.optimizer.summary_stage()
-            return Plan(
-                *before, for_critics, *critic_step, for_actor, *actor_step, *figures, *after, worker=self.worker
+    def _plan(self, moves_targets: bool, observed: bool) -> Plan:
+        if plan := self._plans.get((moves_targets, observed)):
+            return plan
+        batch, critics, (before, after) = self.batch, self._critics, self._temperature_stages()
+        for_critics, for_actor = (
+            batch.stage(partial(work, observed)) for work in (self._record_critics, self._record_actor)
+        )
+        critic_step, actor_step = critics.optimizer.stages(batch.lanes), self._actor.stages(batch.lanes)
+        if moves_targets:
+            critic_step, actor_step = critics.target.follow(critic_step), critics.shared_target.follow(actor_step)
+        figures = batch.total_stage(), critics.optimizer.summary_stage()
+        stages = [*before, for_critics, *critic_step, for_actor, *actor_step, *figures, *after]
+        return self._plans.setdefault((moves_targets, observed), Plan(*stages, worker=self.worker))
+
+    def _publish(self, sde_log_std: np.ndarray | None) -> None:
+        """`sde_log_std` is gSDE's parameter before the last step."""
+        self._critics.publish_gradients(with_actor=True)
+        for optimizer in self.optimizers:
+            optimizer.publish_gradients()
+        self._next_distribution.publish(sde_log_std)
+        if sde_log_std is not None:
+            action_dist = self.model.actor.action_dist
+            std = action_dist.get_std(torch.from_numpy(sde_log_std))
+            action_dist.weights_dist = Normal(torch.zeros_like(std), std, validate_args=False)
+            action_dist.exploration_mat, action_dist.exploration_matrices = (
+                self._noise * std,
+                self._next_noise[None] * std,
             )
-
-        self._update, self._update_with_target = plan(move_targets=False), plan(move_targets=True)
 
     def enforce_bounds(self) -> None:
         pass
 
-    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+    def train(self, observed: bool, gradient_steps: int, batch_size: int = 64) -> None:
         model, logger = self.model, self.model.logger
         self.begin_training(batch_size)
+        for optimizer in self.optimizers:
+            optimizer.begin_steps()
         self.enforce_bounds()
         if self._temperature:
             self._target_entropy[0] = model.target_entropy
@@ -148,8 +192,12 @@ class FastSAC(OffPolicy):
             self.transitions.sample()
             self._noise.normal_()
             self._next_noise.normal_()
-            self.update(self._update if step % model.target_update_interval else self._update_with_target)
+            is_shown = observed and step == gradient_steps - 1
+            sde_log_std = self._sde_log_std.copy() if is_shown and self._sde_log_std is not None else None
+            self.update(self._plan(step % model.target_update_interval == 0, is_shown))
             self.enforce_bounds()
+            if is_shown:
+                self._publish(sde_log_std)
 
         model._n_updates += gradient_steps
         critic_loss, actor_loss, td_error, log_prob = self.batch.take_sums()
@@ -157,11 +205,11 @@ class FastSAC(OffPolicy):
             alphas, alpha_loss = self._temperature_sums.tolist()
             self._temperature_sums.fill(0)
             alpha = alphas / gradient_steps
-            logger.record("train/ent_coef_loss", alpha_loss / gradient_steps)
+            logger.record("train/ent_coef_loss", np.float64(alpha_loss / gradient_steps))
         logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
-        logger.record("train/ent_coef", alpha)
-        logger.record("train/actor_loss", actor_loss / gradient_steps)
-        logger.record("train/critic_loss", critic_loss / gradient_steps)
+        logger.record("train/ent_coef", np.float64(alpha))
+        logger.record("train/actor_loss", np.float64(actor_loss / gradient_steps))
+        logger.record("train/critic_loss", np.float64(critic_loss / gradient_steps))
         logger.record("train/td_error", td_error / gradient_steps)
         logger.record("train/entropy", -log_prob / gradient_steps)
         self._critics.optimizer.record_gradients(logger)
@@ -169,12 +217,12 @@ class FastSAC(OffPolicy):
 
 class FastTQC(FastSAC):
     def make_critics(self) -> Critics:
-        return TruncatedCritics(self.model, self.acting, self.tau)
+        return TruncatedCritics(self.model, self.acting, self.tau, self.snapshot)
 
 
 class FastDSAC(FastSAC):
     def make_critics(self) -> Critics:
-        return QuantileCritics(self.model, self.acting, self.tau)
+        return QuantileCritics(self.model, self.acting, self.tau, self.snapshot)
 
     def enforce_bounds(self) -> None:
         learnt = self._temperature

@@ -1,54 +1,127 @@
 """Which models the fast engine takes. It takes a model only if it knows all the code that it would replace."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from gymnasium import spaces
 from sb3_contrib import TQC, MaskablePPO
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
-from sb3_contrib.common.maskable.distributions import MaskableCategorical
-from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
-from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution, StateDependentNoiseDistribution
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.hooks import RemovableHandle
 
-from zoo.agents.stock import changed_in_sb3, is_listed, is_sb3, own_methods
 from zoo.algorithms import dsac, off_policy, ppo
 from zoo.fast.actor_critic import policy_layers
-from zoo.fast.changes import NETWORKS
+from zoo.fast.base import CALLED, Engine
 from zoo.fast.distributions import DISTRIBUTIONS
 from zoo.fast.dqn import FastDQN
 from zoo.fast.layers import UnsupportedError, chain, tensors_of
-from zoo.fast.optimizers import MOMENTS, UNSUPPORTED_OPTIONS
+from zoo.fast.optimizers import MOMENTS, UNSUPPORTED_OPTIONS, has_uneven_steps
 from zoo.fast.ppo import FastA2C, FastPPO
 from zoo.fast.sac import FastDSAC, FastSAC, FastTQC
 from zoo.fast.td3 import FastTD3
-from zoo.fast.tracing import extractor_layers
+from zoo.fast.tracing import extractor_layers, is_users_layer
+from zoo.stock.audit import foreign_code, has_own_method, library_class
+from zoo.stock.snapshot import Snapshot
 
-_ENGINES: dict[type, type] = {
+_ENGINES: dict[type, type[Engine]] = {
     **dict.fromkeys((PPO, ppo.PPO, MaskablePPO), FastPPO),
     A2C: FastA2C,
     **dict.fromkeys((SAC, off_policy.SAC), FastSAC),
     **dict.fromkeys((TQC, off_policy.TQC), FastTQC),
     dsac.DSAC: FastDSAC,
-    **dict.fromkeys((TD3, off_policy.TD3, off_policy.DDPG), FastTD3),  # SB3's DDPG is a TD3
+    **dict.fromkeys((TD3, DDPG, off_policy.TD3, off_policy.DDPG), FastTD3),
     DQN: FastDQN,
 }
-_ROLLOUT_BUFFERS = (RolloutBuffer, DictRolloutBuffer, MaskableRolloutBuffer, MaskableDictRolloutBuffer)
+_NETWORKS = ("actor", "actor_target", "critic", "critic_target", "q_net", "q_net_target")
+_LOOPS = ("collect_rollouts", "train")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_EPSILON = 1e-6  # of SB3's distributions, and built into the kernels
+# A rollout in which the model changes more often than this is finished by SB3, which is quicker than new plans.
+_MOST_REVIEWS = 8
+
+# The settings that plans are recorded from. Rates, coefficients and weights are read anew for each update.
+_MODEL_SETTINGS = (
+    *("policy", "device", "n_envs", "use_sde", "observation_space", "action_space", "rollout_buffer"),
+    *(*_NETWORKS, "ent_coef_optimizer", "log_ent_coef", "adaptive_kl", "top_quantiles_to_drop_per_net"),
+)
+_PART_SETTINGS = {
+    *("optimizer", "action_dist", "use_sde", "share_features_extractor", "_squash_output", "observation_space"),
+    *("eps", "alpha", "negative_slope", "min_val", "max_val", "start_dim", "end_dim"),
+    *("use_expln", "learn_features", "bijector", "epsilon"),
+}
 
 
-def _known_class(model: Any) -> Any:
-    return next((base for base in type(model).__mro__ if base in _ENGINES), None)
+def engine_class(model: BaseAlgorithm) -> type[Engine]:
+    return _ENGINES[library_class(model)]
 
 
-def engine_class(model: Any) -> Any:
-    return _ENGINES[_known_class(model)]
+def lasting_obstacle(model: BaseAlgorithm) -> str | None:
+    """One that is there before the engine takes the place of the model's loops, and so can't go away."""
+    if library_class(model) not in _ENGINES:
+        return f"it has no {type(model).__name__} update"
+    return next(
+        (f"{type(model).__name__} has its own {name}()" for name in _LOOPS if has_own_method(model, name)), None
+    )
+
+
+def _optimizers(model: Any) -> list[torch.optim.Optimizer]:
+    holders = [vars(module) for module in model.policy.modules()]
+    found = [*(holder.get("optimizer") for holder in holders), vars(model).get("ent_coef_optimizer")]
+    return [optimizer for optimizer in found if isinstance(optimizer, torch.optim.Optimizer)]
+
+
+def _has_hooks(model: Any) -> bool:
+    hooks = [getattr(nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS]
+    hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    hooks += [getattr(module, name) for module in model.policy.modules() for name in _MODULE_HOOKS]
+    for optimizer in _optimizers(model):
+        hooks += optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+        for tensor in optimizer.param_groups[0]["params"]:
+            hooks += tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return any(hooks)
+
+
+def _stock_parts(model: Any) -> list[Any]:
+    """The objects whose code the engine stands in for. A user's own layers are traced instead."""
+    modules = [module for module in model.policy.modules() if not is_users_layer(module)]
+    distributions = [vars(module)["action_dist"] for module in modules if "action_dist" in vars(module)]
+    bijectors = [vars(distribution).get("bijector") for distribution in distributions]
+    buffer = model.rollout_buffer if isinstance(model, OnPolicyAlgorithm) else None
+    return [part for part in (*modules, *distributions, *bijectors, *_optimizers(model), buffer) if part is not None]
+
+
+def _remember_settings(model: Any, parts: list[Any], snapshot: Snapshot) -> None:
+    snapshot.entries(vars(model), vars(model).keys() & _MODEL_SETTINGS)
+    snapshot.attribute(model, "__class__")
+    for part in parts:
+        snapshot.entries(vars(part), vars(part).keys() & _PART_SETTINGS)
+        if not isinstance(part, nn.Module) or isinstance(part, BaseModel):
+            snapshot.attribute(part, "__class__")
+    for module in model.policy.modules():
+        if module._modules or not isinstance(module, nn.Linear):
+            snapshot.members(module._modules.values())
+        if module._parameters:
+            snapshot.members(module._parameters.values())
+        if "q_networks" in vars(module):
+            snapshot.entries(vars(module), ["q_networks"])
+            snapshot.members(module.q_networks)
+    for optimizer in _optimizers(model):
+        group = optimizer.param_groups[0]
+        snapshot.entries(vars(optimizer), ["param_groups"])
+        snapshot.entries(group, group.keys() & {"params", *UNSUPPORTED_OPTIONS})
+        snapshot.members(optimizer.param_groups)
+        snapshot.members(group["params"])
+        for tensor in group["params"]:
+            snapshot.attribute(tensor, "requires_grad")
 
 
 def _space_obstacles(model: Any) -> Iterator[str]:
@@ -60,39 +133,26 @@ def _space_obstacles(model: Any) -> Iterator[str]:
             yield f"the observations are {type(part).__name__}"
 
 
-def _code_obstacles(model: Any, known: type) -> Iterator[str]:
+def _code_obstacles(model: Any, parts: list[Any], snapshot: Snapshot) -> Iterator[str | None]:
     """Code that the engine would pass over."""
-    yield from own_methods(model, known, allowed=() if known is DQN else ["_on_step"])
-    policy = model.policy
-    modules = list(policy.modules())
-    distributions = [module.action_dist for module in modules if hasattr(module, "action_dist")]
-    for part in [*(module for module in modules if isinstance(module, BaseModel)), *distributions]:
-        if not is_listed(stock := next(filter(is_sb3, type(part).__mro__), type(part))):
-            yield f"the policy uses {stock.__name__}"
-        yield from own_methods(part)
-    if isinstance(model, OnPolicyAlgorithm):
-        if type(model.rollout_buffer) not in _ROLLOUT_BUFFERS:
-            yield f"the rollout buffer is {type(model.rollout_buffer).__name__}"
-        yield from own_methods(model.rollout_buffer)
-    others = [getattr(model, "rollout_buffer", None), getattr(model, "replay_buffer", None), model._vec_normalize_env]
-    for kind in dict.fromkeys(map(type, [model, *modules, *distributions, *others])):
-        yield from changed_in_sb3(kind)
-    if known is MaskablePPO:
-        yield from changed_in_sb3(MaskableCategorical)
-
-    hooks = [getattr(module, name) for module in modules for name in _MODULE_HOOKS]
-    hooks += [getattr(nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS]
-    hooks += [tensor._backward_hooks or tensor._post_accumulate_grad_hooks for tensor in policy.parameters()]
-    if any(hooks) or any("forward" in vars(module) for module in modules):
-        yield "the policy has hooks"
+    # It calls a rollout buffer's `reset`, and moves DQN's target network itself.
+    called = {*CALLED, "reset"} - ({"_on_step"} if isinstance(model, DQN) else set())
+    yield foreign_code(
+        [model, *parts], [*_LOOPS, "__call__", "forward"], snapshot, called, patched=[(model, name) for name in _LOOPS]
+    )
+    users = [module for module in model.policy.modules() if is_users_layer(module)]
+    yield foreign_code(users, ["__call__", "train"], snapshot)
 
 
 def _distribution_obstacles(model: Any, owner: Any, kinds: Any) -> Iterator[str]:
-    kind = type(owner.action_dist)
+    kind = library_class(owner.action_dist)
     if kind not in kinds:
         yield f"the policy uses {kind.__name__}"
     if len({kind is StateDependentNoiseDistribution, bool(model.use_sde), getattr(owner, "use_sde", False)}) > 1:
         yield "the model and its policy disagree on use_sde"
+    for part in (owner.action_dist, vars(owner.action_dist).get("bijector")):
+        if part is not None and vars(part).get("epsilon", _EPSILON) != _EPSILON:
+            yield "the distribution has another epsilon than SB3 gives it"
     if kind is StateDependentNoiseDistribution:
         learns = owner is not model.policy
         if owner.action_dist.learn_features != learns or (learns and owner.action_dist.bijector is None):
@@ -103,19 +163,14 @@ def _optimizer_obstacles(optimizer: Any, tensors: list[torch.Tensor]) -> Iterato
     """`tensors` are those that get a gradient."""
     if type(optimizer) not in MOMENTS:
         yield f"the optimizer is {type(optimizer).__name__}"
-    yield from changed_in_sb3(type(optimizer))
     if len(optimizer.param_groups) > 1:
         yield "the optimizer has several parameter groups"
     yield from (f"the optimizer uses {key}" for key in UNSUPPORTED_OPTIONS if optimizer.param_groups[0].get(key))
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer):
-        yield "the optimizer has hooks"
     stepped = Counter(id(tensor) for tensor in optimizer.param_groups[0]["params"] if tensor.requires_grad)
     if any(stepped[id(tensor)] != 1 for tensor in tensors):
         yield "some weights are frozen"
     if any(tensor.dtype != torch.float32 for tensor in tensors):
         yield "the weights are not float32"
-    if len({float(optimizer.state.get(tensor, {}).get("step", 0)) for tensor in tensors}) > 1:
-        yield "the optimizer has stepped some weights more often than others"
 
 
 def _unused_weights(owner: nn.Module, layers: Any) -> Iterator[str]:
@@ -124,28 +179,45 @@ def _unused_weights(owner: nn.Module, layers: Any) -> Iterator[str]:
         yield f"{type(owner).__name__} has weights that its layers don't use"
 
 
-def _on_policy_obstacles(model: Any) -> Iterator[str]:
+def _trained(model: Any) -> list[tuple[torch.optim.Optimizer, list[torch.Tensor]]]:
+    """Each optimizer, with the tensors that get a gradient for it."""
+    if isinstance(model, OnPolicyAlgorithm | DQN):
+        return [(model.policy.optimizer, [*(model.q_net if isinstance(model, DQN) else model.policy).parameters()])]
+    actor, critic = model.actor, model.critic
+    shared = set(critic.features_extractor.parameters() if critic.share_features_extractor else ())
+    found = [
+        (actor.optimizer, [*actor.parameters()]),
+        (critic.optimizer, [t for t in critic.parameters() if t not in shared]),
+    ]
+    if not isinstance(model, TD3) and model.ent_coef_optimizer is not None and model.log_ent_coef is not None:
+        found.append((model.ent_coef_optimizer, [model.log_ent_coef]))
+    return found
+
+
+def _on_policy_obstacles(model: Any, snapshot: Snapshot) -> Iterator[str]:
     policy = model.policy
     yield from _distribution_obstacles(model, policy, DISTRIBUTIONS)
-    hidden, last, critic = policy_layers(policy)
+    hidden, last, critic = policy_layers(policy, snapshot)
     yield from _unused_weights(policy, hidden + last + critic)
-    yield from _optimizer_obstacles(policy.optimizer, list(policy.parameters()))
+    if isinstance(model.rollout_buffer, MaskableRolloutBuffer | MaskableDictRolloutBuffer) != isinstance(
+        model, MaskablePPO
+    ):
+        yield f"the rollout buffer is {type(model.rollout_buffer).__name__}"
 
 
-def _off_policy_obstacles(model: Any) -> Iterator[str]:
-    networks = {name: getattr(model, name) for name in NETWORKS if hasattr(model, name)}
+def _off_policy_obstacles(model: Any, snapshot: Snapshot) -> Iterator[str]:
+    networks = {name: getattr(model, name) for name in _NETWORKS if hasattr(model, name)}
     if any(network is not getattr(model.policy, name) for name, network in networks.items()):
         yield "the model's networks are not its policy's"
     for name, network in networks.items():
         heads = [getattr(network, head, None) for head in ("latent_pi", "mu", "log_std", "q_net")]
         heads = getattr(network, "q_networks", [head for head in heads if isinstance(head, nn.Module)])
-        layers = extractor_layers(network.features_extractor, network.observation_space) + chain(*heads)
+        layers = extractor_layers(network.features_extractor, network.observation_space, snapshot) + chain(*heads)
         yield from _unused_weights(network, layers)
         online = networks[name.removesuffix("_target")]
         if [tensor.shape for tensor in network.parameters()] != [tensor.shape for tensor in online.parameters()]:
             yield "a target network has other layers than the one that it follows"
     if "q_net" in networks:
-        yield from _optimizer_obstacles(model.policy.optimizer, list(model.q_net.parameters()))
         return
 
     actor, critic = model.actor, model.critic
@@ -158,28 +230,79 @@ def _off_policy_obstacles(model: Any) -> Iterator[str]:
         shared and critic.features_extractor is not actor.features_extractor
     ):
         yield "the networks share weights in another way than share_features_extractor does"
-    yield from _optimizer_obstacles(actor.optimizer, list(actor.parameters()))
-    yield from _optimizer_obstacles(critic.optimizer, [t for t in critic.parameters() if id(t) not in expected])
-    if hasattr(model, "ent_coef_optimizer"):
-        kinds = (SquashedDiagGaussianDistribution, StateDependentNoiseDistribution)
-        yield from _distribution_obstacles(model, actor, kinds)
-        if model.ent_coef_optimizer is not None and model.log_ent_coef is not None:
-            yield from _optimizer_obstacles(model.ent_coef_optimizer, [model.log_ent_coef])
+    if not model.policy.squash_output:
+        yield "the policy's actions are not squashed"
+    if not isinstance(model, TD3):
+        yield from _distribution_obstacles(
+            model, actor, (SquashedDiagGaussianDistribution, StateDependentNoiseDistribution)
+        )
 
 
-def _obstacles(model: Any) -> Iterator[str]:
-    known = _known_class(model)
-    if known is None:
-        yield f"it has no {type(model).__name__} update"
+def _obstacles(model: Any, snapshot: Snapshot) -> Iterator[str | None]:
+    parts = _stock_parts(model)
+    _remember_settings(model, parts, snapshot)
     yield from _space_obstacles(model)
-    yield from _code_obstacles(model, known)
-    yield from (_on_policy_obstacles if isinstance(model, OnPolicyAlgorithm) else _off_policy_obstacles)(model)
-    if model.device.type != "cpu":  # last, so that the remedy works
-        yield f'the model is on {model.device.type}. Build or load it with device="cpu" (--device cpu)'
+    for optimizer, tensors in _trained(model):
+        yield from _optimizer_obstacles(optimizer, tensors)
+    yield from _code_obstacles(model, parts, snapshot)
+    yield from (_on_policy_obstacles if isinstance(model, OnPolicyAlgorithm) else _off_policy_obstacles)(
+        model, snapshot
+    )
 
 
-def first_obstacle(model: Any) -> str | None:
-    try:
-        return next(_obstacles(model), None)
-    except UnsupportedError as error:
-        return str(error)
+class Eligibility:
+    """Tells whether the engine takes a model as it is now. It reviews the model only when `snapshot` has changed."""
+
+    def __init__(self, model: Any, why_not_loaded: Callable[[], str | None]) -> None:
+        self.model, self._why_not_loaded = model, why_not_loaded
+        self.snapshot, self._reviews = Snapshot(), 0
+        self._is_reviewed = self._has_hooks = self._has_uneven_steps = False
+        self._reason: str | None = None  # the latest review's
+        self.forget_hooks()
+
+    def forget_hooks(self) -> None:
+        self._hooks_made = -1
+
+    def has_new_hooks(self) -> bool:
+        """Anywhere in the process. Torch numbers every hook, whatever it is put on."""
+        return self._hooks_made != RemovableHandle.next_id
+
+    def refuse(self, reason: str) -> str:
+        """Until the model changes."""
+        self._reason = reason
+        return reason
+
+    def _review(self) -> None:
+        self.snapshot, self._is_reviewed, self._reviews = Snapshot(), True, self._reviews + 1
+        try:
+            self._reason = next(filter(None, _obstacles(self.model, self.snapshot)), None)
+            self._trained = _trained(self.model)
+        except UnsupportedError as error:
+            self._reason = str(error)
+        except (AttributeError, TypeError) as error:
+            self._reason = f"the model is not built as SB3 builds it ({error})"
+
+    def obstacle(self, between_parts: bool = True, on_any_device: bool = False) -> str | None:
+        """The first thing in the way, as a clause. `between_parts` is false in the middle of a rollout."""
+        has_changed = not (self._is_reviewed and self.snapshot.holds())
+        if self._reason and not has_changed:
+            return self._reason
+        if has_changed or self._has_hooks or self.has_new_hooks():
+            self._hooks_made, self._has_hooks = RemovableHandle.next_id, _has_hooks(self.model)
+        if self._has_hooks:  # before a review, whose traces would call them
+            return "the policy or its optimizer has hooks"
+        if between_parts:
+            self._reviews = 0
+        if has_changed:
+            if self._reviews > _MOST_REVIEWS:
+                return "the model keeps changing"
+            self._review()
+            if self._reason:
+                return self._reason
+        if between_parts or has_changed:
+            self._has_uneven_steps = any(has_uneven_steps(*pair) for pair in self._trained)
+        if self._has_uneven_steps:
+            return "the optimizer has stepped some weights more often than others"
+        if self.model.device.type != "cpu" and not on_any_device:  # after all else, so that the remedy works
+            return f'the model is on {self.model.device.type}. Build or load it with device="cpu" (--device cpu)'
+        return self._why_not_loaded()

@@ -1,5 +1,8 @@
 """The update of TD3, and of DDPG, which is TD3 with one critic, no delay and no smoothing."""
 
+from functools import partial
+
+import numpy as np
 import torch
 
 from zoo.fast.batches import Tile
@@ -16,16 +19,16 @@ from zoo.fast.parameters import Target
 class FastTD3(OffPolicy):
     def adopt(self) -> None:
         model, actor, target = self.model, self.model.actor, self.model.actor_target
-        self._actor = Optimizer(actor.optimizer, actor.parameters())
+        self._actor = Optimizer(actor.optimizer, actor.parameters(), self.snapshot)
         self.acting = self._actor.parameters
-        self._critics = Critics(model, self.acting, self.tau)
+        self._critics = Critics(model, self.acting, self.tau, self.snapshot)
         extractor = self._critics.shared_target  # SB3 moves a shared one twice, with the critics and with the actor
         if not model.critic.share_features_extractor:
             followed = list(actor.features_extractor.parameters())
             extractor = Target(target.features_extractor.parameters(), self.acting, self.tau, *followed[:1])
         head = Target(target.mu.parameters(), self.acting, self.tau, next(actor.mu.parameters()))
-        self._online = encoder(actor, self.acting, actor.mu)
-        self._target_extractor = encoder(target, extractor.parameters)
+        self._online = encoder(actor, self.acting, self.snapshot, actor.mu)
+        self._target_extractor = encoder(target, extractor.parameters, self.snapshot)
         self._target_head = Network(chain(target.mu), head.parameters)
         self.optimizers = [self._actor, self._critics.optimizer]
         self.targets = [self._critics.target, self._critics.shared_target, extractor, head]
@@ -41,45 +44,53 @@ class FastTD3(OffPolicy):
         tile.call(smooth_action, actions.reshape(-1), chosen.reshape(-1), noise.reshape(-1), self._noise_limit)
         self._critics.learn(tile, self.transitions, self._critics.next_values(tile, x))
 
-    def _record_actor(self, tile: Tile) -> None:
+    def _record_actor(self, observed: bool, tile: Tile) -> None:
         observations = tile.load(self.transitions.observations)
         x, actions = self._critics.inputs(tile, observations)
         self._online.forward(tile, observations, actions).backward(
-            self._critics.actor_gradient(tile, x, first_only=True)
+            self._critics.actor_gradient(tile, observations, x, observed, first_only=True)
         )
 
     def plan_updates(self) -> None:
-        batch, critics = self.batch, self._critics
         self._noise = torch.zeros(self.transitions.actions.shape)
-        for_critics = batch.stage(self._record_critics)
-        figures = batch.total_stage(), critics.optimizer.summary_stage()
-        self._update_critics = Plan(for_critics, *critics.optimizer.stages(batch.lanes), *figures, worker=self.worker)
-        actor_step = self._actor.stages(batch.lanes)
-        for target in self.targets[1:]:
-            target.follow(actor_step)
-        critic_step = critics.target.follow(critics.optimizer.stages(batch.lanes))
-        for_actor = batch.stage(self._record_actor)
-        self._update_all = Plan(for_critics, *critic_step, for_actor, *actor_step, *figures, worker=self.worker)
+        self._for_critics = self.batch.stage(self._record_critics)
+        self._plans: dict[tuple[bool, bool], Plan] = {}
 
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+    def _plan(self, with_actor: bool, observed: bool) -> Plan:
+        if plan := self._plans.get((with_actor, observed)):
+            return plan
+        batch, critics = self.batch, self._critics
+        steps = critics.optimizer.stages(batch.lanes)
+        if with_actor:
+            actor_step = self._actor.stages(batch.lanes)
+            for target in self.targets[1:]:
+                target.follow(actor_step)
+            steps = [*critics.target.follow(steps), batch.stage(partial(self._record_actor, observed)), *actor_step]
+        stages = [self._for_critics, *steps, batch.total_stage(), critics.optimizer.summary_stage()]
+        return self._plans.setdefault((with_actor, observed), Plan(*stages, worker=self.worker))
+
+    def train(self, observed: bool, gradient_steps: int, batch_size: int = 100) -> None:
         model, record = self.model, self.model.logger.record
         self.begin_training(batch_size)
         self._noise_limit[0] = model.target_noise_clip
-        actor_steps = 0
-        for _ in range(gradient_steps):
+        self._critics.optimizer.begin_steps()
+        actor_steps, with_actor = 0, False
+        for step in range(gradient_steps):
             model._n_updates += 1
             self.transitions.sample()
             self._noise.normal_(0, model.target_policy_noise)
-            if model._n_updates % model.policy_delay:
-                self.update(self._update_critics)
-            else:
-                self.update(self._update_all)
+            if with_actor := model._n_updates % model.policy_delay == 0:
+                self._actor.begin_steps()
                 actor_steps += 1
+            self.update(self._plan(with_actor, with_actor and observed and step == gradient_steps - 1))
+        if observed:
+            self._critics.publish_gradients(with_actor)
+            self._actor.publish_gradients()
 
         critic_loss, actor_loss, td_error, _ = self.batch.take_sums()
         record("train/n_updates", model._n_updates, exclude="tensorboard")
         if actor_steps:
-            record("train/actor_loss", actor_loss / actor_steps)
-        record("train/critic_loss", critic_loss / gradient_steps)
+            record("train/actor_loss", np.float64(actor_loss / actor_steps))
+        record("train/critic_loss", np.float64(critic_loss / gradient_steps))
         record("train/td_error", td_error / gradient_steps)
         self._critics.optimizer.record_gradients(model.logger)

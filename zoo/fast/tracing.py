@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import fx, nn
 from torch.nn import functional
 
 from zoo.agents.global_state import capture_generators, fork_generators
 from zoo.fast.features import Features
+from zoo.fast.free_variables import fixed_variables
 from zoo.fast.layers import (
     LINEAR,
     Columns,
@@ -25,6 +27,8 @@ from zoo.fast.layers import (
     followed_by,
     output_size,
 )
+from zoo.stock.audit import is_library_class
+from zoo.stock.snapshot import Snapshot
 
 _ACTIVATIONS: dict[Any, Callable[..., nn.Module]] = {
     **dict.fromkeys((functional.relu, torch.relu, "relu"), nn.ReLU),
@@ -144,12 +148,15 @@ def _reindex(name: str, size: int, x: Any, *rest: Any) -> Any:
     raise UnsupportedError(f"uses {name} in a way that moves numbers")
 
 
-def _trace(module: nn.Module, call: Callable[[Any, Any], Any], x: Any, size: int) -> Any:
+def _trace(module: nn.Module, call: Callable[[Any, Any], Any], x: Any, size: int, snapshot: Snapshot) -> Any:
     """What `call(module, x)` returns, with a `_Value` for each tensor."""
     try:
-        graph = _graph(module, call, training=True)
-        if str(graph) != str(_graph(module, call, training=False)):
-            raise UnsupportedError("acts otherwise than it trains")
+        if (graph := snapshot.derived.get(module)) is None:
+            with fixed_variables(module, snapshot):
+                graph, when_acting = (_graph(module, call, training) for training in (True, False))
+            if str(graph) != str(when_acting):
+                raise UnsupportedError("acts otherwise than it trains")
+            snapshot.derived[module] = graph
         root, values = _Root(module, call), {}
         placeholder, *calls, output = graph.nodes
         values[placeholder] = x
@@ -163,7 +170,12 @@ def _trace(module: nn.Module, call: Callable[[Any, Any], Any], x: Any, size: int
         raise UnsupportedError(f"torch.fx can't follow {type(module).__name__} ({error})") from None
 
 
-def extractor_layers(extractor: nn.Module, space: spaces.Space) -> Layers:
+def is_users_layer(module: nn.Module) -> bool:
+    """Whether its `forward` is traced, and not stood in for."""
+    return not (isinstance(module, BaseModel) or is_library_class(type(module)))
+
+
+def extractor_layers(extractor: nn.Module, space: spaces.Space, snapshot: Snapshot) -> Layers:
     """They take an observation as `Features` lays it out."""
     features = Features(space)
     stock = {FlattenExtractor: "flatten", CombinedExtractor: "extractors"}.get(type(extractor))
@@ -179,17 +191,19 @@ def extractor_layers(extractor: nn.Module, space: spaces.Space) -> Layers:
     def call(module: nn.Module, x: Any) -> Any:
         return module(x if None in values else {key: x[key] for key in values})
 
-    output = _trace(extractor, call, values.get(None, values), features.size)
+    output = _trace(extractor, call, values.get(None, values), features.size, snapshot)
     if not (isinstance(output, _Value) and output.flat):
         raise UnsupportedError(f"{type(extractor).__name__} returns no vector of features")
     return () if output.layers == (Columns(0, features.size),) else output.layers
 
 
-def hidden_layers(hidden: nn.Module, size: int) -> tuple[Layers, Layers]:
+def hidden_layers(hidden: nn.Module, size: int, snapshot: Snapshot) -> tuple[Layers, Layers]:
     """The actor's and the critic's, of an on-policy policy's `mlp_extractor`."""
     if type(hidden) is MlpExtractor:
         return chain(hidden.policy_net), chain(hidden.value_net)
-    outputs = _trace(hidden, lambda net, x: [net.forward_actor(x), net.forward_critic(x), *net(x)], _Value(()), size)
+    outputs = _trace(
+        hidden, lambda net, x: [net.forward_actor(x), net.forward_critic(x), *net(x)], _Value(()), size, snapshot
+    )
     layers = [output.layers for output in outputs if isinstance(output, _Value)]
     if layers[:2] != layers[2:] or len(layers) != 4:
         raise UnsupportedError(f"{type(hidden).__name__}.forward differs from its forward_actor and forward_critic")

@@ -16,7 +16,7 @@ _HISTORY = 5
 
 
 class Guard:
-    """Losses are checked after each update, weights before anything is saved, and the envs by `VecFiniteCheck`."""
+    """Losses are checked after each update, weights before anything is saved, and the envs by `finite_checked`."""
 
     def __init__(self, model: BaseAlgorithm) -> None:
         self.model = model

@@ -35,7 +35,7 @@ class RunLogger:
         self.run, self.model = run, run.model
         self._began = time.perf_counter() - offsets.get("seconds", 0.0)
         self._acting = self._acting_since = self._aside = 0.0
-        self._check = stack.enter_context(finite_checked(run.venv, self._on_episode))
+        self._check = stack.enter_context(finite_checked(run.model, self._on_episode))
         self._previous = self._totals()
 
         keywords = (run.spec.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())

@@ -1,6 +1,5 @@
 """A leaner step for DummyVecEnv."""
 
-import functools
 from collections import OrderedDict
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
@@ -11,7 +10,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.util import dict_to_obs
 
-from zoo.patching import patched
+from zoo.patching import late_bound, patched
+from zoo.stock.audit import foreign_code
+from zoo.stock.snapshot import Snapshot
 
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.float32, np.float64})
 
@@ -26,7 +27,7 @@ def _copy(value: Any) -> Any:
 
 def step_serially(venv: DummyVecEnv) -> VecEnvStepReturn:
     """Does what `DummyVecEnv.step_wait` does, but deep-copies only what could change later."""
-    actions, rewards, dones, tables, infos = venv.actions, venv.buf_rews, venv.buf_dones, venv.buf_obs, []
+    actions, rewards, dones, tables, infos = venv.actions, venv.buf_rews, venv.buf_dones, venv.buf_obs, venv.buf_infos
     flat = tables.get(None)  # type: ignore[call-overload]
     for index, env in enumerate(venv.envs):
         observation, rewards[index], terminated, truncated, info = env.step(actions[index])
@@ -40,9 +41,11 @@ def step_serially(venv: DummyVecEnv) -> VecEnvStepReturn:
                 table[index] = observation[key]
         else:
             flat[index] = observation
-        venv.buf_infos[index] = info
-        plain = type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))
-        infos.append(info.copy() if plain else _copy(info))
+        infos[index] = info
+    infos = [
+        info.copy() if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values())) else _copy(info)
+        for info in infos
+    ]
     if flat is not None:
         return flat.copy(), rewards.copy(), dones.copy(), infos
     copies = OrderedDict([(key, table.copy()) for key, table in tables.items()])
@@ -53,9 +56,25 @@ class SerialVecEnv(DummyVecEnv):
     step_wait = step_serially
 
 
+class _LeanStep:
+    """Takes the leaner step whenever SB3's would run nothing but stock code."""
+
+    def __init__(self, venv: DummyVecEnv) -> None:
+        self._venv, self._stock = venv, late_bound(venv, "step_wait", {})
+        self._snapshot: Snapshot | None = None
+
+    def __call__(self) -> VecEnvStepReturn:
+        if not (self._snapshot and self._snapshot.holds()):
+            self._snapshot = Snapshot()
+            self._is_stock = not foreign_code(
+                [self._venv], ["step_wait"], self._snapshot, ["step", "reset"], [(self._venv, "step_wait")]
+            )
+        return step_serially(self._venv) if self._is_stock else self._stock()
+
+
 def lean_stepping(venv: VecEnv) -> AbstractContextManager[None]:
     """Inside the block, a plain DummyVecEnv at the bottom of `venv` takes the leaner step."""
     base = venv.unwrapped
     if type(base) is not DummyVecEnv or "step_wait" in vars(base):
         return nullcontext()
-    return patched(base, step_wait=functools.partial(step_serially, base))
+    return patched(base, step_wait=_LeanStep(base))

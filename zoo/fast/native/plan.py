@@ -96,9 +96,8 @@ class WorkerThread:
         self._awake = threading.Event()
         self._closed = False
         self._idle_until = 0.0
-        self._thread = threading.Thread(target=self._serve, args=(_native("help", 3),), name="zoo-fast", daemon=True)
+        self._thread: threading.Thread | None = None  # it starts when there is first work for it
         self.address = self._mailbox.ctypes.data
-        self._thread.start()
 
     def _serve(self, poll: Any) -> None:
         while not self._closed:
@@ -110,6 +109,11 @@ class WorkerThread:
         if now < self._idle_until:
             return False
         if not self._awake.is_set():
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._serve, args=(_native("help", 3),), name="zoo-fast", daemon=True
+                )
+                self._thread.start()
             self._mailbox[_WANTED] = True
             self._awake.set()
         return True
@@ -122,7 +126,8 @@ class WorkerThread:
     def close(self) -> None:
         self._closed, self._mailbox[_WANTED] = True, False
         self._awake.set()
-        self._thread.join()
+        if self._thread:
+            self._thread.join()
 
 
 class Plan:

@@ -1,0 +1,69 @@
+"""What the engines of all algorithms share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from zoo.fast.native.plan import WorkerThread
+from zoo.fast.normalization import Normalizer, stepper
+from zoo.fast.optimizers import Optimizer
+from zoo.fast.parameters import Parameters
+from zoo.stock.audit import foreign_code
+from zoo.stock.snapshot import Snapshot
+
+CALLED = (
+    "_update_info_buffer",
+    "_update_current_progress_remaining",
+    "_update_learning_rate",
+    "_store_transition",
+    "_on_step",
+    "dump_logs",
+    "logger",
+)
+"""The methods of a model that the engine calls whenever SB3 does, unless it finds them to be stock."""
+
+
+class Engine(ABC):
+    """The plans for one model, which are right for as long as `snapshot` holds.
+
+    It keeps nothing that training depends on, so a new one goes on exactly as the old one would have.
+    """
+
+    optimizers: list[Optimizer]
+    statistics: Normalizer | None = None  # of the VecNormalize that minibatches pass through
+
+    def __init__(self, model: Any, worker: WorkerThread | None, snapshot: Snapshot) -> None:
+        self.model, self.worker, self.snapshot = model, worker, snapshot
+        self.calls_user_code = bool(foreign_code([model], CALLED, snapshot))
+        modules = model.policy.named_modules(remove_duplicate=False)
+        self._with_modes = [vars(module) for name, module in modules if not name.partition(".")[0].endswith("_target")]
+        self._env: VecEnv | None = None
+
+    def all_parameters(self) -> list[Parameters]:
+        return [optimizer.parameters for optimizer in self.optimizers]
+
+    def set_training_mode(self, mode: bool) -> None:
+        """The policy's, without the cost of a module's `__setattr__`."""
+        for attributes in self._with_modes:
+            attributes["training"] = mode
+
+    def stepper(self, env: VecEnv) -> Callable[[np.ndarray], VecEnvStepReturn]:
+        if env is not self._env:
+            self._env, self._step_env = env, stepper(env, self.snapshot, self.statistics)
+        return self._step_env
+
+    def update_learning_rate(self) -> None:
+        optimizers = [optimizer.optimizer for optimizer in self.optimizers]
+        self.model._update_learning_rate(optimizers if len(optimizers) > 1 else optimizers[0])
+
+    @abstractmethod
+    def train(self, observed: bool, *args: Any, **kwargs: Any) -> None:
+        """What the model's `train` does once it has set the learning rate.
+
+        If user code may look at the model before the next update, it is `observed`. The update then also leaves what
+        SB3's leaves behind in passing: the gradients, and the last minibatch's distribution.
+        """

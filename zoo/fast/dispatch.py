@@ -1,0 +1,119 @@
+"""Sending each rollout and each update to the fast engine or to SB3, as the model is at that moment.
+
+The choice depends on the model's present state and never on its past, so a resumed run makes the same choices.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from zoo.fast.base import Engine
+from zoo.fast.collect import OffPolicyLoop, OnPolicyLoop
+from zoo.fast.last_distribution import initialize_deferred
+from zoo.fast.native.plan import WorkerThread
+from zoo.fast.support import Eligibility, engine_class
+from zoo.patching import patched
+
+_STOCK_LOOPS = ("stable_baselines3.", "sb3_contrib.", "zoo.")
+
+
+def _is_called_by_user() -> bool:
+    """A script's own loop, unlike SB3's `learn`, may do anything between a rollout and an update."""
+    return not sys._getframe(2).f_globals.get("__name__", "").startswith(_STOCK_LOOPS)
+
+
+class Dispatcher:
+    """Its `collect_rollouts` and `train` stand in for a model's. `stock` has the ones that they fall back on."""
+
+    def __init__(
+        self,
+        eligibility: Eligibility,
+        stock: dict[str, Callable[..., Any]],
+        worker: WorkerThread | None,
+        on_fallback: Callable[[str], None],
+    ) -> None:
+        self._model, self._eligibility, self._stock = eligibility.model, eligibility, stock
+        self._worker, self._on_fallback, self._torch_threads = worker, on_fallback, torch.get_num_threads()
+        self._is_on_policy = isinstance(self._model, OnPolicyAlgorithm)
+        self._loop: Any = (OnPolicyLoop if self._is_on_policy else OffPolicyLoop)(self._model, self._current_engine)
+        self._engine: Engine | None = None  # the latest, which is kept while SB3 takes a turn
+        self._is_fast = False
+        self._is_stale = True  # whether user code has run since the model was last looked over
+        self._is_closed = self._in_stock_rollout = False
+        self._started: int | None = None  # the `start_time` of the latest `learn`
+
+    def close(self) -> None:
+        """From now on all goes to SB3, for a script that has kept one of these methods."""
+        self._is_closed, self._engine = True, None
+        self._leave_plain_objects()
+
+    def _leave_plain_objects(self) -> None:
+        policy = self._model.policy
+        for owner in (policy, policy._modules.get("actor", policy)):
+            if action_dist := vars(owner).get("action_dist"):
+                initialize_deferred(action_dist)
+
+    def _current_engine(self, may_have_changed: bool, between_parts: bool = False) -> Engine | None:
+        """`between_parts` says that a rollout or an update is about to begin."""
+        eligibility = self._eligibility
+        if self._is_fast and not (may_have_changed or eligibility.has_new_hooks()):
+            return self._engine
+        self._is_stale = False
+        reason = eligibility.obstacle(between_parts) or self._renew_engine()
+        if reason:
+            self._on_fallback(reason)
+        if self._is_fast != (not reason):  # the engine leaves little to torch, whose idle threads would spin
+            self._is_fast = not reason
+            torch.set_num_threads(self._torch_threads if reason else 1)
+        return None if reason else self._engine
+
+    def _renew_engine(self) -> str | None:
+        """Make one if the latest doesn't fit the model any more. Return the reason if that fails."""
+        engine, snapshot = self._engine, self._eligibility.snapshot
+        if not (engine and engine.snapshot is snapshot and all(each.is_attached() for each in engine.all_parameters())):
+            try:
+                self._engine = engine_class(self._model)(self._model, self._worker, snapshot)
+            except (TypeError, LookupError) as error:  # a kernel refused its arguments
+                return self._eligibility.refuse(f"its kernels don't fit the model ({error})")
+        return None
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_closed:
+            return self._stock["collect_rollouts"](*args, **kwargs)
+        if self._started != self._model.start_time:
+            self._started, self._is_stale = self._model.start_time, True
+            self._eligibility.forget_hooks()
+        engine = self._current_engine(self._is_stale or _is_called_by_user(), between_parts=True)
+        self._in_stock_rollout = engine is None
+        try:
+            if engine is None:
+                self._loop.observed = True
+                return self._stock["collect_rollouts"](*args, **kwargs)
+            return self._loop.collect_rollouts(engine, *args, **kwargs)
+        finally:
+            self._in_stock_rollout, self._is_stale = False, self._loop.observed or self._is_on_policy
+            if self._loop.observed:
+                self._leave_plain_objects()
+
+    def train(self, *args: Any, **kwargs: Any) -> None:
+        model, by_user = self._model, _is_called_by_user()
+        if self._is_closed or self._in_stock_rollout:
+            return self._stock["train"](*args, **kwargs)
+        engine = self._current_engine(self._is_stale or by_user, between_parts=True)
+        if engine is None:
+            return self._stock["train"](*args, **kwargs)
+        engine.set_training_mode(True)
+        engine.update_learning_rate()
+        if engine.calls_user_code and not (engine := self._current_engine(True, between_parts=True)):
+            with ExitStack() as once:  # the user's `_update_learning_rate` has changed the model, and has had its call
+                once.enter_context(patched(model, _update_learning_rate=lambda _: once.close()))
+                return self._stock["train"](*args, **kwargs)
+        observed = self._loop.observed or by_user or model.num_timesteps >= model._total_timesteps
+        engine.train(observed, *args, **kwargs)
+        self._is_stale = by_user
+        if observed:
+            self._leave_plain_objects()
