@@ -14,11 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from zoo.agents.buffers import fill_buffer, storage
+from zoo.agents.save import save_model
 from zoo.run_folder.folder import RunFolder
+from zoo.state.buffers import restore_buffer
+from zoo.state.capture import read_point
 from zoo.training.callback import POINT_SECONDS
 from zoo.training.options import Options, Request
+from zoo.training.points import KEPT, write_point
 from zoo.training.prepare.fresh import prepare_fresh
-from zoo.training.resume import packing, points, state
 
 SIZES = (100_000, 1_000_000)
 REPEATS = 5
@@ -48,9 +51,12 @@ def row(size: int, folder: Path) -> str:
         arrays["dones"] = (np.arange(size) % 50 == 49).reshape(-1, 1)
         fill_buffer(buffer, arrays)
 
-        saving = measure(lambda: points.write_point(run, RunFolder(folder, "FetchReach"), {}))
+        def save(path: Path) -> None:
+            save_model(run.model, path, run.manifest)
+
+        saving = measure(lambda: write_point(run, RunFolder(folder, "FetchReach"), save, {}, {}, KEPT))
         (path,) = (folder / "resume").iterdir()
-        restoring = measure(lambda: state.restore_buffer(buffer, packing.read_point(path)["buffer"]))
+        restoring = measure(lambda: restore_buffer(buffer, read_point(path)["buffer"]))
         return f"| {size:,} | {path.stat().st_size / 1e6:.0f} MB | {saving} | {restoring} |"
 
 

@@ -15,6 +15,7 @@ from benchmarks import clock
 from zoo.cli.main import main
 from zoo.training.callback import RunCallback
 
+ON_ROLLOUT_START = RunCallback.on_rollout_start
 WITHOUT = {  # what to replace in order to take an optimisation away
     "whole_rollouts": ("zoo.fast.on_policy.runs_compiled", lambda *_: False),
     "lean_step": ("zoo.envs.vec.serial.step_serially", DummyVecEnv.step_wait),
@@ -34,7 +35,7 @@ def learn(work: str) -> None:
 
 def on_rollout_start(callback: Any) -> None:
     clock.turns().reached(callback.model.num_timesteps)
-    callback._on_rollout_start()
+    ON_ROLLOUT_START(callback)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,12 @@ torch takes seconds to import, so it is left until the request has passed every 
 """
 
 import gc
+import inspect
 import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,44 +31,56 @@ def learn(
     *,
     folder: str | os.PathLike[str] | None = None,
     eval_env: Any = None,
-    log_interval: int | None = None,
-    tb_log_name: str | None = None,
+    force: bool = False,
     progress_bar: bool = True,
-    reset_num_timesteps: bool = True,
     total_timesteps: int | None = None,
     **options: Any,
 ) -> Path:
     """Train a model of your own in place of `model.learn`, and return the run folder.
 
-    Called again with the same folder, it puts the newest resume point back into the model, its env and its callbacks,
-    and goes on. A finished run is restored and returned at once, and more steps extend it.
+    Each call with the same live model is a round of one run, and means what it means to `model.learn`. When the script
+    is run again, a finished round restores its result and returns at once, and an unfinished one goes on from its
+    newest resume point. Raising the last round's steps extends it.
 
     :param model: Any SB3 or sb3-contrib model that has an env, or an instance of a subclass.
-    :param steps: The run's total, however many calls it takes to get there.
+    :param steps: The steps of this round, however often the script is run to get through them.
     :param callback: As for `model.learn`: a callback, a list of them, or a function of `locals` and `globals`.
     :param folder: The run's folder. Without one, a new run starts in `<log_folder>/<algorithm>/<env>_<number>`.
     :param eval_env: An env to score on as training goes, which gives `best_model.zip`: an id, a class, a function that
         makes one, an env or a VecEnv. It gets the normalisation and the frame stack of the model's own env.
-    :param log_interval: As for `model.learn`: the rollouts, or off-policy the episodes, between two rows of the logs.
-    :param tb_log_name: As for `model.learn`: the run's name inside the model's `tensorboard_log`.
+    :param force: Replace the run that the folder holds.
     :param progress_bar: Show the progress on stderr.
-    :param reset_num_timesteps: As for `model.learn`. With False, a new run counts on from the model's step counter.
     :param total_timesteps: SB3's name for `steps`.
-    :param options: Those of `zoo.train.train`, bar `device` and `vec_env`, which the model has already.
+    :param options: Every other keyword of the model's `learn`, such as `reset_num_timesteps`, `log_interval`,
+        `tb_log_name` and `use_masking`. Also those of `zoo.train.train`, bar `device` and `vec_env`.
     """
     total = total_timesteps if steps is None else steps
     if not isinstance(total, Real) or isinstance(total, bool) or not 1 <= float(total) < math.inf:
         raise ZooError(f"steps must be a number of 1 or more, as in zoo.learn(model, 100_000), not {total!r:.80}.")
     for name in options.keys() & {"device", "vec_env", "freeze"}:
         raise ZooError(f"zoo.learn takes the model and its envs as they are. Choose {name} when you build them.")
-    shown = {"progress": progress_bar, "log_interval": log_interval, "tb_log_name": tb_log_name}
-    how = Options.from_keywords({"folder": folder, **shown, **options})
-    from zoo.training.learn import learn_run
-    from zoo.training.prepare.live import prepare_live
+    known = {field.name for field in fields(Options)} - {"log_interval", "tb_log_name"}
+    keywords = _keywords_of_learn(type(model)) - known
+    arguments = {name: value for name, value in options.items() if name in keywords}
+    ours = {
+        name: value
+        for name, value in options.items()
+        if name not in keywords or name in ("log_interval", "tb_log_name")
+    }
+    how = Options.from_keywords({"folder": folder, "progress": progress_bar, **ours})
+    if arguments.get("tb_log_name", "") is None:
+        del arguments["tb_log_name"]
 
-    with recording(), ExitStack() as stack:
-        request = Request(callback=callback, eval_env=eval_env)
-        return Path(learn_run(prepare_live(stack, model, int(float(total)), request, how, reset_num_timesteps))["run"])
+    from zoo.training.rounds import learn_round
+
+    return learn_round(model, int(float(total)), Request(callback=callback, eval_env=eval_env), how, arguments, force)
+
+
+def _keywords_of_learn(kind: type) -> set[str]:
+    """A subclass's `learn` may hand some on to SB3's."""
+    learns = [vars(base)["learn"] for base in kind.__mro__ if "learn" in vars(base)]
+    parameters = [each for learn in learns for each in inspect.signature(learn).parameters.values()]
+    return {each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
 
 
 def train(

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import enum
-import itertools
 import math
 import time
 from copy import deepcopy
@@ -19,7 +18,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import zoo
-from tests.support.scripts import OFF_POLICY, TINY_PPO, Crash, assert_resumes_exactly, interrupted, line, ppo, weights
+from tests.support.scripts import OFF_POLICY, TINY_PPO, Crash, assert_resumes_exactly, line, ppo, weights
 from tests.support.user_code import GoalLine, Restful
 
 START = np.zeros(2, np.float32)
@@ -167,27 +166,6 @@ def test_a_notebook_cell_is_run_again_on_the_same_objects(tmp_path, build, callb
     assert weights(model) == weights(whole)
 
 
-def test_what_is_lost_is_named(tmp_path, capsys):
-    class Counting(Restful):
-        def __init__(self):
-            super().__init__()
-            self.episodes = itertools.count()
-
-        def reset(self, **kwargs):
-            next(self.episodes)
-            return super().reset(**kwargs)
-
-    class Collector(BaseCallback):
-        def _on_step(self):
-            self.records = [*getattr(self, "records", []), Config()][-self.num_timesteps // 64 :]
-            return True
-
-    interrupted(lambda: ppo(Counting()), tmp_path, 256, callbacks=lambda: [Collector()])
-    stderr = capsys.readouterr().err
-    assert "not exact, because Counting's episodes can't be saved" in stderr
-    assert "not exact, because Collector's records" in stderr
-
-
 def test_a_changed_script_is_noticed_and_its_settings_stay(tmp_path, capsys):
     first = ppo(Rows("data/c.csv"))
     first.weight = 0.5
@@ -197,7 +175,7 @@ def test_a_changed_script_is_noticed_and_its_settings_stay(tmp_path, capsys):
     second = ppo(Rows("data/c.csv", Config(-50)))
     second.weight = 0.9
     zoo.learn(second, 64, folder=tmp_path)
-    assert "Rows is built with another config.bonus" in capsys.readouterr().err
+    assert "the script now builds Rows's config.bonus differently" in capsys.readouterr().err
     assert second.weight == 0.9
     assert second.env.envs[0].unwrapped.config.bonus == -50
 

@@ -63,7 +63,7 @@ def test_a_folder_that_a_point_names_is_left_alone(zoo_cli, stopped, tmp_path, r
     def redirect(state):
         state["run"]["id"] = run_id
         folder = str(events.parent) if absolute else "../../../mine"
-        state["books"]["journal"]["events"] |= {"folder": folder, "sizes": {}}
+        state["logs"]["offsets"]["events"] |= {"folder": folder, "sizes": {}}
 
     edit_point(stopped, redirect)
     assert resume(zoo_cli, stopped).status == 0

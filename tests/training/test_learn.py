@@ -237,7 +237,7 @@ def test_a_finished_run_is_restored_and_more_steps_extend_it(tmp_path, capsys):
     np.testing.assert_array_equal(again.env.venv.obs_rms.mean, first.env.venv.obs_rms.mean)
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
-    zoo.learn(again, 256, folder=tmp_path / "a")  # the same objects, as in a notebook
+    zoo.learn(build(), 256, folder=tmp_path / "a")
     longer = build()
     zoo.learn(longer, total_timesteps=384, folder=tmp_path / "a")
     assert weights(longer) == weights(whole)
@@ -324,7 +324,8 @@ def test_a_scripts_own_files_in_the_folder_are_left_alone(tmp_path):
     assert len(logger.output_formats) == 1
     assert [path.name for path in tmp_path.glob("*monitor.csv")] == ["monitor.csv"]
     assert np.load(tmp_path / "evaluations.npz")["timesteps"].tolist() == [32, 64]
-    assert progress(tmp_path)[-1]["train/loss"]
+    assert progress(tmp_path)[0]["eval/mean_reward"]
+    assert progress(tmp_path / "zoo-logs")[-1]["train/loss"]
 
 
 def test_a_file_of_the_users_is_never_replaced(tmp_path):

@@ -58,7 +58,9 @@ class _Call:
 
 def vec_layers(venv: VecEnv) -> list[VecEnv]:
     """`venv` and all that it wraps, outermost first."""
-    return [venv, *vec_layers(venv.venv)] if isinstance(venv, VecEnvWrapper) else [venv]
+    return (
+        [venv, *vec_layers(venv.venv)] if isinstance(venv, VecEnvWrapper) and isinstance(venv.venv, VecEnv) else [venv]
+    )
 
 
 def find_wrapper(venv: VecEnv, kind: type[Layer]) -> Layer | None:

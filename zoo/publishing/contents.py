@@ -123,7 +123,15 @@ def write_history(source: Source | None, folder: Path) -> None:
     """Write the run's logs and its learning curve. RL Zoo needs the zip of logs even when it is empty."""
     logs = source and (source.run_dir or (Path(source.name) if is_folder(Path(source.name)) else None))
     # A link in someone else's folder could point at any file of ours.
-    held = {path.name: path for path in entries(logs) if path.is_file() and not path.is_symlink()} if logs else {}
+    held = (
+        {
+            path.name: path
+            for path in (*entries(logs), *layout.log_files(logs))
+            if path.is_file() and not path.is_symlink()
+        }
+        if logs
+        else {}
+    )
     if layout.METRICS_ZIP in held:
         shutil.copyfile(held[layout.METRICS_ZIP], folder / layout.METRICS_ZIP)
     else:

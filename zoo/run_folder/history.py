@@ -27,9 +27,10 @@ from zoo.run_folder.layout import (
     MONITOR,
     PROGRESS,
     SEARCH_DEPTH,
+    log_files,
     settings_folder,
 )
-from zoo.run_folder.listing import child, files, folders
+from zoo.run_folder.listing import child, folders
 from zoo.run_folder.logs import File, Log, Series, read_evaluations, read_monitor, read_progress
 
 _SMALL_YAML = 2**14  # bytes
@@ -159,7 +160,7 @@ def _has_results(folder: Path) -> bool:
 
 
 def _logs(folder: Any) -> list[File]:
-    return sorted((file for file in files(folder) if is_log(file.name) and _is_own(file)), key=_natural_order)
+    return sorted((file for file in log_files(folder) if _is_own(file)), key=_natural_order)
 
 
 def _is_own(file: File) -> bool:

@@ -4,6 +4,7 @@ The rules go by names, so the same ones serve a folder on disk and a Hub repo no
 """
 
 import re
+from pathlib import Path
 
 from zoo.run_folder.listing import E, Entry, child, files, folders, head, is_folder
 
@@ -18,6 +19,8 @@ STATISTICS = "vecnormalize.pkl"
 STATISTICS_NAMES = (STATISTICS, "vec_normalize.pkl")  # RL Zoo's in a run folder, and in a repo
 BUFFER = "replay_buffer.pkl"
 RESUME_FOLDER = "resume"
+ROUNDS = f"{RESUME_FOLDER}/rounds"
+OWN_LOGS = "zoo-logs"  # has a run's monitors or its progress.csv, if the script writes its own in the run's folder
 REPO_POINT = f"{RESUME_FOLDER}/point.zip"
 METRICS_ZIP = "train_eval_metrics.zip"
 SEARCH_DEPTH = 6
@@ -88,6 +91,30 @@ def resume_points(folder: E) -> list[E]:
     points = child(folder, RESUME_FOLDER)
     numbered = [entry for entry in zips(points) if stem(entry).isdecimal()] if points else []
     return sorted(numbered, key=lambda entry: int(stem(entry)), reverse=True)
+
+
+def round_file(folder: Path, index: int) -> Path:
+    """What a script's finished round has left, once the next has begun."""
+    return folder / ROUNDS / f"{index:06d}.zip"
+
+
+def round_files(folder: Path) -> list[Path]:
+    return sorted((folder / ROUNDS).glob("[0-9]*.zip"))
+
+
+def log_files(folder: E) -> list[E]:
+    """The monitors, progress.csv and evaluations.npz. The run's own take the place of the script's, kind by kind."""
+
+    def kind(entry: E) -> str | None:
+        return MONITOR if entry.name.lower().endswith(MONITOR) else entry.name * (entry.name in (EVALUATIONS, PROGRESS))
+
+    inner = child(folder, OWN_LOGS)
+    own = (
+        [entry for entry in files(inner) if kind(entry)]
+        if inner and not (isinstance(inner, Path) and inner.is_symlink())
+        else []
+    )
+    return [*own, *(entry for entry in files(folder) if kind(entry) and kind(entry) not in set(map(kind, own)))]
 
 
 def repo_point(folder: E) -> E | None:

@@ -75,7 +75,11 @@ def deletable_files(top: Path, rows: list[Row]) -> dict[Path, list[Path]]:
     """The resume points and buffers of each finished run whose final checkpoint is sound. No link is followed."""
     spare = {}
     for folder in (Path(row["run"]) for row in rows if row["state"] == "finished"):
-        found = [*layout.resume_points(folder), *(path for path in files(folder) if _BUFFER.fullmatch(path.name))]
+        found = [
+            *layout.resume_points(folder),
+            *layout.round_files(folder),
+            *(path for path in files(folder) if _BUFFER.fullmatch(path.name)),
+        ]
         inside = folder.resolve().is_relative_to(top.resolve())
         own = [path for path in found if inside and path.resolve() == folder.resolve() / path.relative_to(folder)]
         if own and any(peek.is_intact(zip_) and not zip_.is_symlink() for zip_ in layout.finals(folder)):

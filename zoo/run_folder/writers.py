@@ -36,10 +36,15 @@ def truncate(path: Path, size: int) -> None:
 class ProgressCsv:
     """SB3's progress.csv. It gains columns as new values appear, so its offset is a number of rows."""
 
-    def __init__(self, folder: Path, offset: int = 0) -> None:
-        self.path = folder / PROGRESS
-        self.columns, rows = self._read()
-        self._rewrite(rows[:offset])
+    def __init__(self, folder: Path, offset: int = 0, size: int | None = None) -> None:
+        """If the file still has the `size` that it had at `offset`, there is nothing to rewind."""
+        self.path, self.rows = folder / PROGRESS, offset
+        if size and self.path.is_file() and self.path.stat().st_size == size:
+            with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+                self.columns = next(csv.reader(file))
+        else:
+            self.columns, rows = self._read()
+            self._rewrite(rows[:offset])
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]]) -> None:
         values = {
@@ -75,7 +80,7 @@ class MonitorFiles:
         self, folder: Path, n_envs: int, header: dict[str, Any], extra: Sequence[str], offset: Sequence[int] = ()
     ) -> None:
         self.paths = [folder / f"{rank}.{MONITOR}" for rank in range(n_envs)]
-        self.extra = extra
+        self.extra, self._unsynced = extra, set[Path]()
         self._pending: defaultdict[int, list[list[Any]]] = defaultdict(list)
         for rank, path in enumerate(self.paths):
             if rank < len(offset) and path.exists():
@@ -94,11 +99,12 @@ class MonitorFiles:
         while self._pending:
             rank, rows = self._pending.popitem()
             _append(self.paths[rank], _csv(rows))
+            self._unsynced.add(self.paths[rank])
 
     def offset(self) -> list[int]:
         self.flush()
-        for path in self.paths:
-            sync(path)
+        while self._unsynced:
+            sync(self._unsynced.pop())
         return [path.stat().st_size for path in self.paths]
 
 

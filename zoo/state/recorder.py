@@ -1,28 +1,46 @@
-"""Rebuilding an episode in progress: from the generator's state at its reset and the actions since.
+"""Rebuilding one env's open episode: from the generator's state at its reset, and the actions since.
 
-An env that a replay can't rebuild, such as one that draws from `np.random`, is restored from its attributes instead.
+A simulator's own state can't be read, so the replay is what brings it back. For any other env the replay is evidence
+that nothing was missed.
 """
 
 import random
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
+from zoo.agents.global_state import capture_generators, restore_generators
 from zoo.envs.families.table import families_of
 from zoo.envs.layers import env_layers, find_wrapper, on_each_env
 from zoo.errors import FailureError
 from zoo.patching import patched
-from zoo.state.attributes import Attributes, RestoreReport
-from zoo.state.snapshot import as_data, from_data, is_stateful, load_state_dicts, state_dicts
+from zoo.state import format1
+from zoo.state.code import is_users_module
+from zoo.state.contents import LostError, digest_of
+from zoo.state.objects import Circumstances, Objects, Report
+from zoo.state.slots import is_stateful
+from zoo.state.state_dicts import NotDataError, decode_data, encode_data, load_state_dicts, state_dicts
 
 MAX_ACTIONS = 200_000  # an episode that never ends must not fill the memory
 STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
 _ATTRIBUTE = "zoo_recorder"
+
+
+class UnmonitoredEpisode(dict[str, float]):
+    """An `info["episode"]` for the run's logs alone, from an env that has no Monitor."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    matches: bool  # it ended on the recorded observation, reward and generator
+    outcome: str = ""  # a digest of those
+    is_shared: bool = False  # the env drew from a global generator, as others do between its steps
 
 
 def has_recorders(venv: VecEnv) -> bool:
@@ -30,26 +48,30 @@ def has_recorders(venv: VecEnv) -> bool:
 
 
 @contextmanager
-def recorded(venv: VecEnv, *, attributes: bool = False) -> Iterator[None]:
-    """Give each Gymnasium env in `venv` a recorder for the block. With `attributes`, it follows those too."""
-    base = venv.unwrapped
-    on_each_env(venv, _attach, isinstance(base, SubprocVecEnv), attributes, find_wrapper(venv, VecMonitor) is not None)
+def recorded(venv: VecEnv, *, follow: bool = False) -> Iterator[None]:
+    """Give each Gymnasium env in `venv` a recorder for the block. With `follow`, a worker follows its objects too."""
+    workers = venv.unwrapped if isinstance(venv.unwrapped, SubprocVecEnv) else None
+    on_each_env(venv, _attach, workers is not None, follow, find_wrapper(venv, VecMonitor) is not None)
     try:
         yield
     finally:
         try:
-            if getattr(base, "waiting", False):
+            if workers and workers.waiting:
                 raise EOFError("a step was cut short, so the workers' answers are out of turn")
-            if has_recorders(base):
-                ask(base, "detach")
+            if has_recorders(venv) and not (workers and workers.closed):
+                ask(venv, "detach")
         except (EOFError, OSError, FailureError):
-            for process in getattr(base, "processes", ()):
+            for process in workers.processes if workers else ():
                 process.kill()  # they still ignore the signal with which Python ends them
 
 
 def ask(venv: VecEnv, method: str, *args: Any, rank: int | None = None) -> list[Any]:
     """Call a method of each env's recorder, in whichever process that is."""
-    answers = venv.unwrapped.env_method(_ATTRIBUTE, method, *args, indices=None if rank is None else [rank])
+    base = venv.unwrapped
+    if isinstance(base, DummyVecEnv):
+        envs = base.envs if rank is None else [base.envs[rank]]
+        return [getattr(vars(env)[_ATTRIBUTE], method)(*args) for env in envs]
+    answers = SubprocVecEnv.env_method(base, _ATTRIBUTE, method, *args, indices=rank)  # type: ignore[arg-type]
     for answer in answers:
         if isinstance(answer, Exception):
             raise answer
@@ -63,12 +85,16 @@ def _attach(*arguments: Any) -> None:
 class Recorder:
     """It stands in for `reset` and `step` of an env's outermost wrapper, so that a replay brings the others along."""
 
-    def __init__(self, env: Any, in_worker: bool, attributes: bool, monitored: bool) -> None:
+    def __init__(self, env: Any, in_worker: bool, follow: bool, monitored: bool) -> None:
         self.env, self._reset, self._step, self._in_worker = env, env.reset, env.step, in_worker
-        self._stateful = list(filter(is_stateful, env_layers(env)))
-        self._monitored = monitored or any(isinstance(each, Monitor) for each in env_layers(env))
-        self._attributes = Attributes(env) if attributes else None
-        self._start: dict[str, Any] = {"seed": None, "generator": None}
+        layers = env_layers(env)
+        self._stateful = list(filter(is_stateful, layers))
+        self._users = [layer for layer in layers if follow and is_users_module(type(layer).__module__)]
+        self._monitored = monitored or any(isinstance(each, Monitor) for each in layers)
+        self._objects = Objects({"env": env}, compared=layers) if follow and in_worker else None
+        self._start: dict[str, Any] = {"continues": True}  # the episode was open before there was a recorder
+        self._options: Any = None
+        self._start_values: list[dict[str, Any]] = []
         self._actions: list[Any] = []
         self._last: tuple[Any, Any] = (None, 0.0)
         self._return, self._length = 0.0, 0
@@ -85,13 +111,12 @@ class Recorder:
 
     def detach(self) -> None:
         self._undo.close()
-        if self._attributes:
-            self._attributes.release()
 
     def reset(self, *, seed: int | None = None, **options: Any) -> tuple[Any, dict[str, Any]]:
         self._start = {"seed": seed, "generator": None if seed is not None else self._generator_state()}
         if self._stateful:
             self._start["start_states"] = state_dicts(self._stateful)
+        self._options, self._start_values = options, [vars(layer).copy() for layer in self._users]
         self._actions, self._return, self._length = [], 0.0, 0
         observation, info = self._reset(**({} if seed is None else {"seed": seed}), **options)
         self._last = (observation, 0.0)
@@ -106,40 +131,89 @@ class Recorder:
             self._return += float(result[1])
             self._length += 1
             if (result[2] or result[3]) and "episode" not in result[4]:
-                episode = {"r": round(self._return, 6), "l": self._length, "t": 0.0}
+                episode = UnmonitoredEpisode(r=round(self._return, 6), l=self._length, t=0.0)
                 return *result[:4], result[4] | {"episode": episode}
         return result
 
-    def episode_record(self) -> dict[str, Any]:
-        """The open episode as data. `obstacle` is the reason that it can't be replayed, if there is one."""
+    def episode_record(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The open episode as data, and what can't be saved of a worker's objects.
+
+        The record's `obstacle` is the reason that it can't be replayed, if there is one.
+        """
         record = {**self._start, "actions": np.array(self._actions), "outcome": self._outcome()}
         if obstacles := [family.replay_obstacle for family in families_of(self.env) if family.replay_obstacle]:
             record["obstacle"] = obstacles[0]
         elif len(self._actions) > MAX_ACTIONS:
             record |= {"obstacle": f"an episode is longer than {MAX_ACTIONS:,} steps", "actions": record["actions"][:1]}
+        try:
+            record["options"] = encode_data(self._options, is_public=False) if self._options else None
+        except NotDataError:
+            record["obstacle"] = "the options of an env's reset are not data"
+        record["start_values"] = [  # such as a count of episodes, which the reset reads and then raises
+            {name: value for name, value in values.items() if type(value) in (bool, int, float)}
+            for values in self._start_values
+        ]
         record |= {"states": state_dicts(self._stateful), "tally": [self._return, self._length]}
         if self._in_worker:
-            record["globals"] = _global_generators()
-        return record | ({"attributes": self._attributes.capture()} if self._attributes else {})
+            record["globals"] = capture_generators()
+        if self._objects:
+            record["objects"] = self._objects.capture()
+        return record, self._objects.unsavable if self._objects else {}
 
-    def restore_episode(self, record: dict[str, Any], name: str) -> tuple[str | None, RestoreReport | None]:
-        """Bring the open episode back. Return the reason if that fails, and what its attributes fall short in."""
-        self._restore_state(record, states=False)
-        obstacle = record.get("obstacle")
-        if not obstacle and not self._replay(record):
-            obstacle = f"replaying the open episode of {name} gave another observation"
-        report = self._restore_state(record)
-        if obstacle and report:
-            if wrong := [*report.lost, *report.unknown, *report.edited]:
-                obstacle += f", and its attribute {wrong[0]} can't be saved as data, or is not built the same each time"
-            elif self._probe(record) != self._probe(record):
-                obstacle = f"{name} draws on randomness or state that is not among its attributes"
-            else:
-                obstacle = None
-                self._adopt(record)
-        if report and self._stateful:
-            report.lost.clear()  # `state_dict()` may well have kept them in another form
-        return obstacle, report
+    def restore_states(self, record: dict[str, Any]) -> None:
+        """What outlasts an episode, such as a curriculum's level."""
+        load_state_dicts(self._stateful, record.get("states", ()))
+
+    def restore_objects(self, record: dict[str, Any], circumstances: Circumstances) -> Report:
+        """Those that the main process doesn't follow."""
+        report = Report()
+        if self._objects and record.get("objects"):
+            report = self._objects.restore(record["objects"], circumstances)
+        elif "attributes" in record:
+            report.lost |= format1.restore_attributes(self.env, record["attributes"])
+            self.restore_states(record)
+        return report
+
+    def restore_generators(self, record: dict[str, Any]) -> None:
+        if not (self._in_worker and (saved := record.get("globals"))):
+            return
+        if "torch" in saved:
+            restore_generators(saved)
+        else:  # of format 1
+            random.setstate(saved["python"])
+            np.random.set_state(saved["numpy"])
+
+    def replay(self, record: dict[str, Any]) -> Replay:
+        """Play `record` again. One that `continues` goes on from where the env is now."""
+        generators = digest_of(capture_generators())
+        try:
+            if not record.get("continues"):
+                self._replay_reset(record)
+            has_ended = any(any(self.step(action)[2:4]) for action in record["actions"])
+        except (Exception, LostError):  # an env that has gone another way may refuse the recorded actions
+            has_ended = True
+        outcome = self._outcome()
+        matches = not has_ended and _same(outcome, record["outcome"])
+        return Replay(matches, digest_of(outcome), digest_of(capture_generators()) != generators)
+
+    def _replay_reset(self, record: dict[str, Any]) -> None:
+        if record["generator"] is not None:
+            self.env.unwrapped.np_random.bit_generator.state = record["generator"]
+        load_state_dicts(self._stateful, record.get("start_states", ()))
+        for layer, values in zip(self._users, record.get("start_values", ()), strict=False):
+            vars(layer).update(values)
+        self.allow_reset()
+        self.reset(seed=record["seed"], **(decode_data(record["options"]) if record.get("options") else {}))
+
+    def replay_with_former_settings(self, record: dict[str, Any]) -> list[str]:
+        """In a worker: the settings that differ from the saved run's, if the replay needs the former ones."""
+        if self._objects is None:
+            return []
+        with self._objects.former_settings() as lines:
+            return lines if lines and self.replay(record).matches else []
+
+    def has_generators(self) -> bool:
+        return bool(self._objects and self._objects.has_generators_in_env)
 
     def allow_reset(self) -> None:
         """A Monitor may refuse one in the middle of an episode."""
@@ -147,53 +221,16 @@ class Recorder:
             if isinstance(monitor, Monitor):
                 monitor.needs_reset = True
 
-    def restore_states(self, record: dict[str, Any]) -> None:
-        """What outlasts an episode, such as a curriculum's level."""
-        load_state_dicts(self._stateful, record.get("states", ()))
-
-    def _restore_state(self, record: dict[str, Any], states: bool = True) -> RestoreReport | None:
-        """Return None if attributes are not followed."""
-        report = self._attributes.restore(record["attributes"]) if self._attributes and "attributes" in record else None
-        if states:
-            self.restore_states(record)
-        if self._in_worker and "globals" in record:
-            _set_global_generators(record["globals"])
-        return report
-
-    def _replay(self, record: dict[str, Any]) -> bool:
-        """Play `record` again, and tell whether it ends on the same observation, reward and generator state."""
-        if record["generator"] is not None:
-            if record["generator"]["bit_generator"] != (self._generator_state() or {}).get("bit_generator"):
-                return False
-            self.env.unwrapped.np_random.bit_generator.state = record["generator"]
-        load_state_dicts(self._stateful, record.get("start_states", ()))
-        self.allow_reset()
-        try:
-            self.reset(seed=record["seed"])
-            if any(any(self.step(action)[2:4]) for action in record["actions"]):
-                return False
-        except Exception:  # an env that has gone another way may refuse the recorded actions
-            return False
-        return _same(self._outcome(), record["outcome"])
-
-    def _probe(self, record: dict[str, Any]) -> list[str]:
-        """Step and reset the restored env, then restore it again. All its state is in hand if this is repeatable."""
-        generators, outcomes = _global_generators(), []
-        with suppress(Exception):  # the action may not be allowed now
-            outcomes += [self._step(action)[:4] for action in record["actions"][-1:]]
-        outcomes.append(self.env.unwrapped.reset()[0])
-        with np.printoptions(threshold=2**31, floatmode="unique"):
-            texts = list(map(repr, outcomes))
-        self._restore_state(record)
-        _set_global_generators(generators)
-        return texts
-
-    def _adopt(self, record: dict[str, Any]) -> None:
-        """Go on recording an episode that was restored without a replay."""
-        self._start = {key: record[key] for key in ("seed", "generator", "start_states") if key in record}
+    def adopt(self, record: dict[str, Any]) -> None:
+        """Go on recording an episode that is restored."""
+        self._start = {key: record[key] for key in ("continues", "seed", "generator", "start_states") if key in record}
+        self._start_values = record.get("start_values", [])
         self._actions = list(record["actions"])
         self._last = record["outcome"]["observation"], record["outcome"]["reward"]
-        self._return, self._length = record["tally"]
+        self.set_tally(record.get("tally", [self._return, self._length]))
+
+    def set_tally(self, tally: list[Any]) -> None:
+        self._return, self._length = tally
 
     def _outcome(self) -> dict[str, Any]:
         observation, reward = self._last
@@ -202,16 +239,6 @@ class Recorder:
     def _generator_state(self) -> dict[str, Any] | None:
         generator = self.env.unwrapped.np_random
         return dict(generator.bit_generator.state) if isinstance(generator, np.random.Generator) else None
-
-
-def _global_generators() -> Any:
-    return as_data([random.getstate(), np.random.get_state(legacy=False)])
-
-
-def _set_global_generators(data: Any) -> None:
-    python, numpy = from_data(data)
-    random.setstate(python)
-    np.random.set_state(numpy)
 
 
 def _same(a: Any, b: Any) -> bool:

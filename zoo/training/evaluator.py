@@ -28,10 +28,10 @@ class PeriodicEvaluator:
     def __init__(self, run: Run, folder: RunFolder, save: Callable[[Path], None]) -> None:
         self.run, self.folder, self.save = run, folder, save
         self.episodes = run.options.eval_episodes or 10
-        self.history = {int(step): Scores(*scores) for step, scores in run.log_offsets.get("evaluations", {}).items()}
+        self.history = {int(step): Scores(*scores) for step, scores in run.logs.get("evaluations", {}).items()}
         self._envs: dict[str | None, VecEnv] = {}
         self._can_draw = True
-        if run.in_place and (run.evaluates or self.history):
+        if run.in_place and (run.evaluates or self.history) and not (run.script and run.script.has_trained):
             write_evaluations(self.folder.path, self.records())
 
     @property
@@ -45,7 +45,7 @@ class PeriodicEvaluator:
         summary = scores.summary()
         if all(summary["mean_reward"] >= np.mean(earlier.rewards) for earlier in self.history.values()):
             self.save(self.folder.best)
-        self.history[model.num_timesteps] = scores
+        self.history[self.run.steps] = scores
         write_evaluations(self.folder.path, self.records())
         keys = ("mean_reward", "min_reward", "max_reward", "success_rate")
         values = {f"eval/{key}": summary[key] for key in keys if summary[key] is not None}
@@ -63,7 +63,7 @@ class PeriodicEvaluator:
         return False
 
     def film(self) -> None:
-        path = self.folder.video(self.run.model.num_timesteps)
+        path = self.folder.video(self.run.steps)
         try:
             if self._can_draw:
                 record_video(self.run.model, self._env("rgb_array"), path, episodes=1, seed=self._seed())
@@ -79,7 +79,7 @@ class PeriodicEvaluator:
             venv.close()
 
     def _seed(self) -> int:
-        return _SEEDS + ((self.run.manifest.seed or 0) * 1009 + self.run.model.num_timesteps) % 2**30
+        return _SEEDS + ((self.run.manifest.seed or 0) * 1009 + self.run.steps) % 2**30
 
     def _env(self, render_mode: str | None) -> VecEnv:
         """A Gymnasium env, whatever the run trains on, that shares the run's statistics without updating them."""

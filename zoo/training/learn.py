@@ -3,40 +3,45 @@
 import errno
 import inspect
 import shlex
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sb3_contrib import ARS
 from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.logger import HumanOutputFormat, Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.checks import store_normalized_as_floats
 from zoo.envs.vec.serial import lean_stepping
 from zoo.errors import FailureError, ZooError
 from zoo.fast.engine import use_engine
-from zoo.notes import note, recording, say
+from zoo.notes import note, say
 from zoo.patching import patched
 from zoo.run_folder.folder import RunFolder, read_status, write_status
-from zoo.training.callback import OnPoint, RunCallback, StopError, WithUserCallbacks
+from zoo.state.restore import OtherSettingsError, Outcome, explain, restore
+from zoo.training.callback import OnPoint, RunCallback, StopError
+from zoo.training.description import mismatch
 from zoo.training.opening import open_folder
-from zoo.training.resume import state
 from zoo.training.run import Run
 from zoo.training.signals import lasting_output, leave_by
 
 
-def learn_run(run: Run, on_point: OnPoint | None = None) -> dict[str, Any]:
+def learn_run(
+    run: Run, on_point: OnPoint | None = None, on_start: Callable[[RunCallback], None] | None = None
+) -> dict[str, Any]:
     """Train `run` to its stop, publish it on request, and return what `--json` prints."""
     with lasting_output():
-        result = _restore_result(run) if run.script and run.script.is_done else _train(run, on_point)
+        result = _train(run, on_point, on_start)
         if run.options.push_to:
-            result["push"] = _publish(run, Path(result["run"]), run.options.push_to)
+            result["push"] = publish(run, Path(result["run"]), run.options.push_to)
     return result
 
 
-def _train(run: Run, on_point: OnPoint | None) -> dict[str, Any]:
+def _train(run: Run, on_point: OnPoint | None, on_start: Callable[[RunCallback], None] | None) -> dict[str, Any]:
     model, options = run.model, run.options
     with ExitStack() as stack:
         uploader = None
@@ -48,23 +53,25 @@ def _train(run: Run, on_point: OnPoint | None) -> dict[str, Any]:
         store_normalized_as_floats(model)
         stack.enter_context(lean_stepping(run.venv))
         engine = stack.enter_context(use_engine(model, options.engine or "auto", options.threads))
-        if run.algorithm.masked and not is_masking_supported(run.venv):
+        if _lacks_masks(run):
             note(f"{run.spec.id} has no action_masks(), so every action is allowed")
-        run = _with_notes(run)
         folder = open_folder(run, stack)
         callback = RunCallback(run, folder, stack, uploader.offer if uploader else on_point)
-        span = f"from step {run.first_step:,} to" if run.first_step else "to step"
+        if on_start:
+            on_start(callback)
+        first, last = run.first_step + run.step_offset, run.stop + run.step_offset
+        span = f"from step {first:,} to" if first else "to step"
         how = [f"seed {run.manifest.seed}"] * (run.manifest.seed is not None) + [f"{engine} engine"]
-        say(f"Training {run.algorithm.name} on {run.spec.name} {span} {run.stop:,} ({', '.join(how)}) in {folder.path}")
+        say(f"Training {run.algorithm.name} on {run.spec.name} {span} {last:,} ({', '.join(how)}) in {folder.path}")
         try:
             _learn(run, callback)
             callback.finish()
         except BaseException as error:
             _explain(error, run, callback)
             raise
-        if callback.signals and run.from_script:  # it came during the last rollout, and the script must still end
+        if callback.signals and run.script:  # it came during the last rollout, and the script must still end
             leave_by(callback.signals[0])
-        if model.num_timesteps <= (warm_up := getattr(model, "learning_starts", -1)):
+        if isinstance(model, OffPolicyAlgorithm) and model.num_timesteps <= (warm_up := model.learning_starts):
             note(f"the agent has made no update, since learning_starts is {warm_up:,}. Train longer, or lower that.")
         if uploader:
             uploader.close(finished=True)
@@ -81,119 +88,124 @@ def _train(run: Run, on_point: OnPoint | None) -> dict[str, Any]:
     }
 
 
-def _restore_result(run: Run) -> dict[str, Any]:
-    """A script's run has all its steps already, so its model only gets the state that it ended with."""
-    assert run.restore and run.rng_state
-    model = run.model
-    silent = {} if model._custom_logger else {"_logger": Logger(None, []), "_custom_logger": True}
-    with patched(model, **silent):  # or SB3 would start another TensorBoard run
-        model._setup_learn(0, None, reset_num_timesteps=False)
-        run.restore()
-    vars(model).setdefault("_logger", Logger(None, []))
-    state.restore_rng_state(model, run.rng_state)
-    say(f"{run.options.folder} is at step {model.num_timesteps:,} already, and the model is restored from it.")
+def restore_finished(run: Run) -> Outcome:
+    """A script's round has all its steps already, so its objects only get the state that it ended with."""
+    assert run.resumption and run.round and run.options.folder
+    model, folder = run.model, Path(run.options.folder)
+    if not model._custom_logger:
+        model._logger = Logger(str(folder), [HumanOutputFormat(sys.stdout)] if model.verbose else [])
+    if not run.resumption.point["objects"]:  # which would bring back all that this sets up
+        with patched(model, _custom_logger=True):
+            model._setup_learn(0, None, reset_num_timesteps=False)
+    try:
+        outcome = restore(run.live, run.resumption)
+    except OtherSettingsError as error:
+        raise mismatch(folder, list(error.args), run.round.index) from None
+    explain(Outcome(report=outcome.report))
+    which = f"Round {run.round.index + 1} of {folder} has reached" if run.round.index else f"{folder} is at"
+    say(f"{which} step {run.steps:,} already, and the model is restored from it.")
     if model.num_timesteps < run.horizon:
-        say("A callback or a goal ended that run. To train on, ask for more steps than it was given.")
-    return {"run": str(run.options.folder)}
+        say("A callback or a goal ended it. To train on, ask for more steps than it was given.")
+    return outcome
 
 
-def _with_notes(run: Run) -> Run:
-    with recording() as notes:
-        return replace(run, manifest=replace(run.manifest, notes=tuple(dict.fromkeys([*run.manifest.notes, *notes]))))
+def _lacks_masks(run: Run) -> bool:
+    is_chosen = run.script is not None and "use_masking" in run.script.arguments
+    return run.algorithm.masked and not is_chosen and not is_masking_supported(run.venv)
+
+
+def _arguments(run: Run, ours: RunCallback) -> dict[str, Any]:
+    """For `model.learn`: a script's own, and as few more as will do."""
+    given = run.script.arguments if run.script else {}
+    changes: dict[str, Any] = {"use_masking": False} if _lacks_masks(run) else {}
+    if not run.script or run.script.is_interrupted:
+        changes["reset_num_timesteps"] = False
+    if not run.script or ours.logs.interval_to_pass != ours.logs.sb3s_interval():
+        changes["log_interval"] = ours.logs.interval_to_pass
+    parameters = inspect.signature(run.model.learn).parameters  # a subclass's may take fewer
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    callback = run.script.callback if run.script else list(run.live.callbacks) or None
+    return {"callback": callback, **given, **{k: v for k, v in changes.items() if takes_all or k in parameters}}
 
 
 def _learn(run: Run, ours: RunCallback) -> None:
-    """Start as the run first did, then put its resume point back, over whatever starting has changed."""
-    model = run.model
-    arguments = {"log_interval": ours.logs.interval, "reset_num_timesteps": False}
-    if run.algorithm.masked:
-        arguments["use_masking"] = is_masking_supported(run.venv)
-    callback = WithUserCallbacks(ours, run.callbacks) if run.callbacks else ours
-    variables, undo = {"self": model, "total_timesteps": run.horizon, "callback": callback, **arguments}, ExitStack()
+    """Call the model's own `learn`, with our callback in front of the user's and a pause before each rollout."""
+    model, normalize = run.model, run.model.get_vec_normalize_env()
+    rollout_method = "_do_one_update" if isinstance(model, ARS) else "collect_rollouts"
+    stock_set_up, stock_rollout = model._setup_learn, getattr(model, rollout_method)
 
-    def set_up(_steps: int, given: Any = None, *_: Any, **__: Any) -> tuple[int, BaseCallback]:
-        """In place of SB3's, so that it comes after all that a subclass's `learn` does first."""
-        undo.close()
-        resets = bool(run.script and run.script.resets_counters)
-        model._setup_learn(run.horizon - (0 if resets else model.num_timesteps), None, reset_num_timesteps=resets)
-        if isinstance(callback, WithUserCallbacks):
-            callback.start_users(variables)
-        if run.restore:
-            run.restore()
-        model._total_timesteps = run.horizon
-        return run.horizon, model._init_callback(given)
+    def set_up(*args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        with ExitStack() as stack:
+            stack.enter_context(patched(model, _custom_logger=True))  # the run has set the logger up
+            if normalize and run.resumption and not ours.has_started:  # a reset must not count in the statistics
+                stack.enter_context(patched(normalize, training=False))
+            total, users = stock_set_up(*args, **kwargs)
+        return ours.set_up(total, users), ours
 
-    parameters = inspect.signature(model.learn).parameters  # a subclass's may take fewer
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    arguments = {name: value for name, value in arguments.items() if takes_all or name in parameters}
+    def rollout(*args: Any, **kwargs: Any) -> Any:
+        ours.between_rollouts()
+        return stock_rollout(*args, **kwargs)
+
+    # ARS's schedules go by this number, and not by the total that `_setup_learn` returns.
+    steps = run.horizon - (0 if isinstance(model, ARS) and not run.script else run.start_steps)
     try:
-        if isinstance(model, ARS):
-            _learn_ars(model, run, ours, set_up(0, callback)[1])
-        else:
-            with undo:
-                undo.enter_context(patched(model, _setup_learn=set_up))
-                model.learn(run.horizon - run.first_step, callback=callback, **arguments)  # type: ignore[arg-type]
+        with patched(model, _setup_learn=set_up, **{rollout_method: rollout}):
+            model.learn(steps, **_arguments(run, ours))
     except StopError:
-        callback.on_training_end()
+        ours.on_training_end()
     finally:
         if ours.bar:
             ours.bar.close()
-
-
-def _learn_ars(model: ARS, run: Run, ours: RunCallback, callback: BaseCallback) -> None:
-    """ARS's own loop miscounts its schedules when continued, and draws its noise before a callback can save."""
-    callback.on_training_start({"self": model, "total_timesteps": run.horizon}, {})
-    while True:
-        ours.between_rollouts()
-        model._update_current_progress_remaining(model.num_timesteps, run.horizon)
-        model._do_one_update(callback, None)
 
 
 def _explain(error: BaseException, run: Run, callback: RunCallback) -> None:
     """Say how to go on after `error`, and raise a clearer error where there is one."""
     with suppress(OSError):
         callback.logs.flush()
-    folder, way_on = callback.folder.path, _way_on(run, callback.folder)
+    folder, remedy = callback.folder.path, _how_to_go_on(run, callback.folder)
     clearer = None
+    if isinstance(error, OtherSettingsError):
+        callback.write_status("stopped", steps=run.first_step)
+        raise mismatch(folder, list(error.args), run.round.index if run.round else 0) from None
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         clearer = (
             f"Can't write in {folder}: {error.strerror}. The last resume point is intact. "
-            f"Free some space, and then go on: {way_on}"
+            f"Free some space, and then go on: {remedy}"
         )
     elif isinstance(error, Exception) and (report := callback.guard.diagnose(error)):
-        clearer = f"{report}\nNo checkpoint was replaced. To go on from the last good one: {way_on}"
+        clearer = f"{report}\nNo checkpoint was replaced. To go on from the last good one: {remedy}"
     if isinstance(error, Exception):
         callback.write_status("failed", (clearer or f"{type(error).__name__}: {error}").partition("\n")[0][:300])
     else:
         callback.write_status("stopped")
     if clearer:
         raise FailureError(clearer) from error
-    say(f"Stopped at step {run.model.num_timesteps:,}. To go on: {way_on}")
+    say(f"Stopped at step {run.steps:,}. To go on: {remedy}")
 
 
-def _way_on(run: Run, folder: RunFolder) -> str:
+def _how_to_go_on(run: Run, folder: RunFolder) -> str:
     options = run.options
-    if run.from_script:
+    if run.script:
         return "run this again" + ("." if options.folder else f" with folder={str(folder.path)!r}.")
     flags = ["--device", options.device] * (options.device != "auto")
     flags += ["--push-to", options.push_to, *["--private"] * options.private] if options.push_to else []
     return shlex.join(["zoo", "resume", str(folder.path), *flags])
 
 
-def _publish(run: Run, folder: Path, repo_id: str) -> dict[str, Any] | None:
+def publish(run: Run, folder: Path, repo_id: str) -> dict[str, Any] | None:
     from zoo.publishing.push import push
 
     status, private = read_status(folder), run.options.private
-    if run.script and run.script.is_done and status.get("pushed_to") == repo_id:
+    if run.resumption and not run.resumption.goes_on and status.get("pushed_to") == repo_id:
         return None
     env: Any = run.eval_spec and run.eval_spec.target
     if env is None:
-        env = run.venv if run.from_script and (run.spec.gaps or ":" in run.spec.id) else run.spec.target
+        env = run.venv if run.script and (run.spec.gaps or ":" in run.spec.id) else run.spec.target
     try:
         pushed = push(folder, repo_id, private=private, env=env, trust=run.spec.trust.names)
     except ZooError as error:
         command = shlex.join(["zoo", "push", str(folder), repo_id, *["--private"] * private])
-        remedy = "run this again." if run.from_script and run.options.folder else f"run: {command}"
+        remedy = "run this again." if run.script and run.options.folder else f"run: {command}"
         message = f"The run is finished and saved in {folder}, but not pushed. {error} To push it, {remedy}"
         raise (FailureError if isinstance(error, FailureError) else ZooError)(message) from error
     write_status(folder, status | {"pushed_to": repo_id})

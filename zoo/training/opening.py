@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from stable_baselines3.common.callbacks import EvalCallback
@@ -12,17 +12,29 @@ from zoo.errors import ZooError
 from zoo.files import refuse_links
 from zoo.notes import note
 from zoo.run_folder.folder import STATUS, RunFolder, locked, make_numbered_folder, read_status, write_companions
-from zoo.run_folder.layout import ARGS, CONFIG, EVALUATIONS, MONITOR, PROGRESS, env_file_name, resume_points
+from zoo.run_folder.layout import (
+    ARGS,
+    CONFIG,
+    EVALUATIONS,
+    MONITOR,
+    OWN_LOGS,
+    PROGRESS,
+    ROUNDS,
+    resume_points,
+    round_files,
+    settings_folder,
+)
+from zoo.run_folder.writers import has_other_monitors
+from zoo.state.capture import nested_callbacks
 from zoo.training.logger import writes_progress
-from zoo.training.resume.points import KEPT
-from zoo.training.resume.state import nested_callbacks
+from zoo.training.points import KEPT
 from zoo.training.run import Run
 
 _LARGE_POINT = 10**9  # bytes
 
 
 def open_folder(run: Run, stack: ExitStack) -> RunFolder:
-    name, options = env_file_name(run.spec.name), run.options
+    name, options = run.file_name, run.options
     path = options.folder or make_numbered_folder(Path(options.log_folder) / run.algorithm.name, name)
     folder = RunFolder(Path(path), name)
     _refuse_rival(run, folder)
@@ -33,21 +45,45 @@ def open_folder(run: Run, stack: ExitStack) -> RunFolder:
         except OSError as error:
             raise ZooError(f"Can't use {folder.path} as a run's folder: {error.strerror}. Pass another.") from None
         _refuse_occupied(run, folder)
-    elif run.evaluates and not (run.log_offsets.get("evaluates", True) or run.log_offsets.get("evaluations")):
+    elif run.evaluates and not (run.logs.get("evaluates", True) or run.logs.get("evaluations")):
         for path in filter(Path.exists, (folder.best, folder.path / EVALUATIONS)):
             raise ZooError(
                 f"This run's evaluations would replace {path}. Move it away, or turn them off (eval_freq -1)."
             )
     refuse_links(folder.path, _written(folder))
-    if not run.in_place or run.from_script:
+    if not run.in_place or (run.script and not run.script.is_described):
         write_companions(folder.settings, run.manifest, options.lasting() | run.code)
-    _announce_disk_use(run, folder.path)
+    if not run.begins_later_round:
+        _announce_disk_use(run, folder.path)
     return folder
 
 
 def _written(folder: RunFolder) -> Iterator[Path]:
     """What a run appends to or writes into. Any other file is replaced whole, which follows no link."""
-    yield from (*folder.subfolders, folder.path / PROGRESS, *folder.path.glob(f"*.{MONITOR}"))
+    yield from folder.subfolders
+    for place in (folder.path, folder.path / OWN_LOGS):
+        yield from (place / PROGRESS, *place.glob(f"*.{MONITOR}"))
+
+
+def delete_run(path: Path) -> None:
+    """For force=True: all that a run has written in its folder, and nothing else."""
+    if not (read_status(path).get("state") or resume_points(path)):
+        return
+    settings = settings_folder(path)
+    folder = RunFolder(path, settings.name if settings else "")
+    with locked(path):
+        refuse_links(path, [*folder.subfolders, path / OWN_LOGS, path / ROUNDS])
+        monitors = [] if has_other_monitors(path) else list(path.glob(f"*.{MONITOR}"))
+        progress = [] if (path / OWN_LOGS / PROGRESS).exists() else [path / PROGRESS]
+        for file in (
+            *(*resume_points(path), *round_files(path), *monitors, *progress, *(path / OWN_LOGS).glob("*.csv")),
+            *(*path.glob(folder.checkpoint("*").name), *path.glob("videos/*_steps.gif"), path / EVALUATIONS),
+            *([folder.final, folder.statistics, settings / CONFIG, settings / ARGS] if settings else []),
+            *(folder.best, folder.buffer, path / STATUS),
+        ):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):  # the user keeps something there
+            folder.settings.rmdir() if settings else None
 
 
 def _refuse_occupied(run: Run, folder: RunFolder) -> None:
@@ -55,7 +91,9 @@ def _refuse_occupied(run: Run, folder: RunFolder) -> None:
     if status.get("state") == "finished" and folder.final.exists():
         raise ZooError(
             f"{folder.path} holds a finished run whose resume point is gone. zoo.load opens its agent, and "
-            "`zoo resume -n N` trains that on. For a new run, pass another folder."
+            "`zoo resume -n N` trains that on. For a new run, pass another folder"
+            + " or force=True" * bool(run.script)
+            + "."
         )
     files = [folder.final, *resume_points(folder.path)]
     files += [folder.best, folder.path / EVALUATIONS] if run.evaluates else []
@@ -72,7 +110,7 @@ def _refuse_occupied(run: Run, folder: RunFolder) -> None:
 
 
 def _refuse_rival(run: Run, folder: RunFolder) -> None:
-    for callback in nested_callbacks(run.callbacks) if run.evaluates else ():
+    for callback in nested_callbacks(run.live.callbacks) if run.evaluates else ():
         if isinstance(callback, EvalCallback):
             places = [callback.best_model_save_path, callback.log_path and Path(callback.log_path).parent]
             if any(place and Path(place).resolve() == folder.path.resolve() for place in places):
@@ -83,7 +121,7 @@ def _refuse_rival(run: Run, folder: RunFolder) -> None:
 
 
 def _announce_disk_use(run: Run, folder: Path) -> None:
-    buffer = getattr(run.model, "replay_buffer", None)
+    buffer = run.live.buffer
     if buffer is None or run.options.resume_buffer is False:
         return
     share = min(1.0, (buffer.size() + (run.stop - run.first_step) / buffer.n_envs) / buffer.buffer_size)

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 
 import numpy as np
@@ -18,8 +19,16 @@ _SPEED_SECONDS = 60.0  # the speed is the mean over this long
 
 
 class ProgressBar:
-    def __init__(self, model: BaseAlgorithm, start: int, stop: int, shown: bool) -> None:
+    def __init__(
+        self,
+        model: BaseAlgorithm,
+        start: int,
+        stop: int,
+        shown: bool,
+        episodes: Callable[[], Iterable[dict[str, float]]],
+    ) -> None:
         self.model, self.start, self.stop = model, start, stop
+        self._episodes = episodes
         self._bar: Progress | None = None
         console = Console(file=sys.stderr, soft_wrap=True)  # a command in a note stays one line, for copying
         if shown and console.is_terminal and not model.verbose:  # SB3's tables would tear it
@@ -57,8 +66,8 @@ class ProgressBar:
         parts = [f"{steps:,}/{self.stop:,}", f"{speed:,.0f} steps/s"]
         if speed:
             parts.append(f"{timedelta(seconds=round(max(self.stop - steps, 0) / speed))} left")
-        if self.model.ep_info_buffer:
-            parts.append(f"reward {np.mean([episode['r'] for episode in self.model.ep_info_buffer]):,.1f}")
+        if rewards := [episode["r"] for episode in self._episodes()]:
+            parts.append(f"reward {np.mean(rewards):,.1f}")
         if self.model.ep_success_buffer:
             parts.append(f"success {np.mean(self.model.ep_success_buffer):.0%}")
         if self._bar:

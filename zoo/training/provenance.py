@@ -11,7 +11,7 @@ from typing import Any
 
 from zoo.cores import safe_children
 from zoo.notes import note
-from zoo.state.attributes import is_users_file
+from zoo.state.code import is_users_file
 
 _LISTED = 5
 

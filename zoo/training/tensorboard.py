@@ -14,39 +14,39 @@ from zoo.run_folder.writers import truncate
 class TensorBoardEvents(TensorBoardOutputFormat):
     """TensorBoard's files. They bear the run's id, and no file without it is ever touched."""
 
-    def __init__(self, folder: Path, run_folder: Path, run_id: str, sizes: dict[str, int] | None = None) -> None:
+    def __init__(self, folder: Path, run_folder: Path, run_id: str, step_offset: int = 0) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.folder, self.run_folder, self.run_id = folder, run_folder, run_id
-        for path in _event_files(folder, run_id):
-            if sizes and path.name in sizes:
-                truncate(path, sizes[path.name])
-            else:
-                path.unlink()
+        self.folder, self.run_folder, self.run_id, self._step_offset = folder, run_folder, run_id, step_offset
+        self._earlier = {path.name for path in _event_files(folder, run_id)}
         write_text(_owner_file(folder, run_id), os.path.relpath(run_folder.resolve(), folder.resolve()))
         self.writer = SummaryWriter(str(folder), filename_suffix=f".{run_id}")
         self._is_closed = False
 
-    @classmethod
-    def rewound(cls, run_folder: Path, run_id: str, offsets: dict[str, Any]) -> "TensorBoardEvents | None":
-        folder = run_folder / offsets["folder"]
-        if offsets["run"] == run_folder.resolve().name and _belongs_to(folder, run_folder, run_id, offsets["sizes"]):
-            return cls(folder, run_folder, run_id, offsets["sizes"])
-        note("the run was copied or parted from its TensorBoard folder; --tensorboard-log starts another")
-        return None
-
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         excluded = {key: ("",) if key.startswith("time/") else formats for key, formats in key_excluded.items()}
-        super().write(key_values, excluded, step)
+        super().write(key_values, excluded, step + self._step_offset)
 
     def offset(self) -> dict[str, Any]:
         self.writer.flush()
         files = _event_files(self.folder, self.run_id)
         for path in files:
-            sync(path)
+            if path.name not in self._earlier:
+                sync(path)
         folder = os.path.relpath(self.folder.resolve(), self.run_folder.resolve())
         sizes = {path.name: path.stat().st_size for path in files}
         return {"run": self.run_folder.resolve().name, "folder": folder, "sizes": sizes}
+
+
+def rewind_events(run_folder: Path, run_id: str, offsets: dict[str, Any], *, truncates: bool) -> Path | None:
+    """The folder of the run's events, with its files as they were at a resume point."""
+    folder, sizes = run_folder / offsets["folder"], offsets["sizes"]
+    if offsets["run"] != run_folder.resolve().name or not _belongs_to(folder, run_folder, run_id, sizes):
+        note("the run was copied or parted from its TensorBoard folder; --tensorboard-log starts another")
+        return None
+    for path in _event_files(folder, run_id) if truncates else ():
+        truncate(path, sizes[path.name]) if path.name in sizes else path.unlink()
+    return folder
 
 
 def _owner_file(folder: Path, run_id: str) -> Path:

@@ -7,6 +7,8 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from zoo.envs.families.family import Family
 from zoo.errors import RenderError
 from zoo.notes import note
@@ -74,3 +76,37 @@ def _use_tracking_camera(simulator: Any, undo: ExitStack) -> None:
 
 
 FAMILY = Family("mujoco|gymnasium_robotics", before_drawing=_choose_gl, around_render=_use_tracking_camera)
+
+
+_DATA_FIELDS = """time qpos qvel act qacc qacc_warmstart ctrl qfrc_applied xfrc_applied eq_active mocap_pos mocap_quat
+    userdata sensordata xpos xquat xmat xipos ximat xanchor xaxis geom_xpos geom_xmat site_xpos site_xmat subtree_com
+    cdof cinert cvel cfrc_ext qfrc_actuator"""
+
+
+def has_fields(kind: type) -> bool:
+    return kind.__module__.startswith("mujoco.") and kind.__name__ in ("MjModel", "MjData")
+
+
+def read_fields(struct: Any) -> dict[str, np.ndarray]:
+    """All that a script can set in a model. Of the data, MuJoCo's state, and what envs read of it before they step."""
+    if type(struct).__name__ == "MjData":
+        return {name: np.asarray(getattr(struct, name)) for name in _DATA_FIELDS.split()}
+    options = {f"opt.{name}": np.asarray(getattr(struct.opt, name)) for name in _fields(struct.opt.__class__)}
+    arrays = {name: getattr(struct, name) for name in _fields(struct.__class__)}
+    return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray) and array.size} | options
+
+
+@functools.cache
+def _fields(kind: type) -> list[str]:
+    return [name for name, value in vars(kind).items() if isinstance(value, property) and not name.startswith("_")]
+
+
+def write_field(struct: Any, name: str, value: np.ndarray) -> None:
+    if name.startswith("opt."):
+        struct, name = struct.opt, name.removeprefix("opt.")
+    if name not in _fields(struct.__class__):
+        raise KeyError(name)
+    if value.ndim:
+        getattr(struct, name)[...] = value
+    else:
+        setattr(struct, name, value.item())

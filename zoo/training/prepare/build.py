@@ -31,6 +31,7 @@ from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.env_settings import class_name, env_trust_names
 from zoo.recipes.serialize import serialize_recipe
+from zoo.state.capture import Live
 from zoo.state.recorder import recorded
 from zoo.training.options import Options, Request, choose_seed
 from zoo.training.prepare import defaults
@@ -63,7 +64,7 @@ def build_run(
     manifest = Manifest(algorithm.name, spec.id, spec.kwargs, spec.packages, recipe, seed, env_gaps=spec.gaps)
     callbacks, horizon = all_callbacks(spec, request), recipe["n_timesteps"]
     eval_spec = evaluation_spec(spec, request, venv, required=options.has_goal)
-    return Run(model, manifest, spec, options, callbacks, eval_spec, horizon, request.pause_at or horizon)
+    return Run(Live(model, venv, callbacks), manifest, spec, options, eval_spec, horizon, request.pause_at or horizon)
 
 
 def training_env(

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.buffers import fill_buffer, refill
@@ -24,16 +23,15 @@ from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.env_settings import MAX_PROCESSES, env_trust_names
 from zoo.recipes.parse import ENV_KEYS
 from zoo.run_folder.folder import is_writable
+from zoo.state.capture import Live
+from zoo.state.restore import Resumption
 from zoo.training.options import Options, Request, choose_seed
+from zoo.training.points import in_its_folder
 from zoo.training.prepare.build import all_callbacks, evaluation_spec, on_best_device, training_env
 from zoo.training.prepare.from_checkpoint import Start, algorithm_of, parent_record, without_defaults
 from zoo.training.prepare.plan import Continuation, plan_continuation
 from zoo.training.provenance import note_changes
-from zoo.training.resume import state
-from zoo.training.resume.episodes import restore_episodes, restore_lasting_state
-from zoo.training.resume.packing import loaded
-from zoo.training.resume.script import follow
-from zoo.training.run import Run, Script
+from zoo.training.run import Run
 
 
 def prepare_continuation(stack: ExitStack, start: Start, request: Request, options: Options) -> Run:
@@ -68,21 +66,37 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
         freeze_layers(model, list(options.freeze))
     spec = replace(spec, trust=spec.trust.plus(env_trust_names(spec.id, spec.kwargs, spec.packages, plan.recipe)))
     callbacks, stop = all_callbacks(spec, request), request.pause_at or plan.stop
-    eval_spec = evaluation_spec(spec, request, model.get_env(), required=options.has_goal)  # type: ignore[arg-type]
-    run = Run(model, parent, spec, options, callbacks, eval_spec, plan.horizon, stop, start_steps=plan.done)
-    if point and same_rng:
+    assert model.env is not None
+    eval_spec = evaluation_spec(spec, request, model.env, required=options.has_goal)
+    run = Run(
+        Live(model, model.env, callbacks), parent, spec, options, eval_spec, plan.horizon, stop, plan.done, plan.done
+    )
+    if point:
+        resumption = Resumption(
+            start.point_path,
+            point,
+            spec.name,
+            seed,
+            _obstacle(start, model, same_rng, same_envs),
+            same_envs,
+            same_rng,
+            same_callbacks="callback" not in plan.changes,
+        )
+        run = replace(run, resumption=resumption)
         with start.reading_point():
-            run = replace(run, rng_state=loaded(point["chance"]))
-            note_changes(point["run"].get("code", {}), run.code)
-        run = run if "callback" in plan.changes else replace(run, restore=lambda: _restore_callbacks(start, callbacks))
-    run = _restore(run, start, same_envs)
+            note_changes(point["run"].get("code", {}) if same_rng else {}, run.code)
+    elif isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:
+        if path := start.source.companions.replay_buffer:
+            fill_buffer(buffer, read_replay_buffer(path))
+            note(f"loaded {buffer.size() * buffer.n_envs:,} transitions from {path.name}")
+        if not buffer.size():
+            refill(model, model.num_timesteps)
 
     folder = start.source.run_dir
     asks_elsewhere = bool(folder and options.folder and Path(options.folder).resolve() != folder.resolve())
     unchanged = same_rng and same_envs and not plan.changes and not plan.extends
     if point and folder and unchanged and is_writable(folder) and not asks_elsewhere:
-        with start.reading_point():
-            return _in_place(run, folder, point)
+        return in_its_folder(run, folder, start.point_path, point)
     if folder and options.folder and not asks_elsewhere:
         raise ZooError(f"{name} can't go on in its own folder. Give another, or delete it to train it again.")
     start.lock.close()
@@ -91,6 +105,16 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     manifest = Manifest(algorithm.name, spec.id, spec.kwargs, spec.packages, recipe, seed, parents)
     extends = (point["run"]["id"], folder) if point and folder and same_rng and same_envs and not overrides else None
     return replace(run, manifest=replace(manifest, env_gaps=spec.gaps), extends=extends)
+
+
+def _obstacle(start: Start, model: BaseAlgorithm, same_rng: bool, same_envs: bool) -> str | None:
+    """Why the point's open episodes can't go on."""
+    if not same_rng:
+        return "it has another seed" if start.in_step else "its resume point is older than its checkpoint"
+    if not same_envs or start.checkpoint.data.get("n_envs") != model.n_envs:
+        return "the envs have changed"
+    assert start.point is not None
+    return "the run was ended in the middle of a rollout" if start.point["run"].get("ended_early") else None
 
 
 def _refuse_many_processes(name: str, count: int) -> None:
@@ -109,22 +133,6 @@ def _refuse_stock_class(name: str, subclass: str | None, algorithm: Algorithm, r
         )
 
 
-def _in_place(run: Run, folder: Path, point: dict[str, Any]) -> Run:
-    saved, offsets = point["run"], loaded(point["books"])
-    run = replace(run, id=saved["id"], start_steps=int(saved["start_steps"]), log_offsets=offsets, in_place=True)
-    if point.get("script"):  # so that the script can take the run up again
-        run = replace(
-            run,
-            script=Script(
-                point["script"]["description"],
-                follow(run.model, [], as_built=False),
-                point["script"]["first_weights"],
-                is_running=False,
-            ),
-        )
-    return replace(run, options=replace(run.options, folder=folder))
-
-
 def _load(
     stack: ExitStack,
     checkpoint: Checkpoint,
@@ -141,37 +149,3 @@ def _load(
     model.seed = seed
     model.action_space.seed(offset_seed)
     return model
-
-
-def _restore_callbacks(start: Start, callbacks: list[BaseCallback]) -> None:
-    assert start.point is not None
-    with start.reading_point():
-        state.restore_callbacks(callbacks, loaded(start.point["books"]))
-
-
-def _restore(run: Run, start: Start, same_envs: bool) -> Run:
-    """Bring back the buffer, the open episodes and the generators, or say why the resume is not exact."""
-    model, point = run.model, start.point
-    buffer = model.replay_buffer if isinstance(model, OffPolicyAlgorithm) else None
-    if point:
-        with start.reading_point():
-            obstacle = state.restore_buffer(buffer, point["buffer"]) if buffer is not None and same_envs else None
-            if run.rng_state is None:
-                obstacle = "it has another seed" if start.in_step else "its resume point is older than its checkpoint"
-            elif not same_envs or start.checkpoint.data.get("n_envs") != model.n_envs:
-                obstacle = "the envs have changed"
-            if not obstacle:
-                obstacle = restore_episodes(run, point["episodes"])
-            elif same_envs:
-                restore_lasting_state(run, point["episodes"])
-            if run.rng_state is not None:
-                state.restore_rng_state(model, run.rng_state)  # once here, to blame the file if it is malformed
-                run = replace(run, rng_state=run.rng_state | ({"noise": [], "sde": None} if obstacle else {}))
-        if obstacle:
-            state.start_afresh(model, obstacle)
-    elif buffer is not None and (path := start.source.companions.replay_buffer):
-        fill_buffer(buffer, read_replay_buffer(path))
-        note(f"loaded {buffer.size() * buffer.n_envs:,} transitions from {path.name}")
-    if isinstance(model, OffPolicyAlgorithm) and buffer is not None and buffer.size() == 0:
-        refill(model, model.num_timesteps)
-    return run

@@ -23,8 +23,8 @@ from zoo.run_folder.folder import LOCK, is_writable, locked
 from zoo.sources.own_runs import recall_trust
 from zoo.sources.resolve import resolve
 from zoo.sources.source import Source
+from zoo.state.packing import blamed_on
 from zoo.training.options import Request
-from zoo.training.resume.packing import blamed_on, read_point
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,16 @@ class Start:
     in_step: bool  # the point was taken with this very checkpoint, not before it
     lock: ExitStack  # holds the lock of a run folder of ours
 
+    @property
+    def point_path(self) -> Path:
+        return self.source.resume_point or self.checkpoint.path
+
     def reading_point(self) -> AbstractContextManager[None]:
-        return blamed_on(self.source.resume_point or self.checkpoint.path)
+        return blamed_on(self.point_path)
 
 
 def find_start(stack: ExitStack, source: str | os.PathLike[str], request: Request) -> Start:
-    """Resolve `source`, and check what it would import. Nothing here needs torch."""
+    """Resolve `source`, and check what it would import."""
     found = resolve(source, load_best=request.load_best, for_training=True, statistics=request.statistics)
     folder, lock = found.run_dir, stack.enter_context(ExitStack())
     if folder and ((folder / LOCK).exists() or found.resume_point) and is_writable(folder):
@@ -50,10 +54,14 @@ def find_start(stack: ExitStack, source: str | os.PathLike[str], request: Reques
     checkpoint, point, in_step = found.read(trust), None, False
     if found.resume_point:
         saved = read_checkpoint(found.resume_point, found.companions, recall_trust(found.resume_point, trust))
-        steps, point = checkpoint.num_timesteps or 0, read_point(found.resume_point)
+        steps = checkpoint.num_timesteps or 0
         in_step = steps <= (saved.num_timesteps or 0) or steps < (checkpoint.total_timesteps or 0)
         checkpoint = saved if in_step else checkpoint
     require_trust(checkpoint, env=request.env is None, wrappers=True, training=True, overrides=overrides)
+    if found.resume_point:
+        from zoo.state.capture import read_point  # which needs torch
+
+        point = read_point(found.resume_point)
     return Start(found, checkpoint, point, in_step, lock)
 
 

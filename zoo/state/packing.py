@@ -1,11 +1,12 @@
 """A resume point's state as members of a zip: one JSON document, and a .npy file for each large array."""
 
+import functools
 import json
 import math
-import re
+import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +17,20 @@ import numpy as np
 from zoo.errors import ZooError
 from zoo.run_folder.layout import RESUME_FOLDER
 
-FORMAT = 1
 PREFIX = f"{RESUME_FOLDER}/"
-_DOCUMENT = PREFIX + "state.json"
+BUFFER = f"{PREFIX}buffer/"  # the folder of the replay buffer's arrays
+PRIVATE = f"{PREFIX}private.json"  # the member that is never uploaded
+_DOCUMENT = f"{PREFIX}state.json"
 _CHUNK = 8 * 2**20
 _MAX_RATIO = 1000  # we store members as they are; a repacked zip may have compressed them
 _INLINE = 64  # arrays with fewer elements go into the document
+
+
+@dataclass(frozen=True)
+class Private:
+    """Text that was found in a script's objects. It is read back as a list, or as None from a zip that lacks it."""
+
+    texts: list[str]
 
 
 @dataclass(frozen=True)
@@ -51,26 +60,38 @@ class Stored:
 def pack(tree: dict[str, Any], path: Path) -> None:
     """Append `tree` to the zip at `path`."""
     with zipfile.ZipFile(path, "a", zipfile.ZIP_STORED) as archive:
+        private: list[list[str]] = []
 
-        def encode(value: Any) -> Any:
+        def encode(value: Any, folder: str) -> Any:
+            if isinstance(value, Private):
+                private.append(value.texts)
+                return {"$private": len(private) - 1}
             if isinstance(value, np.generic):
                 return {"$scalar": value.item(), "dtype": value.dtype.str}
             if not isinstance(value, np.ndarray):
                 return repr(value)  # in an env's info, which only `compute_reward` reads
             if value.dtype.hasobject or 0 < value.size < _INLINE:
                 return {"$values": value.tolist(), "dtype": value.dtype.str}
-            member = f"{PREFIX}{len(archive.filelist)}.npy"
+            member = f"{folder}{len(archive.filelist)}.npy"
             with archive.open(member, "w", force_zip64=True) as file:
                 _write_array(file, np.ascontiguousarray(value))
             return {"$array": member}
 
-        archive.writestr(_DOCUMENT, json.dumps(tree, default=encode))
+        parts = {
+            key: json.dumps(part, default=functools.partial(encode, folder=BUFFER if key == "buffer" else PREFIX))
+            for key, part in tree.items()
+        }
+        archive.writestr(_DOCUMENT, "{" + ", ".join(f'"{key}": {text}' for key, text in parts.items()) + "}")
+        if any(private):
+            archive.writestr(PRIVATE, json.dumps(private))
 
 
 def unpack(path: Path) -> dict[str, Any]:
     """Read the tree back, with each large array as a `Stored`."""
 
     def decode(mapping: dict[str, Any]) -> Any:
+        if "$private" in mapping:
+            return private and private[mapping["$private"]]
         if "$array" in mapping:
             return Stored(path, mapping["$array"])
         if "$values" in mapping or "$scalar" in mapping:
@@ -81,7 +102,16 @@ def unpack(path: Path) -> dict[str, Any]:
         return mapping
 
     with zipfile.ZipFile(path) as archive, _open(archive, _DOCUMENT) as file:
+        private = json.load(_open(archive, PRIVATE)) if PRIVATE in archive.namelist() else None
         return json.load(file, object_hook=decode)
+
+
+def copy_members(source: Path | IO[bytes], target: Path | IO[bytes], wanted: Callable[[str], bool]) -> None:
+    """Write a zip with some of a point's members."""
+    with zipfile.ZipFile(source) as archive, zipfile.ZipFile(target, "w") as copy:
+        for name in filter(wanted, archive.namelist()):
+            with archive.open(name) as member, copy.open(name, "w", force_zip64=True) as file:
+                shutil.copyfileobj(member, file, _CHUNK)
 
 
 def loaded(tree: Any) -> Any:
@@ -107,19 +137,6 @@ def _open(archive: zipfile.ZipFile, member: str) -> IO[bytes]:
     if info.file_size > _MAX_RATIO * info.compress_size + 2**20:
         raise ValueError(f"{member} expands more than {_MAX_RATIO} times")
     return archive.open(member)
-
-
-def read_point(path: Path) -> dict[str, Any]:
-    with blamed_on(path):
-        tree = unpack(path)
-        if tree["format"] > FORMAT:
-            raise ZooError(f"{path} has resume format {tree['format']}, from a newer zoo. Upgrade zoo to resume it.")
-        if not (
-            re.fullmatch(r"\w{1,32}", tree["run"]["id"], re.ASCII)
-            and {"books", "chance", "episodes", "buffer"} <= tree.keys()
-        ):
-            raise ValueError("a part is missing")
-        return tree
 
 
 @contextmanager

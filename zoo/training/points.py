@@ -1,0 +1,88 @@
+"""Resume points: `resume/<steps>.zip`, an ordinary checkpoint with the rest of the run's state added."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from zoo.files import atomic
+from zoo.notes import note
+from zoo.run_folder.folder import RunFolder
+from zoo.run_folder.layout import resume_points, round_file
+from zoo.sources.own_runs import remember_trust
+from zoo.state.capture import capture
+from zoo.state.packing import BUFFER, PREFIX, blamed_on, copy_members, loaded, pack
+from zoo.training.run import Round, Run
+
+KEPT = 2  # the newest, and one to fall back on
+_MANY_ROUNDS, _MUCH_DISK = 1000, 5 * 10**9
+_NAMED = 5
+
+
+def write_point(
+    run: Run, folder: RunFolder, save: Callable[[Path], Any], progress: dict[str, Any], logs: dict[str, Any], keep: int
+) -> Path:
+    """Write a point, and only then delete those that retention no longer keeps. `save` writes the checkpoint."""
+    state, unsavable = capture(run.live, with_buffer=run.options.resume_buffer is not False)
+    if unsavable:
+        names = ", ".join(f"{name} ({kind})" for name, kind in list(unsavable.items())[:_NAMED])
+        note(
+            f"a resume point can't hold {names}{' and more' * (len(unsavable) > _NAMED)}. If training depends on its "
+            "state, give the env or callback that holds it state_dict() and load_state_dict()"
+        )
+    is_subclass = not type(run.model).__module__.startswith(("stable_baselines3.", "sb3_contrib.", "zoo."))
+    about = {
+        "id": run.id,
+        "name": run.file_name,
+        "start_steps": run.start_steps,
+        "steps": run.model.num_timesteps,
+        "horizon": run.horizon,
+        "options": run.options.lasting(),
+        "code": run.code,
+        "subclass": type(run.model).__name__ * is_subclass,
+    }
+    tree = {**state, "run": about | progress, "logs": logs, "round": run.round and asdict(run.round)}
+    path = folder.point(run.steps)
+    for place in (folder.path, *folder.subfolders):
+        for leftover in filter(Path.is_file, place.glob(".partial-*")):  # of a save that was killed; we hold the lock
+            leftover.unlink()
+    with atomic(path) as partial:
+        save(partial)
+        pack(tree, partial)
+        remember_trust(partial, run.spec.trust)
+    # A point from later than this one is left over from before a fallback.
+    earlier = [point for point in resume_points(folder.path) if point.name < path.name]
+    for point in set(resume_points(folder.path)) - {path, *earlier[: keep - 1]}:
+        point.unlink()
+    return path
+
+
+def in_its_folder(run: Run, folder: Path, path: Path, point: dict[str, Any]) -> Run:
+    """`run` as the one that wrote `point`, so that it goes on with that run's logs."""
+    with blamed_on(path):
+        saved, its_round = point["run"], point["round"] and Round(**point["round"])
+        return replace(
+            run,
+            id=saved["id"],
+            name_in_folder=saved.get("name") if its_round else None,
+            start_steps=int(saved["start_steps"]),
+            logs=loaded(point["logs"]),
+            round=its_round and replace(its_round, step_offset=int(its_round.step_offset)),
+            in_place=True,
+            options=replace(run.options, folder=folder),
+        )
+
+
+def keep_round(folder: Path, path: Path, point: dict[str, Any]) -> None:
+    """Keep of a round's last point what a script needs to get past that round again: not its buffer, nor its zip."""
+    index = point["round"]["index"]
+    target, prefix = round_file(folder, index), PREFIX if point["objects"] else ""
+    with atomic(target, within=folder) as partial:
+        copy_members(path, partial, lambda name: name.startswith(prefix) and not name.startswith(BUFFER))
+    size, free = target.stat().st_size, shutil.disk_usage(folder).free
+    if not index and size * _MANY_ROUNDS > min(_MUCH_DISK, free):
+        note(
+            f"each finished round keeps {size / 1e6:,.1f} MB, so {_MANY_ROUNDS:,} would take "
+            f"{size * _MANY_ROUNDS / 1e9:,.1f} GB of the {free / 1e9:,.1f} GB that are free. Longer rounds need less"
+        )

@@ -1,1 +1,0 @@
-"""What a resume point holds, and putting it back."""

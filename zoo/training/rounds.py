@@ -1,0 +1,80 @@
+"""`zoo.learn`, call after call: which round of its run a live model is in."""
+
+import os
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from zoo.agents.agent import Agent
+from zoo.agents.describe import algorithm_of
+from zoo.errors import ZooError
+from zoo.notes import recording
+from zoo.state.restore import explain
+from zoo.training.callback import RunCallback
+from zoo.training.description import describe_live
+from zoo.training.learn import learn_run, publish, restore_finished
+from zoo.training.options import Options, Request
+from zoo.training.prepare.script import prepare_script
+from zoo.training.session import Interruption, Session, interruption_of, set_interruption
+
+# A model that has been trained stays an ordinary SB3 object, so it can't carry this itself.
+_SESSIONS = WeakKeyDictionary[BaseAlgorithm, dict[Path | None, Session]]()
+
+
+def learn_round(
+    model: BaseAlgorithm, steps: int, request: Request, options: Options, arguments: dict[str, Any], force: bool
+) -> Path:
+    """Train the model's next round, go on with it, or restore it if the folder has it finished."""
+    if isinstance(model, Agent):
+        raise ZooError("That is a loaded agent, which has no env. zoo.resume and zoo.finetune train its SOURCE on.")
+    algorithm_of(model)
+    if model.env is None:
+        raise ZooError("This model has no env to train on. Pass env= when you build or load it, or call set_env.")
+    sessions, key = _SESSIONS.setdefault(model, {}), Path(options.folder).resolve() if options.folder else None
+    session = sessions.get(key)
+    if session is None or (force and not session.has_replaced):
+        session = Session(replaces=force)
+    if key is None and session.folder:
+        options = replace(options, folder=session.folder)
+    started: list[RunCallback] = []
+    try:
+        with recording() as notes, ExitStack() as stack:
+            notes += session.notes
+            stack.callback(lambda: session.notes.extend(notes[len(session.notes) :]))
+            run = prepare_script(stack, model, steps, request, options, arguments, session)
+            if run.resumption and not run.resumption.goes_on:
+                folder, session.outcome = Path(os.fspath(run.options.folder or "")), restore_finished(run)
+                session.folder, session.run_id = folder, run.id
+                if run.options.push_to and session.is_at_newest:
+                    publish(run, folder, run.options.push_to)
+            else:
+                if session.outcome and not run.resumption:
+                    explain(session.outcome)  # the round before was restored, and only now does that matter
+                session.outcome = None
+                folder = Path(learn_run(run, on_start=started.append)["run"])
+    except BaseException:
+        if started and started[0].has_started:
+            _interrupt(session, started[0])
+        raise
+    finally:
+        if started:
+            session.folder, session.run_id, session.has_trained = started[0].folder.path, started[0].run.id, True
+        if session.folder:
+            sessions[key] = sessions[session.folder.resolve()] = session
+    if interruption_of(model, session):
+        set_interruption(model, None)
+    session.next_round += 1
+    return folder
+
+
+def _interrupt(session: Session, callback: RunCallback) -> None:
+    run = callback.run
+    assert run.live.objects is not None
+    with suppress(EOFError, OSError, AssertionError):  # the envs' workers have died
+        left = describe_live(run.model)[1]
+        run.live.objects.mark_interruption()
+        set_interruption(run.model, Interruption(session, run, left, callback.log_state(), callback.is_at_point))
