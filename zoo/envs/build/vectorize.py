@@ -52,7 +52,9 @@ def build_env(
     """
     if any(class_name(name) == "NormalizeObservation" for name, _ in spec.recipe.get("env_wrapper") or ()):
         note("NormalizeObservation's statistics are never saved, so scores will be off; `normalize: true` keeps them")
-    if spec.target is not None and vec_env not in ("dummy", "subproc"):
+    if (compiled is None) != (vec_env in ("dummy", "subproc")):
+        raise ValueError(f"vec_env={vec_env!r} {'takes no' if compiled else 'needs a'} `compiled` function.")
+    if compiled and spec.target is not None:
         raise ZooError(f"--vec-env {vec_env} has its own simulators, and takes an env id. Use dummy or subproc.")
     borrowed = isinstance(spec.target, ANY_ENV)
     first: Any = spec.target if borrowed or spec.target is None else make_base_env(spec, render_mode)
