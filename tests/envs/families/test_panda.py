@@ -18,6 +18,18 @@ def test_only_training_starts_at_the_block(training):
     assert (block[:, 2].max() > 0.03) == training
 
 
+def test_the_seed_decides_the_later_goals_of_a_subclass():
+    class Reach(pytest.importorskip("panda_gym.envs").PandaReachEnv):
+        pass
+
+    def second_goal():
+        with closing(build_env(EnvSpec("Reach", target=Reach), seed=0)) as venv:
+            venv.reset()
+            return venv.reset()["desired_goal"].tolist()
+
+    assert second_goal() == second_goal()
+
+
 def test_another_env_is_refused(zoo_cli, tmp_path):
     outcome = zoo_cli("train", "--algo", "sac", "--env", "Pendulum", "-f", tmp_path, "--hyperparams", "head_start:0.5")
     assert outcome.status == 2

@@ -9,7 +9,8 @@ from zoo.recipes.values import Name
 
 def _flatten_wrapper(env: gym.Env) -> tuple[Name, str] | None:
     space = env.observation_space
-    is_babyai = "babyai" in type(env.unwrapped).__module__  # whose missions are too long for that wrapper
+    # BabyAI's missions are too long for that wrapper.
+    is_babyai = any(base.__module__.startswith("minigrid.envs.babyai") for base in type(env.unwrapped).__mro__)
     if isinstance(space, spaces.Dict) and {"image", "mission"} <= space.keys() and not is_babyai:
         return Name("minigrid.wrappers.FlatObsWrapper"), "SB3 can't read its mission text"
     return None
