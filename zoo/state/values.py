@@ -96,7 +96,7 @@ def call_for_value(value: Any) -> Call | None:
             return "partial", [value.func, value.args, value.keywords]
         case weakref.ref() if kind is weakref.ref and value() is not None:
             return "weak reference", [value()]
-        case types.MethodType() if getattr(type(value.__self__), value.__name__, None) is not value.__func__:
+        case types.MethodType() if not _is_own_method(value):
             return "method", [value.__func__, value.__self__]
         case types.MethodType() | types.BuiltinMethodType() | types.MethodWrapperType():
             return "own method", [value.__self__, Word(value.__name__)]
@@ -107,6 +107,11 @@ def call_for_value(value: Any) -> Call | None:
     return None
 
 
+def _is_own_method(method: Any) -> bool:
+    """Whether its object's class has it under its own name."""
+    return getattr(type(method.__self__), getattr(method, "__name__", ""), None) is method.__func__
+
+
 def _by_reduce(value: Any) -> Call | None:
     function: Any
     try:
@@ -114,11 +119,12 @@ def _by_reduce(value: Any) -> Call | None:
             function, arguments, *state = value.__reduce__()
     except TypeError:
         return None
-    if _REDUCERS.get(function.__name__) is not function:
+    name = function.__name__
+    if _REDUCERS.get(name) is not function:
         return None
     if isinstance(value, datetime.date | datetime.time):
         arguments = (np.frombuffer(arguments[0], np.uint8).copy(), *arguments[1:])  # which is not text
-    return "iterator" if isinstance(value, Iterator) else "reduced", [Word(function.__name__), arguments, *state[:1]]
+    return "iterator" if isinstance(value, Iterator) else "reduced", [Word(name), arguments, *state[:1]]
 
 
 def _from_reduce(name: str, arguments: tuple[Any, ...], state: Any = None) -> Any:
