@@ -1,17 +1,30 @@
 """Reading text as people save it, and writing files so that a crash loses nothing."""
 
+import errno
 import hashlib
 import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from charset_normalizer import from_bytes
 
 from zoo.errors import ZooError
+
+PARTIAL = ".partial-"  # begins the name of whatever is still being written
+_WAITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, *[0.5] * 19)  # seconds between tries at a file that is held; ten in all
+_NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
+T = TypeVar("T")
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A path as the user gave it, with `~` expanded."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 
 
 def decode_text(raw: bytes) -> str:
@@ -27,14 +40,6 @@ def decode_text(raw: bytes) -> str:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def refuse_overwrite(path: Path, force: bool) -> None:
-    """Stop unless `path` is free or the user asked to replace it."""
-    if path.is_dir():
-        raise ZooError(f"{path} is a folder. Give the name of a file to write.")
-    if path.exists() and not force:
-        raise ZooError(f"{path} already exists. Choose another name, or pass --force (force=True) to replace it.")
 
 
 def leads_outside(path: Path, folder: Path) -> bool:
@@ -57,40 +62,78 @@ def refuse_links(folder: Path, paths: Iterable[Path] | None = None) -> None:
             )
 
 
+def when_released(path: Path, action: Callable[[], T]) -> T:
+    """Do something to `path`, and wait if another program holds it, as Windows' virus scanners hold each new file."""
+    for wait in _WAITS:
+        try:
+            return action()
+        except OSError as error:
+            is_held = isinstance(error, PermissionError) or error.errno in (errno.EBUSY, errno.ETXTBSY)
+            if not is_held or not os.access(path.parent, os.W_OK):
+                raise
+        time.sleep(wait)
+    return action()
+
+
+def rename(path: Path, target: Path) -> None:
+    """Move `path` to `target`, over any file there."""
+    when_released(target, lambda: path.replace(target))
+
+
+def delete(path: Path) -> None:
+    """Delete a file, if it is there."""
+    when_released(path, lambda: path.unlink(missing_ok=True))
+
+
+def delete_tree(folder: Path) -> None:
+    when_released(folder, lambda: shutil.rmtree(folder))
+
+
+def delete_partials(folder: Path) -> None:
+    """Delete what killed calls of `atomic` have left in `folder`. Only the holder of its lock may."""
+    for leftover in filter(Path.is_file, folder.glob(f"{PARTIAL}*")):
+        delete(leftover)
+
+
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's entries, to the disk."""
-    if os.name == "nt" and path.is_dir():  # Windows can't open a folder
-        return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    """Flush a file, or a folder's entries, to the disk, where the file system can."""
+    flags = os.O_RDWR if os.name == "nt" else os.O_RDONLY
+    try:
+        descriptor = os.open(path, flags)
+    except OSError:
+        if path.is_dir():  # Windows opens none, and Unix none that can't be listed
+            return
+        descriptor = when_released(path, lambda: os.open(path, flags))
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_SYNC and not isinstance(error, PermissionError):
+            raise
     finally:
         os.close(descriptor)
 
 
 @contextmanager
 def atomic(path: Path, within: Path | None = None) -> Iterator[Path]:
-    """Yield a temporary path beside `path`, then sync what was written there and rename it into place.
+    """Yield a temporary path beside `path`, then sync the file that was written there and rename it into place.
 
-    The block may make a file or a folder. If it fails, `path` stays as it was and nothing is left behind.
-    A link at `path` is replaced, not followed. In a folder from elsewhere, pass that folder as `within`, so that
-    no link to another folder is followed either.
+    This is for files that are `zoo`'s to replace, such as a run's. A command's result goes through `outputs.claim`.
+    If the block fails, `path` stays as it was and nothing is left behind. A link at `path` is replaced, not followed.
+    In a folder from elsewhere, pass that folder as `within`, so that no link to another folder is followed either.
     """
     if within is not None:
         refuse_links(within, [path.parent])
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix}")
+    partial = path.with_name(f"{PARTIAL}{secrets.token_hex(4)}{path.suffix}")
     try:
         yield partial
-        for written in (*partial.rglob("*"), partial):
-            sync(written)
-        partial.replace(path)
-        sync(path.parent)
-    finally:
-        if partial.is_dir():
-            shutil.rmtree(partial, ignore_errors=True)
-        else:
-            partial.unlink(missing_ok=True)
+        sync(partial)
+        rename(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            delete(partial)
+        raise
+    sync(path.parent)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -12,8 +12,9 @@ from zoo.agents.loadable import inert_arguments, loadable_algorithm
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.errors import FailureError, ZooError
-from zoo.files import atomic, refuse_overwrite
+from zoo.files import atomic
 from zoo.notes import note, recording
+from zoo.outputs import claim, zip_path
 from zoo.recipes.parse import RUN_KEYS, parse_recipe
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import INITIALIZATION_KEYS, Recipe, merge_recipes
@@ -46,27 +47,28 @@ def migrate(
         raise ZooError(f"{out!r} is not the name of a zip to write. Give one, such as new.zip.")
     if not isinstance(hyperparams, Mapping | None) or not isinstance(env, str | None):
         raise ZooError("hyperparams takes a dict, such as {'gamma': 0.9}, and env an id, such as 'CartPole-v1'.")
-    out = Path(out).expanduser()
-    if out.suffix.lower() != ".zip" and not out.is_dir():
-        out = out.with_name(f"{out.name}.zip")
+    out = zip_path(out)
     with recording() as notes:
         checkpoint = resolve(source, load_best=load_best, statistics=statistics).read(Trust.of(trust))
         overrides = parse_recipe(hyperparams or {}, "--hyperparams")
-        beside = out.with_name(f"{out.stem}_vecnormalize.pkl") if checkpoint.statistics else None
-        for target in filter(None, (out, beside)):
+        beside = out.parent / f"{out.stem}_vecnormalize.pkl"
+        for target in (out, beside):
             _refuse_source(target, checkpoint)
-            refuse_overwrite(target, force)
-        manifest = rewrite(checkpoint, out, env_id=env, overrides=overrides)
-        if beside and checkpoint.statistics:
-            from zoo.envs.spaces import build_space
-            from zoo.envs.vec.normalize import write_vecnormalize
+        output, is_stale = claim(out, force, companions=[beside.name]), beside.exists() and not checkpoint.statistics
+        with output.writing() as partial:
+            manifest = rewrite(checkpoint, partial, env_id=env, overrides=overrides)
+            if checkpoint.statistics:
+                from zoo.envs.spaces import build_space
+                from zoo.envs.vec.normalize import write_vecnormalize
 
-            spaces = (build_space(checkpoint.data[key]) for key in ("observation_space", "action_space"))
-            write_vecnormalize(checkpoint.statistics, next(spaces), next(spaces), beside)
+                spaces = (build_space(checkpoint.data[key]) for key in ("observation_space", "action_space"))
+                write_vecnormalize(checkpoint.statistics, next(spaces), next(spaces), partial.with_name(beside.name))
+        if is_stale:
+            note(f"removed {beside}, since the new agent has no statistics")
         return {
             "source": str(checkpoint.path),
             "out": str(out),
-            "statistics": beside and str(beside),
+            "statistics": str(beside) if checkpoint.statistics else None,
             "algorithm": manifest.algorithm,
             "env": manifest.env_id,
             "sb3_version": checkpoint.sb3_version,
@@ -125,7 +127,7 @@ def _refuse_ineffective(checkpoint: Checkpoint, overrides: Recipe) -> None:
 
 def _refuse_source(target: Path, checkpoint: Checkpoint) -> None:
     for own in filter(None, (checkpoint.path, checkpoint.companions.statistics)):
-        if target.exists() and target.samefile(own):
+        if os.path.exists(target) and target.samefile(own):  # noqa: PTH110 (never raises)
             raise ZooError(f"{target} is the source, which migrate leaves alone. Choose another name with -o.")
 
 

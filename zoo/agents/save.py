@@ -23,8 +23,9 @@ from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.vec.normalize import standalone_vecnormalize, statistics_of
 from zoo.errors import ZooError
-from zoo.files import atomic, refuse_overwrite
+from zoo.files import atomic
 from zoo.notes import note, recording
+from zoo.outputs import claim, zip_path
 from zoo.patching import set_until
 from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.sources.own_runs import remember_trust
@@ -42,16 +43,10 @@ def save(model: BaseAlgorithm | Agent, path: str | os.PathLike[str], *, force: b
     """
     if not isinstance(path, str | os.PathLike) or not Path(path).name:
         raise ZooError(f"path must name a file, such as 'agent.zip', not {path!r:.80}.")
-    target = Path(path).expanduser()
-    if target.suffix.lower() != ".zip" and not target.is_dir():
-        target = target.with_name(f"{target.name}.zip")
-    with recording():
-        refuse_overwrite(target, force)
-        try:
-            save_live(model, target)
-        except OSError as error:
-            raise ZooError(f"Can't write {target}: {error.strerror}. Choose another place.") from None
-    return target
+    output = claim(zip_path(path), force)
+    with recording(), output.writing() as partial:
+        save_live(model, partial)
+    return output.path
 
 
 def save_live(source: BaseAlgorithm | Agent, path: Path) -> Trust:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from zoo.cli.options import whole_number
 from zoo.errors import ZooError
+from zoo.files import user_path
 from zoo.notes import note
 from zoo.recipes.known_envs import split_module
 from zoo.run_folder import layout
@@ -132,7 +133,7 @@ def _periodic_checkpoint(source: str, steps: int | None) -> str:
 
 
 def _algorithm_folder(args: argparse.Namespace) -> Path:
-    return Path(args.folder or PRETRAINED, args.algo or "ppo").expanduser()
+    return user_path(args.folder or PRETRAINED) / (args.algo or "ppo")
 
 
 def _env_in_paths(args: argparse.Namespace) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from zoo.cli.options import add_json
 from zoo.cli.output import print_json, print_text
 from zoo.errors import ZooError
+from zoo.files import user_path
 from zoo.notes import say
 
 _NUMBERS = ("steps", "done", "best eval", "last eval", "seed", "age", "disk")
@@ -33,11 +34,11 @@ def run(args: argparse.Namespace) -> None:
         raise ZooError("--yes only answers the question of --clean. Add --clean, or leave it out.")
     rows = runs(args.folder, sort=args.sort, reverse=args.reverse)
     if args.clean:
-        _clean(Path(args.folder).expanduser(), rows, args)
+        _clean(user_path(args.folder), rows, args)
     elif args.json:
         print_json(rows)
     elif rows:
-        _show(rows, Path(args.folder).expanduser())
+        _show(rows, user_path(args.folder))
     else:
         print_text(f"There are no runs in {args.folder}.")
 

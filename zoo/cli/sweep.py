@@ -4,7 +4,6 @@ Run it again to finish what is unfinished, or with more seeds, algorithms, envs 
 """
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from zoo.cli.options import add_env, whole_number
@@ -12,6 +11,7 @@ from zoo.cli.output import print_json, print_text
 from zoo.cli.sweep_options import add_shared_arguments, estimate_cells, settings_from
 from zoo.cli.text import headed_table, show
 from zoo.errors import FailureError, ZooError
+from zoo.files import user_path
 
 MAX_SEEDS = 10_000
 
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seeds", nargs="+", default=["5"], metavar="N", help="how many, from 1 (default: 5), or a list: 7 8 9")
     grid = "every combination of these, such as gamma:0.9,0.99 policy_kwargs.net_arch:[32],[64,64]; or a .yml file"
     add("--grid", nargs="+", action="extend", default=[], metavar="KEY:VALUES", help=grid)
-    add("-f", "--log-folder", type=Path, default="logs/sweep", metavar="DIR", help="default: logs/sweep")
+    add("-f", "--log-folder", type=user_path, default="logs/sweep", metavar="DIR", help="default: logs/sweep")
     add("--eval-freq", type=whole_number, metavar="N", help="default: a tenth of the run; -1 for only at its end")
     add_shared_arguments(parser)
 

@@ -1,11 +1,11 @@
 """What `zoo sweep` and `zoo tune` share: the flags for their runs and workers, and the cells of an estimate."""
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.cli.options import add_hyperparams, add_json, add_trust, picked, whole_number
 from zoo.cli.train_options import add_tracking
+from zoo.files import user_path
 from zoo.recipes.checks import VEC_ENVS
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--n-timesteps", **number, help="steps for each run (default: the recipe's)")
     add_hyperparams(parser)
-    add("-conf", "--conf-file", type=Path, metavar="FILE", help="your own recipes, in RL Zoo's format")
+    add("-conf", "--conf-file", type=user_path, metavar="FILE", help="your own recipes, in RL Zoo's format")
     add("--preset", metavar="NAME", help="a named variant of the env's recipe")
     add("--eval-episodes", **number, default=10, help="episodes behind each score (default: 10)")
     add_trust(parser)

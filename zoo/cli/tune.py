@@ -5,7 +5,6 @@ Run it again to finish what is unfinished, or with more trials to extend the stu
 
 import argparse
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from zoo.cli.options import add_env, add_force, whole_number
@@ -13,6 +12,7 @@ from zoo.cli.output import print_json, print_text
 from zoo.cli.sweep_options import add_shared_arguments, estimate_cells, settings_from
 from zoo.cli.text import headed_table, show
 from zoo.errors import ZooError
+from zoo.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,14 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     number: dict[str, Any] = {"type": whole_number, "metavar": "N"}
     add("--algo", required=True, help="the algorithm to tune")
     add_env(parser)
-    add("--space", type=Path, required=True, metavar="FILE", help="the ranges to search, in YAML; see docs/sweeps.md")
+    add(
+        "--space",
+        type=user_path,
+        required=True,
+        metavar="FILE",
+        help="the ranges to search, in YAML; see docs/sweeps.md",
+    )
     add("--trials", "--n-trials", **number, default=20, help="in all, counting those already run (default: 20)")
     add("--top", **number, default=3, help="how many of the best trials are confirmed (default: 3)")
     add("--seeds", **number, default=3, help="fresh seeds that each of those is trained on (default: 3)")
     add("--seed", **number, default=0, help="the study's seed (default: 0)")
     add("--round-size", **number, default=8, help="trials drawn together, which can run together (default: 8)")
-    add("-o", "--out", type=Path, metavar="FILE", help="the recipe to write (default: recipe.yml in the study)")
-    add("-f", "--log-folder", type=Path, metavar="DIR", help="the study's folder (default: logs/tune/ALGO-ENV)")
+    add("-o", "--out", type=user_path, metavar="FILE", help="the recipe to write (default: recipe.yml in the study)")
+    add("-f", "--log-folder", type=user_path, metavar="DIR", help="the study's folder (default: logs/tune/ALGO-ENV)")
     add_force(parser)
     add_shared_arguments(parser)
 

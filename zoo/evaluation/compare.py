@@ -9,8 +9,8 @@ from typing import Any
 
 from zoo.errors import ZooError
 from zoo.evaluation.player import EvalRequest, Player, find_player, isolated_evaluation
-from zoo.files import refuse_overwrite
 from zoo.notes import note
+from zoo.outputs import claim
 from zoo.pairing.choose import one_for_each
 from zoo.recipes.known_envs import is_same_env
 from zoo.recipes.serialize import plain
@@ -54,10 +54,10 @@ def compare(
     request = EvalRequest(env, env_kwargs, gym_packages, trust, device, load_best, episodes, seed, deterministic)
     if request.episodes < 2:
         raise ZooError("An interval needs --episodes 2 or more.")
-    if out is not None:
-        if not isinstance(out, str | os.PathLike) or Path(out).suffix.lower() not in (".png", ".pdf", ".svg"):
-            raise ZooError(f"Can't tell which kind of picture {out} should be. End its name in .png, .pdf or .svg.")
-        refuse_overwrite(Path(out).expanduser(), force)
+    is_picture = isinstance(out, str | os.PathLike) and Path(out).suffix.lower() in (".png", ".pdf", ".svg")
+    if out is not None and not is_picture:
+        raise ZooError(f"Can't tell which kind of picture {out} should be. End its name in .png, .pdf or .svg.")
+    output = None if out is None else claim(out, force)
     listed = list(sources[0] if len(sources) == 1 and isinstance(sources[0], list | tuple) else sources)
     with isolated_evaluation(request):
         if len(listed) < 2:
@@ -80,10 +80,11 @@ def compare(
             for rank, (player, each) in enumerate(zip(players, scores, strict=True))
         ],
     }
-    if out is not None:
+    if output:
         from zoo.evaluation.compare_plot import draw_comparison
 
-        draw_comparison(result, Path(out).expanduser())
+        with output.writing() as partial:
+            draw_comparison(result, partial)
     return result
 
 

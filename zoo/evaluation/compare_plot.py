@@ -10,13 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from zoo.evaluation.plot import STYLE, line_style, literal_text
-from zoo.files import atomic
 
 
 def draw_comparison(result: dict[str, Any], out: Path) -> None:
-    with mpl.rc_context(STYLE), warnings.catch_warnings(), atomic(out) as partial:
+    with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        _figure(result).savefig(partial)
+        _figure(result).savefig(out)
 
 
 def _figure(result: dict[str, Any]) -> Figure:

@@ -7,7 +7,7 @@ from typing import Any
 
 from zoo.errors import ZooError
 from zoo.evaluation.player import EvalRequest, Player, find_player, isolated_evaluation
-from zoo.files import refuse_overwrite
+from zoo.outputs import claim
 from zoo.recipes.serialize import plain
 
 
@@ -49,14 +49,15 @@ def evaluate(
     request = EvalRequest(
         env, env_kwargs, gym_packages, trust, device, load_best, episodes, seed, deterministic, statistics
     )
-    if video is not None:
-        if not isinstance(video, str | os.PathLike) or Path(video).suffix.lower() not in (".mp4", ".gif"):
-            raise ZooError(f"Can't write a video named {video}. End the name in .mp4 or .gif.")
-        refuse_overwrite(Path(video).expanduser(), force)
+    is_video = isinstance(video, str | os.PathLike) and Path(video).suffix.lower() in (".mp4", ".gif")
+    if video is not None and not is_video:
+        raise ZooError(f"Can't write a video named {video}. End the name in .mp4 or .gif.")
+    output = None if video is None else claim(video, force)
     with isolated_evaluation(request):
         player = find_player(source, request)
-        if video is not None:
-            record_player(player, request, Path(video).expanduser())
+        if output:
+            with output.writing() as partial:
+                record_player(player, request, partial)
         return score_of(player, request, render=render)
 
 

@@ -16,8 +16,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from zoo.errors import ZooError
 from zoo.evaluation.curves import LearningCurve, SeedGroup, seed_groups
-from zoo.files import atomic, refuse_overwrite
 from zoo.notes import printable, recording
+from zoo.outputs import claim
 from zoo.run_folder.logs import column_name
 from zoo.sources.logs import read_histories
 
@@ -78,13 +78,13 @@ def plot(
     kind = out.suffix.lower().lstrip(".")
     if kind not in _METADATA and not out.is_dir():
         raise ZooError(f"Can't tell which kind of picture {out} should be. End its name in .png, .pdf or .svg.")
-    refuse_overwrite(out, force)
+    output = claim(out, force)
     with recording():
         groups = read_groups(runs, metric, x)
-    with mpl.rc_context(STYLE), warnings.catch_warnings(), atomic(out) as partial:
+    with mpl.rc_context(STYLE), warnings.catch_warnings(), output.writing() as partial:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         _figure(groups, metric, x).savefig(partial, format=kind, metadata=_METADATA[kind])
-    return out
+    return output.path
 
 
 def read_groups(runs: Any, metric: str = "reward", x: str = "steps") -> list[SeedGroup]:

@@ -85,7 +85,7 @@ def record_video(
         finally:
             writer.close()
         if not partial.exists() or not partial.stat().st_size:
-            raise FailureError(f"ffmpeg wrote nothing to {path}. Check that its folder is writable and has room.")
+            raise FailureError(f"ffmpeg wrote nothing to {path.name}. Check that its folder is writable and has room.")
 
 
 def _frames(venv: VecEnv, steps: Iterator[list[dict]], episodes: int, enough: float) -> Iterator[np.ndarray]:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from zoo.agents.loadable import require_trust
 from zoo.checkpoint.read import Checkpoint, manifest_of, read_checkpoint
 from zoo.errors import ZooError
-from zoo.files import atomic, refuse_overwrite
 from zoo.notes import recording
+from zoo.outputs import claim
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import Recipe
@@ -53,9 +53,8 @@ def export(
     """
     if not isinstance(out, str | os.PathLike):
         raise ZooError(f"out is the name of a file, such as 'policy.onnx' or 'policy.h', not {out!r}.")
-    out = Path(out)
-    refuse_overwrite(out, force)
-    prefix = _c_prefix(out, prefix)
+    output = claim(out, force)
+    prefix = _c_prefix(output.path, prefix)
     if prefix is None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise ZooError("zoo export needs ONNX and its runtime. In zoo's checkout, run: pip install '.[onnx]'")
     with recording(), tempfile.TemporaryDirectory(prefix="zoo-") as scratch:
@@ -81,9 +80,14 @@ def export(
             from zoo.exporting.onnx_graph import to_onnx
 
             content, details = to_onnx(interface, about)
-    with atomic(out) as partial:
+    with output.writing() as partial:
         partial.write_bytes(content)
-    return {"path": str(out), **about, "normalized": any(given.moments for given in interface.inputs), **details}
+    return {
+        "path": str(output.path),
+        **about,
+        "normalized": any(given.moments for given in interface.inputs),
+        **details,
+    }
 
 
 def _saved(source: object, path: Path) -> Checkpoint:

@@ -15,6 +15,7 @@ from zoo.checkpoint.read import Checkpoint, manifest_of
 from zoo.errors import RenderError, ZooError
 from zoo.evaluation.evaluate import record_player, score_of
 from zoo.evaluation.player import EvalRequest, Player, find_player, isolated_evaluation, stored_player
+from zoo.files import user_path
 from zoo.notes import note, say
 from zoo.publishing import names, repo
 from zoo.publishing.card import Card, make_card
@@ -130,7 +131,7 @@ def push(
         result = {"repo": repo_id, "url": None, "commit": None, "folder": None, "files": sorted(files), **score}
         if dry_run is not None:
             files[names.CARD].write_text(card.text(), encoding="utf-8", newline="\n")
-            copy_into(files, Path(dry_run).expanduser(), stale=names.AGENT_FILES, ours={}, force=force)
+            copy_into(files, user_path(dry_run), stale=names.AGENT_FILES, ours={}, force=force)
             return {**result, "folder": os.fspath(dry_run)}
         message = (commit_message or "").strip() or f"Upload {to.lineage.algorithm} agent for {to.lineage.env_id}"
         return {

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import re
-import shutil
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from zoo.checkpoint.manifest import Manifest
 from zoo.errors import ZooError
-from zoo.files import refuse_links, write_text
+from zoo.files import delete, delete_tree, refuse_links, write_text
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.yaml_files import dump_yaml
 from zoo.run_folder.layout import ARGS, BEST_MODEL, BUFFER, CONFIG, RESUME_FOLDER, STATISTICS
@@ -134,9 +133,9 @@ def clear(folder: Path, keep: Collection[str]) -> None:
     with locked(folder):
         for path in folder.iterdir():
             if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
+                delete_tree(path)
             elif path.name not in (LOCK, *keep):
-                path.unlink()
+                delete(path)
 
 
 def write_companions(folder: Path, manifest: Manifest, arguments: Mapping[str, Any] | None = None) -> None:

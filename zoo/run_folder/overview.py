@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from zoo.errors import ZooError, did_you_mean
+from zoo.files import delete, user_path
 from zoo.notes import note, recording
 from zoo.run_folder import layout, peek
 from zoo.run_folder.folder import is_locked, locked, read_status
@@ -57,7 +58,7 @@ def runs(
     """
     if not isinstance(folder, str | os.PathLike) or not isinstance(sort, str | None):
         raise ZooError(f"runs takes a folder's path and the name of a column to sort by, not {folder!r} and {sort!r}.")
-    top = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    top = user_path(folder)
     if not os.path.isdir(top):  # noqa: PTH112 (never raises)
         raise ZooError(f"There is no folder {top}. Give the folder that holds the runs, as in `zoo runs logs`.")
     with recording():
@@ -99,7 +100,7 @@ def remove(spare: dict[Path, list[Path]]) -> int:
                     raise ZooError("It has been trained since.")
                 for path in filter(Path.exists, paths):
                     freed += path.stat().st_size
-                    path.unlink()
+                    delete(path)
         except ZooError as error:
             note(f"{folder} is left as it is. {error}")
     return freed

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.files import atomic, sync, write_text
+from zoo.files import atomic, delete, sync, when_released, write_text
 from zoo.run_folder.layout import EVALUATIONS, MONITOR, PROGRESS
 
 
@@ -23,7 +23,7 @@ def _csv(rows: Sequence[Sequence[Any]]) -> str:
 
 
 def _append(path: Path, text: str) -> None:
-    with path.open("a", encoding="utf-8", newline="") as file:
+    with when_released(path, lambda: path.open("a", encoding="utf-8", newline="")) as file:
         file.write(text)
 
 
@@ -120,7 +120,7 @@ def has_other_monitors(folder: Path) -> bool:
 def write_evaluations(folder: Path, history: Mapping[int, Sequence[list[Any]]]) -> None:
     """As SB3's EvalCallback writes them. Each step has its episodes' rewards, lengths and successes."""
     if not history:
-        (folder / EVALUATIONS).unlink(missing_ok=True)
+        delete(folder / EVALUATIONS)
         return
     columns = zip(("results", "ep_lengths", "successes"), zip(*history.values(), strict=True), strict=True)
     arrays: dict[str, Any] = {name: _padded(rows) for name, rows in columns if any(rows)}

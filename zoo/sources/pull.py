@@ -2,19 +2,20 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from zoo.errors import ZooError
-from zoo.files import atomic, refuse_links, sha256_of
-from zoo.notes import note, printable, recording
+from zoo.files import refuse_links, sha256_of, user_path
+from zoo.notes import note, recording
+from zoo.outputs import claim, clear_leftovers
 from zoo.run_folder import peek
 from zoo.run_folder.layout import ARGS, BUFFER, CONFIG, ENV_KWARGS, REPO_POINT, STATISTICS_NAMES
 from zoo.sources.address import checked_revision, parse_address
 from zoo.sources.remote import fetch
-from zoo.sources.source import Origin, read_origin, write_origin
+from zoo.sources.source import ORIGIN_FILE, Origin, read_origin, write_origin
 
 COMPANION_NAMES = (CONFIG, ARGS, ENV_KWARGS, *STATISTICS_NAMES, BUFFER, REPO_POINT)
 """The files that would be taken for a new agent's if an earlier one left them behind."""
@@ -23,36 +24,29 @@ COMPANION_NAMES = (CONFIG, ARGS, ENV_KWARGS, *STATISTICS_NAMES, BUFFER, REPO_POI
 def copy_into(
     files: Mapping[str, Path], folder: Path, *, stale: Collection[str], ours: Mapping[str, str], force: bool
 ) -> None:
-    """Copy `files` into `folder` and remove the `stale` ones. Nothing changes until every copy is complete.
+    """Copy `files` into `folder` and remove the `stale` ones, as one result.
 
     Without `force`, a file may only go if it still has the digest that `ours` gives for it.
     """
-    if folder.exists() and not folder.is_dir():
-        raise ZooError(f"{folder} is a file. Give the name of a folder to write.")
-    if blocked := [name for name in files if (folder / name).is_dir()]:
-        raise ZooError(f"{folder / blocked[0]} is a folder, where a file must go. Choose another place.")
+    last = [name for name in files if "/" not in name][-1]
+    others = [name for name in files if name != last]
+    clear_leftovers(folder / last)
+    digests = {name: sha256_of(path) for name, path in files.items()}
     held = {name: sha256_of(folder / name) for name in {*files, *stale} if (folder / name).is_file()}
-    changed = [name for name in files if name not in held or held[name] != sha256_of(files[name])]
-    removed = [name for name in held if name not in files]
-    lost = sorted(name for name in (*changed, *removed) if name in held and held[name] != ours.get(name))
-    if lost and not force:
-        raise ZooError(
-            f"{folder} already holds {printable(', '.join(lost))}. Choose another folder, or pass --force to replace."
-        )
+    changed = sorted((name for name in others if held.get(name) != digests[name]), key=lambda name: name[-4:] == ".zip")
+    removed = sorted(name for name in held if name not in files)
     refuse_links(folder, [(folder / name).parent for name in (*changed, *removed)])
-    if not folder.exists():
-        with atomic(folder) as partial:
-            for name, path in files.items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, partial / name)
-        return
-    with ExitStack() as pending:
-        for name in changed:
-            shutil.copyfile(files[name], pending.enter_context(atomic(folder / name)))
-    for name in removed:
-        (folder / name).unlink()
+
+    def is_ours(path: Path) -> bool:
+        name = path.relative_to(folder).as_posix()
+        return path.is_file() and sha256_of(path) in (ours.get(name), digests.get(name))
+
+    with claim(folder / last, force, companions=[*removed, *changed], is_ours=is_ours).writing() as partial:
+        for name in (*changed, last):
+            (partial.parent / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(files[name], partial.parent / name)
     if removed:
-        note(f"Removed {', '.join(sorted(removed))} from {folder}, where they belonged to the earlier agent.")
+        note(f"Removed {', '.join(removed)} from {folder}, where they belonged to the earlier agent.")
 
 
 def pull(
@@ -82,16 +76,19 @@ def pull(
         if address.revision not in (None, revision):
             raise ZooError(f"{repo_id} names another revision than {revision}. Give only one.")
         address = replace(address, revision=checked_revision(revision))
-    folder = Path(address.repo_id.partition("/")[2] if out is None else out).expanduser()
-    with recording():
+    folder = user_path(address.repo_id.partition("/")[2] if out is None else out)
+    with recording(), tempfile.TemporaryDirectory(prefix="zoo-") as scratch:
         fetched = fetch(repo_id, address, with_state=True)
         fetched.source.read()  # a zip of something else fails here, before anything is written
         files = fetched.files(statistics)
+        digests = {name: sha256_of(path) for name, path in files.items()}
+        zips = [peek.fingerprint(path) for path in files.values() if peek.members(path)]
+        write_origin(Path(scratch), Origin(address.repo_id, fetched.commit, digests, zips))
+        clear_leftovers(record := folder / ORIGIN_FILE)
         earlier = read_origin(folder)
         before = earlier.files if earlier else {}
-        same_repo = earlier is not None and earlier.repo_id == address.repo_id
-        copy_into(files, folder, stale={*before, *COMPANION_NAMES}, ours=before if same_repo else {}, force=force)
-    digests = {name: sha256_of(path) for name, path in files.items()}
-    zips = [peek.fingerprint(path) for path in files.values() if peek.members(path)]
-    write_origin(folder, Origin(address.repo_id, fetched.commit, digests, zips))
+        ours = dict(before) if earlier and earlier.repo_id == address.repo_id else {}
+        ours |= {ORIGIN_FILE: sha256_of(record)} if record.is_file() else {}
+        files = {**files, ORIGIN_FILE: Path(scratch, ORIGIN_FILE)}
+        copy_into(files, folder, stale={*before, *COMPANION_NAMES}, ours=ours, force=force)
     return folder

@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from zoo.errors import ZooError
-from zoo.files import decode_text, refuse_links, write_text
+from zoo.files import decode_text, delete_partials, refuse_links, write_text
 from zoo.run_folder.overview import MAX_RECORD
 
 FORMAT = 1
@@ -51,6 +51,7 @@ def locked_record(path: Path, empty: dict[str, Any], owns: Iterable[str]) -> Ite
     except Timeout:
         raise ZooError(f"Another process is running {folder} now. Wait until it ends, or use another -f.") from None
     with lock:
+        delete_partials(folder)
         record = read_record(path, {k: type(v) for k, v in empty.items()}, "Restore it, or start anew with another -f.")
         if record is None and (other := next((found for name in owns for found in folder.glob(name)), None)):
             raise ZooError(f"{other} is in the way, and no {path.name} accounts for it. Choose another folder with -f.")

@@ -7,7 +7,6 @@ import io
 import logging
 import os
 import re
-import shutil
 import socket
 import sys
 import tempfile
@@ -18,10 +17,11 @@ from typing import Any
 
 from zoo import __version__
 from zoo.errors import FailureError, ZooError
-from zoo.files import atomic
+from zoo.files import atomic, delete
 from zoo.notes import say
-from zoo.run_folder.layout import resume_points
-from zoo.sweeps.jobs import Job, Report
+from zoo.run_folder.folder import STATUS
+from zoo.run_folder.layout import RESUME_FOLDER, resume_points
+from zoo.sweeps.jobs import SCORES, Job, Report
 from zoo.sweeps.work import work
 
 try:
@@ -140,8 +140,12 @@ def _pack(folder: Path) -> bytes:
 
 
 def _unpack(packed: bytes, folder: Path) -> None:
-    """Replace `folder`. The old one goes only once the new one is written."""
-    with atomic(folder) as partial, zipfile.ZipFile(io.BytesIO(packed)) as archive:
-        partial.mkdir()
-        archive.extractall(partial)
-        shutil.rmtree(folder, ignore_errors=True)
+    """Bring `folder` up to date. The files come in the order in which a run writes them, so a kill loses nothing."""
+    with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+        names = archive.namelist()
+        for name in sorted(names, key=lambda name: (name in (STATUS, SCORES), name.startswith(f"{RESUME_FOLDER}/"))):
+            with atomic(folder / name, within=folder) as partial:
+                partial.write_bytes(archive.read(name))
+    for path in set(folder.rglob("*")) - {folder / name for name in names}:
+        if not path.is_dir():
+            delete(path)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
+from zoo.files import user_path
 from zoo.recipes.checks import check_keys
 from zoo.recipes.parse import parse_recipe, parse_value, with_overrides
 from zoo.recipes.serialize import serialize_recipe
@@ -79,8 +80,8 @@ def read_grid(items: Sequence[str]) -> list[dict[str, Any]]:
     """Every combination of the values in `items`, each of which is `KEY:A,B` or a YAML file of lists."""
     entries: list[tuple[str, Any]] = []
     for item in items:
-        if item.lower().endswith((".yml", ".yaml")) and (":" not in item or Path(item).is_file()):
-            entries += _entries(Path(item))
+        if item.lower().endswith((".yml", ".yaml")) and (":" not in item or user_path(item).is_file()):
+            entries += _entries(user_path(item))
         elif pair := re.fullmatch(r"\s*([\w.-]+)\s*[:=](.+)", item, re.DOTALL):
             entries.append((_key(pair[1]), _split(pair[2])))
         else:

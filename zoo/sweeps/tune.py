@@ -10,8 +10,9 @@ from typing import Any
 
 from zoo.agents.build import check_recipe
 from zoo.errors import FailureError, ZooError
-from zoo.files import refuse_overwrite, sha256_of, write_text
+from zoo.files import sha256_of
 from zoo.notes import say
+from zoo.outputs import claim
 from zoo.recipes.algorithms import ALGORITHMS, find_algorithm
 from zoo.recipes.parse import names_in
 from zoo.recipes.serialize import serialize_recipe
@@ -105,18 +106,18 @@ def tune(
         _check_space(space, space_file, algorithm, record["recipe"])
         if not record["drawn"]:
             _check_nested_keys(space, space_file, algorithm, env, settings)
-        # The study may replace a recipe that it wrote itself.
-        refuse_overwrite(out, force or (out.is_file() and sha256_of(out) in record["written"]))
+        output = claim(out, force, is_ours=lambda file: file.is_file() and sha256_of(file) in record["written"])
         study = _Study(algorithm, env, space, search, settings, record)
         with open_pool(folder, workers, ray, settings.threads) as pool:
             trials = _search(study, pool)
             confirmed = _confirm(study, pool, trials)
-        _write_recipe(study, trials[confirmed[0]["trial"]], confirmed[0], out)
-        record["written"] = sorted({*record["written"], sha256_of(out)})
-        write_record(folder / STUDY, record)
+        with output.writing() as partial:
+            _write_recipe(study, trials[confirmed[0]["trial"]], confirmed[0], partial)
+            record["written"] = sorted({*record["written"], sha256_of(partial)})
+            write_record(folder / STUDY, record)  # first, so that no kill leaves a recipe that the study doesn't know
         summary = {
             "folder": str(folder),
-            "recipe": str(out),
+            "recipe": str(output.path),
             "algorithm": algorithm,
             "env": env,
             "best": confirmed[0],
@@ -226,7 +227,7 @@ def _write_recipe(study: _Study, trial: Trial, confirmed: dict[str, Any], out: P
     header = (
         f"# From zoo tune, for {study.algorithm}: interquartile mean reward {confirmed['iqm']:.2f} on seeds {seeds}\n"
     )
-    write_text(out, header + dump_yaml({study.env: study.recipe(trial)}))
+    out.write_text(header + dump_yaml({study.env: study.recipe(trial)}), encoding="utf-8", newline="\n")
 
 
 def _described(study: _Study, trial: Trial) -> dict[str, Any]:

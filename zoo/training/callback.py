@@ -14,7 +14,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from zoo.agents.global_state import restore_generators
 from zoo.agents.save import save_model
 from zoo.envs.vec.normalize import statistics_of, write_vecnormalize
-from zoo.files import atomic
+from zoo.files import atomic, delete
 from zoo.notes import recording
 from zoo.run_folder.folder import RunFolder, read_status, write_status
 from zoo.state.format1 import restore_sde_noise
@@ -208,7 +208,7 @@ class RunCallback(BaseCallback):
         if (self.point_due or is_leaving or time.monotonic() >= self.point_time) and not self._drawn_noise:
             self.write_point(self.save_for_point)
             if steps > run.first_step or run.begins_later_round:
-                self.folder.final.unlink(missing_ok=True)  # left by an earlier end, and now behind the run
+                delete(self.folder.final)  # left by an earlier end, and now behind the run
         if is_leaving:
             self.is_at_point = True
             leave_by(self.signals[0])

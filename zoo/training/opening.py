@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 
 from zoo.agents.buffers import storage
 from zoo.errors import ZooError
-from zoo.files import refuse_links
+from zoo.files import delete, refuse_links
 from zoo.notes import note
 from zoo.run_folder.folder import STATUS, RunFolder, locked, make_numbered_folder, read_status, write_companions
 from zoo.run_folder.layout import (
@@ -81,7 +81,7 @@ def delete_run(path: Path) -> None:
             *([folder.final, folder.statistics, settings / CONFIG, settings / ARGS] if settings else []),
             *(folder.best, folder.buffer, path / STATUS),
         ):
-            file.unlink(missing_ok=True)
+            delete(file)
         with suppress(OSError):  # the user keeps something there
             folder.settings.rmdir() if settings else None
 

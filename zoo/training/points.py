@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from zoo.files import atomic
+from zoo.files import atomic, delete, delete_partials
 from zoo.notes import note
 from zoo.run_folder.folder import RunFolder
 from zoo.run_folder.layout import resume_points, round_file
@@ -45,8 +45,7 @@ def write_point(
     tree = {**state, "run": about | progress, "logs": logs, "round": run.round and asdict(run.round)}
     path = folder.point(run.steps)
     for place in (folder.path, *folder.subfolders):
-        for leftover in filter(Path.is_file, place.glob(".partial-*")):  # of a save that was killed; we hold the lock
-            leftover.unlink()
+        delete_partials(place)
     with atomic(path) as partial:
         save(partial)
         pack(tree, partial)
@@ -54,7 +53,7 @@ def write_point(
     # A point from later than this one is left over from before a fallback.
     earlier = [point for point in resume_points(folder.path) if point.name < path.name]
     for point in set(resume_points(folder.path)) - {path, *earlier[: keep - 1]}:
-        point.unlink()
+        delete(point)
     return path
 
 

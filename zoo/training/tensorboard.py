@@ -6,7 +6,7 @@ from typing import Any
 
 from stable_baselines3.common.logger import TensorBoardOutputFormat
 
-from zoo.files import sync, write_text
+from zoo.files import delete, sync, write_text
 from zoo.notes import note
 from zoo.run_folder.writers import truncate
 
@@ -19,7 +19,7 @@ class TensorBoardEvents(TensorBoardOutputFormat):
 
         self.folder, self.run_folder, self.run_id, self._step_offset = folder, run_folder, run_id, step_offset
         self._earlier = {path.name for path in _event_files(folder, run_id)}
-        write_text(_owner_file(folder, run_id), os.path.relpath(run_folder.resolve(), folder.resolve()))
+        write_text(_owner_file(folder, run_id), _route(folder, run_folder))
         self.writer = SummaryWriter(str(folder), filename_suffix=f".{run_id}")
         self._is_closed = False
 
@@ -33,7 +33,7 @@ class TensorBoardEvents(TensorBoardOutputFormat):
         for path in files:
             if path.name not in self._earlier:
                 sync(path)
-        folder = os.path.relpath(self.folder.resolve(), self.run_folder.resolve())
+        folder = _route(self.run_folder, self.folder)
         sizes = {path.name: path.stat().st_size for path in files}
         return {"run": self.run_folder.resolve().name, "folder": folder, "sizes": sizes}
 
@@ -45,8 +45,16 @@ def rewind_events(run_folder: Path, run_id: str, offsets: dict[str, Any], *, tru
         note("the run was copied or parted from its TensorBoard folder; --tensorboard-log starts another")
         return None
     for path in _event_files(folder, run_id) if truncates else ():
-        truncate(path, sizes[path.name]) if path.name in sizes else path.unlink()
+        truncate(path, sizes[path.name]) if path.name in sizes else delete(path)
     return folder
+
+
+def _route(start: Path, end: Path) -> str:
+    """The way from one folder to another: relative, so that they can move together, unless they are on two drives."""
+    try:
+        return os.path.relpath(end.resolve(), start.resolve())
+    except ValueError:
+        return str(end.resolve())
 
 
 def _owner_file(folder: Path, run_id: str) -> Path:

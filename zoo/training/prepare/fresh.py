@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from zoo.checkpoint.hyperparameters import argument_keys
@@ -10,6 +9,7 @@ from zoo.checkpoint.read import Checkpoint
 from zoo.envs.from_user import named_spec
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
+from zoo.files import user_path
 from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.checks import check_keys, modernize
@@ -65,7 +65,7 @@ def _named_recipe(request: Request, trust: Trust) -> tuple[Algorithm, EnvSpec, R
     if request.recipe is not None:
         base = parse_recipe(request.recipe, "the recipe")
     elif conf_file:
-        base = file_recipe(Path(conf_file), spec.name, preset)
+        base = file_recipe(user_path(conf_file), spec.name, preset)
     else:
         base = shipped_recipe(algorithm.name, spec.id, preset)
     return algorithm, replace(spec, trust=trust.plus(names_in(base or {}))), base
