@@ -111,6 +111,8 @@ def _storable(model: BaseAlgorithm) -> Iterator[tuple[list[str], list[str]]]:
 
 
 def _can_pickle(value: object) -> bool:
+    if type(value) in (type(None), bool, int, float, str):
+        return True
     try:
         data_to_json({"": value})
     except Exception:  # an object's own __reduce__ can raise anything

@@ -1,6 +1,5 @@
 """State that is not made of Python objects: the numbers of arrays and tensors, random generators, and positions."""
 
-import functools
 import gc
 import io
 import itertools
@@ -37,20 +36,20 @@ class Unreadable:
     digest: str
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Content:
     part: Any
+    _digest: str | None = None
 
-    @functools.cached_property
+    @property
     def digest(self) -> str:
-        return digest_of(self.part)
+        self._digest = self._digest or digest_of(self.part)
+        return self._digest
 
     def frozen(self) -> "Content":
         """As it is now. Of anything but a small array, only the digest is kept."""
         is_small = isinstance(self.part, np.ndarray) and self.part.nbytes <= _COPIED_BYTES
-        kept = Content(self.part.copy("K") if is_small else Unreadable(self.digest))
-        vars(kept)["digest"] = self.digest
-        return kept
+        return Content(self.part.copy("K") if is_small else Unreadable(self.digest), self.digest)
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,9 @@ class Access:
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biufcmM" or (bool(dtype.names) and all(is_numeric(dtype[name]) for name in dtype.names or ()))
+    return dtype.kind in "biufcmM" or (
+        bool(dtype.names) and all(is_numeric(dtype[name].base) for name in dtype.names or ())
+    )
 
 
 def raw_bytes(array: np.ndarray) -> np.ndarray:

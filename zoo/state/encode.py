@@ -26,6 +26,7 @@ Atoms = dict[tuple[int, Any], tuple[Any, Any]]  # by an object's id and a slot's
 CLOCK, SETUP = "clock", "setup"  # marks of a slot: it holds a reading of a clock; it is as training's start left it
 
 _NUMBERS = frozenset({type(None), bool, int, float})
+_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc, type(np.mean))
 _OWN_MEMBER = 2**20  # bytes; smaller arrays share one
 _HOUR, _WEEK, _STARTED = 3600, 7 * 86_400, time.time()
 
@@ -43,8 +44,10 @@ class Encoder:
         self._waiting = deque[tuple[dict[str, Any], Node]]()
         self._arrays: dict[str, Any] = {}
         self._shared = bytearray()
+        self._parameters: dict[Any, torch.Tensor] | None = None  # by their addresses and shapes
 
-    def document(self, **more: Any) -> dict[str, Any]:
+    def drain(self) -> None:
+        """Encode the slots of the new objects that have been met."""
         while self._waiting:
             record, node = self._waiting.popleft()
             state = slots.read(node.value)
@@ -52,6 +55,9 @@ class Encoder:
             if isinstance(node.value, np.ndarray) and self.walk.is_apart(node.value):
                 state.clear()
             record["slots"] = [self.slot(node, key, value) for key, value in state.items()]
+
+    def document(self, **more: Any) -> dict[str, Any]:
+        self.drain()
         origins = self._origins()
         shared = np.frombuffer(self._shared, np.uint8)
         parts = {"arrays": self._arrays, "shared": shared, "texts": Private(list(self.texts)), "origins": origins}
@@ -151,7 +157,7 @@ class Encoder:
 
     def _name(self, value: Any) -> list[str] | None:
         """Of a class or a function that a loaded module has."""
-        if not (isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc | type(np.mean))):
+        if not isinstance(value, _NAMED):
             return None
         module = code.module_name(getattr(value, "__module__", None) or "numpy")
         for name in (getattr(value, "__qualname__", ""), value.__name__):
@@ -206,7 +212,7 @@ class Encoder:
 
     def _same_memory(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The parameter that a tensor is another name for, as those of a `state_dict()` are."""
-        if not hasattr(self, "_parameters"):
+        if self._parameters is None:
             values = (node.value for node in self.walk.nodes.values() if type(node.value) is torch.nn.Parameter)
             self._parameters = {(each.data_ptr(), each.shape): each for each in values if each.numel()}
         return self._parameters.get((tensor.data_ptr(), tensor.shape)) if tensor.layout is torch.strided else None
@@ -233,7 +239,7 @@ class Encoder:
         """Where the script's objects or code held each text from the start. A copy without the texts looks there."""
         origins: list[Any] = [None] * len(self.texts)
         for node in self.walk.nodes.values() if self.texts else ():
-            for label, text in texts_in(node):
+            for label, text in texts_in(node) if node.slots else ():
                 if (index := self.texts.get(text)) is not None and origins[index] is None:
                     origins[index] = [self.index_of(node), label, len(text)]
         return origins

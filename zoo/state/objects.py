@@ -60,7 +60,7 @@ class Objects:
         compared: Collection[Any] = (),
     ) -> None:
         self._walk = Walk(roots, apart)
-        self._always, self._compared = set(map(id, always)), set(map(id, compared))
+        self._always, self._compared = set(map(id, always)), _settings_of(self._walk, compared)
         self._restored: dict[Slot, int] = {}  # these stay saved, a container's members from this index on
         self._spared: set[Slot] | None = None  # a restore doesn't take these back
         self._interrupted: set[Slot] = set()
@@ -75,8 +75,11 @@ class Objects:
     def mark_start(self) -> None:
         """The callbacks have started. What they set up then, they set up again in a later process."""
         encoder = Encoder(self._walk)
-        self._encode_changes(encoder, forced=False)
-        encoder.document()
+        for node, now, changed in self._walk.changes(tensors=False):
+            for key in changed:
+                if type(value := now.get(key)) is not Content and not isinstance(value, torch.Tensor):
+                    encoder.slot(node, key, value)
+        encoder.drain()
         self._at_start, self._built_at_start = encoder.atoms, {id(node.value): node.value for node in encoder.borrowed}
 
     def mark_interruption(self) -> None:
@@ -93,7 +96,7 @@ class Objects:
 
     def capture(self) -> dict[str, Any]:
         encoder = Encoder(self._walk, self._at_start)
-        constants = self._encode_changes(encoder, forced=True)
+        constants = self._encode_changes(encoder)
         document = encoder.document(constants=constants)
         unread = [node for node in self._walk.nodes.values() if node.nature in (Nature.OPAQUE, Nature.SIMULATOR)]
         unread += [node for node in encoder.borrowed if self._is_unsavable(node)]
@@ -116,16 +119,16 @@ class Objects:
     def has_generators_in_env(self) -> bool:
         return any(type(node.value) is types.GeneratorType and node.is_in_env for node in self._walk.nodes.values())
 
-    def _encode_changes(self, encoder: Encoder, forced: bool) -> list[Any]:
+    def _encode_changes(self, encoder: Encoder) -> list[Any]:
         """Return the constants that are worth comparing."""
         starts = self._restored | {(id(node.value), key): 0 for node, key in self._walk.iterators}
         by_object: dict[int, list[Any]] = {}
-        for identity, key in starts if forced else ():
+        for identity, key in starts:
             by_object.setdefault(identity, []).append(key)
         constants: list[Any] = []
         for node, now, changed in self._walk.changes():
             identity = id(node.value)
-            if forced and (identity in self._always or isinstance(node.value, RANDOM_GENERATORS)):
+            if identity in self._always or isinstance(node.value, RANDOM_GENERATORS):
                 changed += [key for key, value in now.items() if type(value) is Content]
             if keys := dict.fromkeys([*changed, *by_object.get(identity, ())]):
                 stored = []
@@ -135,17 +138,9 @@ class Objects:
                         start = slots.common_prefix(node.slots.get(key, ()), value)
                     stored.append(encoder.slot(node, key, value, min(start, starts.get((identity, key), start))))
                 encoder.records[encoder.index_of(node)]["slots"] = stored
-            if forced and now and (type(node.value) in (torch.Tensor, torch.nn.Parameter) or self._is_compared(node)):
+            if isinstance(node.value, torch.Tensor) or node in self._compared:
                 constants += self._constants(encoder, node, [key for key in now if key not in keys])
         return constants
-
-    def _is_compared(self, node: Node) -> bool:
-        for each in node.ancestry():
-            if isinstance(each.value, gym.Space | types.FunctionType) and each is node:
-                return False
-            if isinstance(each.value, gym.Env | gym.Space):
-                return id(each.value) in self._compared
-        return False
 
     def _constants(self, encoder: Encoder, node: Node, keys: list[Any]) -> Iterator[list[Any]]:
         """Numbers are stored, so that a replay can try them. Of anything else there is only a digest."""
@@ -238,7 +233,7 @@ class Objects:
                     is_met = now[key].digest == decoder.records[encoded[1]]["digest"]
                 else:
                     again = encoder.slot(node, key, now.get(key, ABSENT), start)[1]
-                    is_met = key == "=state_dict" or again == encoded or repr(again) == repr(encoded)
+                    is_met = key == "=state_dict" or again == encoded or _is_equal(again, encoded, objects)
                 if not is_met and not node.needs_no_note(label_of(key)):
                     report.lost[node.name(label_of(key))] = "came back with another value"
 
@@ -268,6 +263,15 @@ class Objects:
                 slots.write(node.value, key, now)
 
 
+def _settings_of(walk: Walk, envs: Collection[Any]) -> set[Node]:
+    """The objects that these envs lead to, bar their spaces and other envs."""
+    found = {node for env in envs if (node := walk.known(env))}
+    for node in walk.nodes.values():  # a parent comes before its children
+        if node.parent in found and not isinstance(node.value, gym.Env | gym.Space):
+            found.add(node)
+    return found
+
+
 def _setting_digest(key: Any, value: Any) -> str | None:
     """None for what is no setting. A path often has the time in it."""
     if type(value) is Content:
@@ -280,6 +284,16 @@ def _setting_digest(key: Any, value: Any) -> str | None:
 
 def _label(encoded_key: Any) -> str:
     return encoded_key if isinstance(encoded_key, str) else str(encoded_key[1]) * (not isinstance(encoded_key[1], list))
+
+
+def _is_equal(a: Any, b: Any, objects: dict[int, Any]) -> bool:
+    """Of two encoded values. Two records may give one object, as equal dtypes do."""
+    match a, b:
+        case ["object", int(first)], ["object", int(second)]:
+            return objects.get(first, ABSENT) is objects.get(second)
+        case list(), list():
+            return len(a) == len(b) and all(_is_equal(*pair, objects) for pair in zip(a, b, strict=True))
+    return repr(a) == repr(b)
 
 
 def _is_borrowed(encoded: Any, decoder: Decoder) -> bool:

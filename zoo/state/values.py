@@ -8,6 +8,7 @@ import decimal
 import fractions
 import functools
 import itertools
+import json
 import operator
 import random
 import re
@@ -32,7 +33,7 @@ Call = tuple[str, list[Any]]  # a builder's name, and its arguments
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _REDUCED = (
-    *(complex, range, slice, datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
+    *(range, slice, datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
     *(decimal.Decimal, fractions.Fraction, operator.itemgetter, torch.Size),
 )
 _ITERATORS = (iter, reversed, zip, enumerate, map, filter)
@@ -42,7 +43,7 @@ _REDUCERS: dict[str, Any] = {
 }
 _VALUES = (
     *_REDUCED,
-    *(int, float, str, bytes, tuple, frozenset, Enum, PurePath, uuid.UUID, re.Pattern, zoneinfo.ZoneInfo),
+    *(int, float, complex, str, bytes, tuple, frozenset, Enum, PurePath, uuid.UUID, re.Pattern, zoneinfo.ZoneInfo),
     *(np.generic, np.dtype, torch.dtype, torch.device, functools.partial, weakref.ref),
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, staticmethod, classmethod, property),
 )
@@ -80,6 +81,8 @@ def call_for_value(value: Any) -> Call | None:
             base: Any = next(each for each in (tuple, frozenset, int, float, str) if isinstance(value, each))
             plain = tuple(sorted(value, key=repr)) if isinstance(value, frozenset) else base(value)
             return "subclass", [Word(base.__name__), kind, plain]
+        case complex() if kind is complex:
+            return "complex", [value.real, value.imag]
         case PurePath():
             return "path", [str(value)]
         case uuid.UUID():
@@ -142,10 +145,12 @@ def _reduced(name: str, *rest: Any) -> Any:
     return _from_reduce(name, *rest)
 
 
-def describe_dtype(dtype: np.dtype[Any]) -> Any:
-    if not dtype.names:
-        return (describe_dtype(dtype.base), dtype.shape) if dtype.shape else Word(dtype.str)
-    return [(Word(name), describe_dtype(dtype[name])) for name in dtype.names]
+def describe_dtype(dtype: np.dtype[Any]) -> Word:
+    return Word(json.dumps(np.lib.format.dtype_to_descr(dtype)))
+
+
+def _dtype(description: str) -> np.dtype[Any]:
+    return np.lib.format.descr_to_dtype(json.loads(description))
 
 
 def call_for_blank(value: Any, base: type) -> Call | None:
@@ -186,17 +191,17 @@ def _instance(kind: type, *length: int | None) -> Any:
     return blank
 
 
-def _array(shape: tuple[int, ...], dtype: Any, axes: tuple[int, ...]) -> np.ndarray:
+def _array(shape: tuple[int, ...], dtype: str, axes: tuple[int, ...]) -> np.ndarray:
     """`axes` go from the slowest to the fastest. Sums over an array in another order would round differently."""
     if not axes:
-        return np.zeros(shape, dtype)
-    return np.zeros([shape[axis] for axis in axes], dtype).transpose(np.argsort(axes))
+        return np.zeros(shape, _dtype(dtype))
+    return np.zeros([shape[axis] for axis in axes], _dtype(dtype)).transpose(np.argsort(axes))
 
 
-def _view(base: np.ndarray, shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray:
-    if np.dtype(dtype).hasobject or base.dtype.hasobject:
+def _view(base: np.ndarray, shape: Any, dtype: str, offset: int, strides: Any) -> np.ndarray:
+    if _dtype(dtype).hasobject or base.dtype.hasobject:
         raise TypeError("a view of objects")
-    return np.ndarray(shape, dtype, base.ravel("K").view(np.uint8).data, offset, strides)
+    return np.ndarray(shape, _dtype(dtype), base.ravel("K").view(np.uint8).data, offset, strides)
 
 
 def _device(name: str) -> torch.device:
@@ -245,10 +250,11 @@ DATA_BUILDERS: dict[str, Callable[..., Any]] = {
     "scalar": lambda array: array[()],
     "text scalar": lambda text: np.array(text)[()],
     "subclass": _subclass,
+    "complex": complex,
     "path": Path,
     "uuid": uuid.UUID,
     "zone": zoneinfo.ZoneInfo,
-    "dtype": np.dtype,
+    "dtype": _dtype,
     "torch dtype": _torch_dtype,
     "torch device": _device,
     "instance": _instance,

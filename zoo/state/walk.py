@@ -3,13 +3,14 @@
 import functools
 import re
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 from zoo.state import code, slots
@@ -18,6 +19,7 @@ from zoo.state.slots import ABSENT, ORDER, OWNERS, Items, Nature, Variable, is_a
 from zoo.state.values import call_for_value, is_iterator
 
 _NAME = re.compile(r"([A-Za-z]{0,24}\d{0,3}[._/]){0,12}[A-Za-z]{0,24}\d{0,3}")
+_DICTS = (dict, OrderedDict)
 _HOLDING_CODE = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial, property)
 
 
@@ -111,9 +113,12 @@ class Walk:
 
     def _find(self, value: Any, parent: Node | None, label: str, waiting: deque[Node]) -> Node:
         if (node := self.nodes.get(id(value))) is None:
-            nature = Nature.FIXED if id(value) in self._apart else slots.nature_of(value)
+            is_empty = type(value) in _DICTS and not value  # as a dozen are in each of torch's modules
+            nature = (
+                Nature.FIXED if id(value) in self._apart else Nature.MUTABLE if is_empty else slots.nature_of(value)
+            )
             node = self.nodes[id(value)] = Node(value, parent, label, nature)
-            if nature is Nature.MUTABLE or nature is Nature.VALUE:
+            if not is_empty and (nature is Nature.MUTABLE or nature is Nature.VALUE):
                 waiting.append(node)
         return node
 
@@ -174,13 +179,17 @@ class Walk:
     def set_apart(self, values: Collection[Any]) -> None:
         self._apart |= {id(each): each for each in values}
 
-    def changes(self) -> Iterator[tuple[Node, dict[Any, Any], list[Any]]]:
+    def changes(self, *, tensors: bool = True) -> Iterator[tuple[Node, dict[Any, Any], list[Any]]]:
         """For each mutable object: its slots as they are now, and the keys of those that have changed."""
         for node in self.nodes.values():
-            if node.nature is Nature.MUTABLE:
-                before, now = node.slots, slots.read(node.value)
-                changed = [key for key, value in now.items() if not slots.same(before.get(key, ABSENT), value)]
-                yield node, now, [*(key for key in before if key not in now), *changed]
+            value, before = node.value, node.slots
+            if node.nature is not Nature.MUTABLE or (type(value) in _DICTS and not (value or before)):
+                continue
+            if tensors or not isinstance(value, torch.Tensor):
+                now = slots.read(value)
+                others = (key for key, value in now.items() if before.get(key, ABSENT) is not value)
+                changed = [key for key in others if not slots.same(before.get(key, ABSENT), now[key])]
+                yield node, now, [key for key in before if key not in now] + changed
 
     def holds_opaque(self, value: Any) -> bool:
         """Whether a value that is new since the walk holds something whose state can't be read."""
@@ -200,7 +209,7 @@ class Walk:
     @functools.cached_property
     def packages(self) -> set[str]:
         """The libraries that the script's envs, callbacks and networks come from, bar the frameworks."""
-        kinds = {type(node.value) for node in self.nodes.values() if isinstance(node.value, OWNERS)}
+        kinds = {type(node.value) for node in self.nodes.values()}
         return {code.package_of(base) for kind in kinds for base in kind.__mro__ if issubclass(base, OWNERS)} - {
             *code.FRAMEWORKS
         }
@@ -224,8 +233,9 @@ class Walk:
 
 def texts_in(node: Node) -> Iterator[tuple[str, str]]:
     """The text that an object held when it was found, or that a function's code spells out, each under a label."""
-    held: list[tuple[str, Any]] = [(label_of(key, rank), value) for rank, (key, value) in enumerate(node.slots.items())]
-    if type(node.value) is types.FunctionType and node.nature is Nature.MUTABLE:
+    found = enumerate(node.slots.items())
+    held = [(label_of(key, rank), value) for rank, (key, value) in found if type(value) in (str, tuple, Items)]
+    if type(node.value) is types.FunctionType:
         held.append(("code", Items(code.literals(node.value))))
     for label, value in held:
         if type(value) is str:

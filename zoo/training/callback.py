@@ -90,6 +90,8 @@ class RunCallback(BaseCallback):
         """SB3's `_setup_learn` has given these. Return the step to train to."""
         self.phase += 1
         self.users = None if type(users) is ConvertCallback and users.callback is None else users
+        if self.phase:
+            self.logs.renew()
         self.logs.attach()
         run, saved = self.run, self.run.resumption and self.run.resumption.point["run"]
         if not run.script or (run.script.is_interrupted and not saved):

@@ -120,6 +120,12 @@ class RunLogger:
         self._stays = events if is_models else None
         return events
 
+    def renew(self) -> None:
+        """Each `_setup_learn` of SB3's makes a new logger, unless the user has set one."""
+        if not self.model._custom_logger:
+            self._pending |= self.model.logger.name_to_value
+            self.model._logger = Logger(self.model.logger.dir, self.model.logger.output_formats)
+
     def attach(self) -> None:
         """Add our outputs to the logger that the model has now, for as long as the run lasts."""
         outputs = self.model.logger.output_formats

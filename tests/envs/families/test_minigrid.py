@@ -3,7 +3,7 @@
 import pytest
 
 import zoo
-from zoo.train import train
+from zoo.api import train
 
 envs = pytest.importorskip("minigrid.envs")
 babyai = pytest.importorskip("minigrid.envs.babyai")
