@@ -7,7 +7,7 @@ that nothing was missed.
 import random
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ from zoo.state import format1
 from zoo.state.code import is_users_module
 from zoo.state.contents import LostError, digest_of
 from zoo.state.objects import Circumstances, Objects, Report
-from zoo.state.slots import is_stateful
+from zoo.state.slots import has_native_parts, is_stateful
 from zoo.state.state_dicts import NotDataError, decode_data, encode_data, load_state_dicts, state_dicts
 
 MAX_ACTIONS = 200_000  # an episode that never ends must not fill the memory
@@ -99,6 +99,10 @@ class Recorder:
         self._last: tuple[Any, Any] = (None, 0.0)
         self._return, self._length = 0.0, 0
         self._undo = ExitStack()
+        self._simulator: Recorder | None = None  # needs no wrapper to behave as it did, such as one that normalises
+        if follow and env is not env.unwrapped and has_native_parts(env.unwrapped):
+            self._simulator = Recorder(env.unwrapped, in_worker=False, follow=True, monitored=True)
+            self._undo.callback(self._simulator.detach)
         self._undo.enter_context(patched(env, reset=self.reset, step=self.step, **{_ATTRIBUTE: self}))
         for number in STOP_SIGNALS if in_worker else ():  # they reach the whole group, and a run needs its envs to save
             self._undo.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
@@ -154,6 +158,8 @@ class Recorder:
             for values in self._start_values
         ]
         record |= {"states": state_dicts(self._stateful), "tally": [self._return, self._length]}
+        if self._simulator:
+            record["simulator"] = self._simulator.episode_record()[0]
         if self._in_worker:
             record["globals"] = capture_generators()
         if self._objects:
@@ -190,11 +196,17 @@ class Recorder:
             if not record.get("continues"):
                 self._replay_reset(record)
             has_ended = any(any(self.step(action)[2:4]) for action in record["actions"])
-        except (Exception, LostError):  # an env that has gone another way may refuse the recorded actions
+        except Exception:  # an env that has gone another way may refuse the recorded actions
             has_ended = True
         outcome = self._outcome()
         matches = not has_ended and _same(outcome, record["outcome"])
         return Replay(matches, digest_of(outcome), digest_of(capture_generators()) != generators)
+
+    def replay_simulator(self, record: dict[str, Any]) -> Replay:
+        """Play again only what reached the env under the wrappers."""
+        if self._simulator and "simulator" in record:
+            return self._simulator.replay(record["simulator"])
+        return self.replay(record)
 
     def _replay_reset(self, record: dict[str, Any]) -> None:
         if record["generator"] is not None:
@@ -227,6 +239,10 @@ class Recorder:
         self._start_values = record.get("start_values", [])
         self._actions = list(record["actions"])
         self._last = record["outcome"]["observation"], record["outcome"]["reward"]
+        with suppress(LostError):
+            self._options = decode_data(record["options"]) if record.get("options") else None
+        if self._simulator and "simulator" in record:
+            self._simulator.adopt(record["simulator"])
         self.set_tally(record.get("tally", [self._return, self._length]))
 
     def set_tally(self, tally: list[Any]) -> None:

@@ -1,6 +1,7 @@
 """The one way to put a resume point back, for a script that is run again and for `zoo resume` alike."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from numbers import Real
@@ -132,7 +133,7 @@ class _Episodes:
         if self._saved.get("has_other_env") and not (self._is_followed and not self._hidden(None)):
             return "the model was given another env as it trained"
         obstacles = (record.get("obstacle") for record in self._records)
-        if not self._is_followed and any(record.get("continues") for record in self._records):
+        if not self._is_followed and any(map(_continues, self._records)):
             return "an episode began before its round did, and only the script can rebuild that"
         return vec_obstacle(self._live.venv, are_followed=self._is_followed) or next(filter(None, obstacles), None)
 
@@ -159,10 +160,10 @@ class _Episodes:
     def _replay(self) -> dict[int, Replay]:
         """An episode that was open as the round began goes on from there, so it needs the objects as they were."""
         records = dict(enumerate(self._records))
-        continuing = {rank for rank, record in records.items() if record.get("continues")}
+        continuing = {rank for rank, record in records.items() if _continues(record)}
         if self._resumption.envs_are_there:
             records = {rank: each for rank, each in records.items() if not (rank in continuing or "obstacle" in each)}
-        replays = {rank: self._ask(rank, "replay", records[rank]) for rank in continuing & records.keys()}
+        replays = {rank: self._ask(rank, "replay_simulator", records[rank]) for rank in continuing & records.keys()}
         if others := sorted(records.keys() - continuing):
             self._restore_objects()
         for rank in others:
@@ -190,12 +191,13 @@ class _Episodes:
         reason = f"replaying the open episode of {name} gave another observation"
         if not self._is_followed:
             return Outcome(reason)
-        can_repeat = bool(first.outcome) and not self._records[rank].get("continues")
+        can_repeat = bool(first.outcome) and not _continues(self._records[rank])
         if can_repeat and (lines := self._former_settings(rank)):
             raise OtherSettingsError(*lines)
         if hidden := next(filter(None, map(self._hidden, failed)), None):
-            return Outcome(f"{reason}, and {hidden} can't be saved")
-        if can_repeat:
+            if not self._rebuild_simulators(failed):
+                return Outcome(f"{reason}, and {hidden} can't be saved")
+        elif can_repeat:
             self._restore_objects()
             alone = self._ask(rank, "replay", self._records[rank])
             self._restore_objects()
@@ -205,8 +207,15 @@ class _Episodes:
         if first.is_shared:
             reason = f"{name} draws from a global generator or an iterator, so no replay can check its open episode"
         else:
-            reason += ", as it does where training changes an env in mid-episode"
+            reason += ", as it does where a wrapper or a callback carries state across episodes"
         return Outcome(doubt=f"this resume can't be confirmed as exact: {reason}. It goes on from its saved attributes")
+
+    def _rebuild_simulators(self, ranks: Iterable[int]) -> bool:
+        records = {rank: self._records[rank] for rank in ranks}
+        if any("simulator" not in record or _continues(record) for record in records.values()):
+            return False
+        self._restore_objects()
+        return all(self._ask(rank, "replay_simulator", record).matches for rank, record in records.items())
 
     def _former_settings(self, rank: int) -> list[str]:
         assert self._live.objects is not None
@@ -215,6 +224,11 @@ class _Episodes:
             if lines and self._ask(rank, "replay", self._records[rank]).matches:
                 return lines
         return list(self._ask(rank, "replay_with_former_settings", self._records[rank]))
+
+
+def _continues(record: dict[str, Any]) -> bool:
+    """Whether the episode was open already as its round began."""
+    return bool(record.get("continues") or record.get("simulator", {}).get("continues"))
 
 
 def _restore_buffer(live: Live, resumption: Resumption, had_rows: bool) -> str | None:

@@ -168,6 +168,10 @@ def nature_of(value: Any) -> Nature:
     return layout.nature
 
 
+def has_native_parts(env: object) -> bool:
+    return any(nature_of(part) in (Nature.SIMULATOR, Nature.OPAQUE) for part in vars(env).values() if not is_atom(part))
+
+
 class _Probe(pickle.Pickler):
     """Pickles a library's object without the data and the user's objects that it holds."""
 

@@ -12,6 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from zoo.agents.agent import Agent
 from zoo.agents.describe import algorithm_of
 from zoo.errors import ZooError
+from zoo.fast.engine import on_training_device
 from zoo.notes import recording
 from zoo.state.restore import explain
 from zoo.training.callback import RunCallback
@@ -45,6 +46,7 @@ def learn_round(
         with recording() as notes, ExitStack() as stack:
             notes += session.notes
             stack.callback(lambda: session.notes.extend(notes[len(session.notes) :]))
+            stack.enter_context(on_training_device(model, options.engine or "auto"))  # before its state is read
             run = prepare_script(stack, model, steps, request, options, arguments, session)
             if run.resumption and not run.resumption.goes_on:
                 folder, session.outcome = Path(os.fspath(run.options.folder or "")), restore_finished(run)
