@@ -65,6 +65,11 @@ def test_many_more_random_scripts(seed, tmp_path, capsys):
     assert_rule_for_seed(seed, tmp_path, capsys)
 
 
+def test_a_simulator_under_a_wrapper_with_state(tmp_path, capsys):
+    choices = {"env": "box2d", "holder": "env", "rounds": [(32, True), (32, False)]}
+    assert_rule(choices, tmp_path, capsys, "sb3", [60])
+
+
 @pytest.mark.parametrize("state", fresh_parts().STATES)
 def test_each_kind_of_state(state, tmp_path, capsys):
     assert_rule({"state": state, "holder": "later", "rounds": [(40, True)]}, tmp_path, capsys, "sb3", [35])

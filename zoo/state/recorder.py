@@ -100,7 +100,8 @@ class Recorder:
         self._return, self._length = 0.0, 0
         self._undo = ExitStack()
         self._simulator: Recorder | None = None  # needs no wrapper to behave as it did, such as one that normalises
-        if follow and env is not env.unwrapped and has_native_parts(env.unwrapped):
+        is_wrapped = env is not env.unwrapped and env.unwrapped.action_space.shape is not None
+        if follow and is_wrapped and has_native_parts(env.unwrapped):
             self._simulator = Recorder(env.unwrapped, in_worker=False, follow=True, monitored=True)
             self._undo.callback(self._simulator.detach)
         self._undo.enter_context(patched(env, reset=self.reset, step=self.step, **{_ATTRIBUTE: self}))
@@ -121,9 +122,9 @@ class Recorder:
         if self._stateful:
             self._start["start_states"] = state_dicts(self._stateful)
         self._options, self._start_values = options, [vars(layer).copy() for layer in self._users]
-        self._actions, self._return, self._length = [], 0.0, 0
         observation, info = self._reset(**({} if seed is None else {"seed": seed}), **options)
         self._last = (observation, 0.0)
+        self._actions, self._return, self._length = [], 0.0, 0  # only now, since a reset may take steps of its own
         return observation, info
 
     def step(self, action: Any) -> Any:

@@ -22,7 +22,7 @@ from zoo.fast.engine import use_engine
 from zoo.notes import note, say
 from zoo.patching import patched
 from zoo.run_folder.folder import RunFolder, read_status, write_status
-from zoo.state.restore import OtherSettingsError, Outcome, explain, restore
+from zoo.state.restore import OtherSettingsError, explain, restore
 from zoo.training.callback import OnPoint, RunCallback, StopError
 from zoo.training.description import mismatch
 from zoo.training.opening import open_folder
@@ -88,7 +88,7 @@ def _train(run: Run, on_point: OnPoint | None, on_start: Callable[[RunCallback],
     }
 
 
-def restore_finished(run: Run) -> Outcome:
+def restore_finished(run: Run) -> Path:
     """A script's round has all its steps already, so its objects only get the state that it ended with."""
     assert run.resumption and run.round and run.options.folder
     model, folder = run.model, Path(run.options.folder)
@@ -101,12 +101,12 @@ def restore_finished(run: Run) -> Outcome:
         outcome = restore(run.live, run.resumption)
     except OtherSettingsError as error:
         raise mismatch(folder, list(error.args), run.round.index) from None
-    explain(Outcome(report=outcome.report))
+    explain(outcome)
     which = f"Round {run.round.index + 1} of {folder} has reached" if run.round.index else f"{folder} is at"
     say(f"{which} step {run.steps:,} already, and the model is restored from it.")
     if model.num_timesteps < run.horizon:
         say("A callback or a goal ended it. To train on, ask for more steps than it was given.")
-    return outcome
+    return folder
 
 
 def _lacks_masks(run: Run) -> bool:

@@ -1,6 +1,5 @@
 """`zoo.learn`, call after call: which round of its run a live model is in."""
 
-import os
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,6 @@ from zoo.agents.describe import algorithm_of
 from zoo.errors import ZooError
 from zoo.fast.engine import on_training_device
 from zoo.notes import recording
-from zoo.state.restore import explain
 from zoo.training.callback import RunCallback
 from zoo.training.description import describe_live
 from zoo.training.learn import learn_run, publish, restore_finished
@@ -49,14 +47,11 @@ def learn_round(
             stack.enter_context(on_training_device(model, options.engine or "auto"))  # before its state is read
             run = prepare_script(stack, model, steps, request, options, arguments, session)
             if run.resumption and not run.resumption.goes_on:
-                folder, session.outcome = Path(os.fspath(run.options.folder or "")), restore_finished(run)
+                folder = restore_finished(run)
                 session.folder, session.run_id = folder, run.id
                 if run.options.push_to and session.is_at_newest:
                     publish(run, folder, run.options.push_to)
             else:
-                if session.outcome and not run.resumption:
-                    explain(session.outcome)  # the round before was restored, and only now does that matter
-                session.outcome = None
                 folder = Path(learn_run(run, on_start=started.append)["run"])
     except BaseException:
         if started and started[0].has_started:

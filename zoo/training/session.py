@@ -8,7 +8,6 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from zoo.patching import patched
-from zoo.state.restore import Outcome
 from zoo.training.provenance import code_version
 from zoo.training.run import Run
 
@@ -26,7 +25,6 @@ class Session:
     next_round: int = 0
     is_at_newest: bool = True  # the latest call was for the folder's newest round
     has_trained: bool = False
-    outcome: Outcome | None = None  # of restoring the latest round
     newest: tuple[Path, int, dict[str, Any]] | None = None  # the folder's point, when it was written, and its state
     code: dict[str, Any] = field(default_factory=code_version)
     notes: list[str] = field(default_factory=list)  # each is said once for all rounds
