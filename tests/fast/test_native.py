@@ -18,8 +18,9 @@ from zoo.fast.native.simd import Registers, matrix_kernels
 
 
 @pytest.mark.parametrize("features", ["+avx512f", "+avx,+avx2", "+sse2", "+neon"])
-def test_the_matrix_kernels_of_every_processor(features):
+def test_the_matrix_kernels_of_every_processor(features, monkeypatch):
     """LLVM lowers vectors of any width to what this machine has."""
+    monkeypatch.setattr(llvm.context, "opaque_pointers_enabled", True, raising=False)  # for llvmlite 0.44
     module = llvm.parse_assembly(str(matrix_kernels(Registers.of(features))))
     engine = llvm.create_mcjit_compiler(module, Processor.host().target_machine())
     engine.finalize_object()
@@ -138,3 +139,11 @@ def test_a_broken_numba_is_explained(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(FailureError, match=r"another NumPy"):
         machine_code(Processor.host(), [tmp_path])
+
+
+def test_what_the_compilers_process_prints_stays_out_of_the_code(tmp_path, monkeypatch):
+    """Python runs `sitecustomize` first. This one also stands in for the compiler, which takes half a minute."""
+    lines = ["import os, sys", "print('Welcome', flush=True)", "open(sys.argv[1], 'w').write('code')", "os._exit(0)"]
+    (tmp_path / "sitecustomize.py").write_text("\n".join(lines))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert library.compile_for(Processor.host()) == b"code"

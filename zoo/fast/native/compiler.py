@@ -1,4 +1,4 @@
-"""Compiles every kernel into one object file, written to stdout: `python -m zoo.fast.native.compiler CPU FEATURES`.
+"""Compiles every kernel into one object file: `python -m zoo.fast.native.compiler OUTPUT CPU FEATURES`.
 
 This runs in a process of its own, so that training never pays for numba's start-up time and memory.
 Each kernel gets an entry point, which reads its arguments from an array of 8-byte slots.
@@ -96,7 +96,7 @@ def compile_kernels(processor: Processor) -> bytes:
 
 
 if __name__ == "__main__":
-    code = compile_kernels(Processor(*sys.argv[1:]))
+    code = compile_kernels(Processor(*sys.argv[2:]))
     load(code)
     self_test()  # code that crashes takes this process down, and not the user's
-    sys.stdout.buffer.write(code)
+    Path(sys.argv[1]).write_bytes(code)

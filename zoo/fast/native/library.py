@@ -5,6 +5,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,12 +67,21 @@ def compile_for(processor: Processor) -> bytes:
     # The current folder may be a download, so the compiler neither runs in it nor imports from it.
     folders = [folder for entry in sys.path if (folder := Path(entry).resolve()) != Path.cwd().resolve()]
     variables |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(str, [_FAST.parent.parent, *folders]))}
-    command = [sys.executable, "-P", "-m", "zoo.fast.native.compiler", processor.name, processor.features]
-    done = subprocess.run(command, cwd=_FAST, env=variables, capture_output=True, stdin=subprocess.DEVNULL)
-    if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise FailureError(f"the compiler stopped with {cause}")
-    return done.stdout
+    variables["LLVMLITE_ENABLE_OPAQUE_POINTERS"] = "1"  # the runtime is written with them; the default from 0.45 on
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch, "kernels.o")  # not stdout, where anything that Python imports may print
+        arguments = ["-P", "-m", "zoo.fast.native.compiler", output, processor.name, processor.features]
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=_FAST,
+            env=variables,
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+        )
+        if done.returncode or not output.exists():
+            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise FailureError(f"the compiler stopped with {cause or f'exit status {done.returncode}'}")
+        return output.read_bytes()
 
 
 def machine_code(processor: Processor, folders: list[Path]) -> bytes:
