@@ -34,3 +34,10 @@ def test_another_env_is_refused(zoo_cli, tmp_path):
     outcome = zoo_cli("train", "--algo", "sac", "--env", "Pendulum", "-f", tmp_path, "--hyperparams", "head_start:0.5")
     assert outcome.status == 2
     assert "head_start:0" in outcome.stderr
+
+
+def test_the_file_that_pandaflip_lacks_is_named(zoo_cli, tmp_path):
+    pytest.importorskip("panda_gym")
+    outcome = zoo_cli("train", "--algo", "sac", "--env", "PandaFlip", "-f", tmp_path)
+    assert outcome.status == 2
+    assert "colored_cube.png" in outcome.stderr

@@ -11,6 +11,7 @@ from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.cores import safe_children
+from zoo.envs.families.panda import explain_missing_texture
 from zoo.envs.families.table import shortcuts
 from zoo.envs.ids import id_of, import_packages, register
 from zoo.envs.layers import env_layers
@@ -51,6 +52,9 @@ def make_base_env(spec: EnvSpec, render_mode: str | None = None) -> Any:
             raise
         cause = str(error).partition(" was raised from")[0].rstrip(".")
         raise ZooError(f"Can't make {spec.id} with {spec.kwargs}: {cause}. Check --env-kwargs.") from error
+    except Exception as error:
+        explain_missing_texture(error, spec.id)
+        raise
     if not isinstance(env, ANY_ENV):
         raise not_an_env(env, f"{spec.name} gives")
     if isinstance(env, gym.Env) and not returns_existing_env(spec.target, env):

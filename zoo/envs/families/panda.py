@@ -1,5 +1,7 @@
 """panda-gym's robot arms."""
 
+import sys
+from importlib.resources import files
 from typing import Any
 
 import gymnasium as gym
@@ -44,6 +46,17 @@ class HeadStart(gym.Wrapper):
             panda.sim.set_base_pose("object", panda.robot.get_ee_position(), _UPRIGHT)
         observation = panda._get_obs()
         return observation, {"is_success": panda.task.is_success(observation["achieved_goal"], panda.task.get_goal())}
+
+
+def explain_missing_texture(error: Exception, env_id: str) -> None:
+    """Raise a clearer error if this is the one that PandaFlip gives as it is made."""
+    if type(error).__module__ == "pybullet" and "texture" in str(error) and "panda_gym" in sys.modules:
+        texture = files("panda_gym") / "assets" / "colored_cube.png"
+        if not texture.is_file():
+            raise ZooError(
+                f"Can't make {env_id}, because panda-gym's wheel lacks {texture}. Copy that file from panda-gym's "
+                "repository, or put any PNG image there: it only colours the cube."
+            ) from None
 
 
 class _SeedEachReset(gym.Wrapper):
