@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST := $(VENV)/lowest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install extras demo test test-slow lint bench
+.PHONY: install extras demo test test-slow test-lowest lint bench
 
 install: $(VENV)/.installed
 
@@ -36,6 +37,17 @@ test: $(VENV)/$(if $(filter true,$(CI)),.extras,.dev)
 
 test-slow: $(VENV)/.extras
 	$(BIN)/pytest -m slow
+	$(MAKE) test-lowest
+
+# The quick tests, with each dependency at the lowest version that pyproject.toml allows. Those need Python 3.11.
+test-lowest: $(LOWEST)/.installed
+	CI= $(LOWEST)/bin/pytest --quiet --numprocesses 2 --dist loadfile
+
+$(LOWEST)/.installed: pyproject.toml
+	python3.11 -m venv --clear $(LOWEST)
+	sed -nE '/^dependencies/,/^]/s/^ *"([A-Za-z0-9_-]+)[^>]*>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/pins.txt --editable '.[dev]'
+	touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -9,14 +9,16 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from huggingface_hub import constants, errors, get_session, get_token
+from huggingface_hub import __version__, constants, errors, get_session, get_token
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
 
 from zoo.errors import FailureError, ZooError
 from zoo.notes import printable, say
 
 # The client retries every request but these, which are matched against "STATUS METHOD /path".
-_NOT_RETRIED_BY_CLIENT = re.compile(r"/revision/|/repos/create$|/validate-yaml$|/commit/main$|^5\d\d GET (?!/api/)")
+_NOT_RETRIED_BY_CLIENT = r"/revision/|/repos/create$|/validate-yaml$|/commit/main$|^5\d\d GET (?!/api/)"
+if [int(number) for number in __version__.split(".")[:2]] < [2, 8]:
+    _NOT_RETRIED_BY_CLIENT += r"|/tree/|^ (HEAD|GET) "  # nor a listing, nor a download that gets no answer
 WAITS = (1, 2, 4)  # seconds before each retry of one of them
 LONGEST_WAIT = 60  # seconds; a rate limit that lasts longer is reported, not waited for
 SILENCE_LIMIT = 60  # seconds without a byte, for the requests to which the client sets no limit
@@ -150,7 +152,7 @@ def _is_not_retried_by_client(error: Exception) -> bool:
     for cause in _causes(error):
         if request := getattr(cause, "_request", None):
             status = cause.response.status_code if hasattr(cause, "response") else ""
-            return bool(_NOT_RETRIED_BY_CLIENT.search(f"{status} {request.method} {request.url.path}"))
+            return bool(re.search(_NOT_RETRIED_BY_CLIENT, f"{status} {request.method} {request.url.path}"))
         if isinstance(cause, json.JSONDecodeError):  # an error page, where the client expected an answer
             return True
     return False
