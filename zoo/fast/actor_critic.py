@@ -22,12 +22,12 @@ from zoo.fast.networks import Network, Pass
 from zoo.fast.parameters import Parameters
 from zoo.fast.tracing import extractor_layers, hidden_layers
 from zoo.stock.audit import library_class
-from zoo.stock.snapshot import Snapshot
+from zoo.stock.snapshot import ModelSnapshot
 
 Policy = ActorCriticPolicy | MaskableActorCriticPolicy
 
 
-def policy_layers(policy: Policy, snapshot: Snapshot) -> tuple[Layers, Layers, Layers]:
+def policy_layers(policy: Policy, snapshot: ModelSnapshot) -> tuple[Layers, Layers, Layers]:
     """From the observation to the actor's last features, from those to its output, and the whole critic."""
     if type(policy.action_net) is not nn.Linear:  # the distributions overwrite its output
         raise UnsupportedError(f"the policy's action_net is {type(policy.action_net).__name__}")
@@ -41,7 +41,7 @@ def policy_layers(policy: Policy, snapshot: Snapshot) -> tuple[Layers, Layers, L
 class ActorCritic:
     """Two heads on a trunk, which is the layers that the actor and the critic both begin with."""
 
-    def __init__(self, policy: Policy, parameters: Parameters, snapshot: Snapshot) -> None:
+    def __init__(self, policy: Policy, parameters: Parameters, snapshot: ModelSnapshot) -> None:
         self.parameters, self.stock_distribution = parameters, policy.action_dist
         self.features = Features(policy.observation_space)
         hidden, last, critic = policy_layers(policy, snapshot)
@@ -138,7 +138,8 @@ class Acting:
         self, observations: Any, masks: np.ndarray | None, observed: bool
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return actions, values and log-probabilities."""
-        self.attach()
+        if not observed:  # or else the caller has just looked
+            self.attach()
         self._policy.features.write(self.observations, observations)
         if self._masks is not None:
             self._masks[:] = 1 if masks is None else np.reshape(masks, self._masks.shape)

@@ -11,9 +11,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from zoo.fast.native.plan import WorkerThread
 from zoo.fast.normalization import Normalizer, stepper
 from zoo.fast.optimizers import Optimizer
-from zoo.fast.parameters import Parameters
 from zoo.stock.audit import foreign_code
-from zoo.stock.snapshot import Snapshot
+from zoo.stock.snapshot import ModelSnapshot
 
 CALLED = (
     "_update_info_buffer",
@@ -36,15 +35,16 @@ class Engine(ABC):
     optimizers: list[Optimizer]
     statistics: Normalizer | None = None  # of the VecNormalize that minibatches pass through
 
-    def __init__(self, model: Any, worker: WorkerThread | None, snapshot: Snapshot) -> None:
+    def __init__(self, model: Any, worker: WorkerThread | None, snapshot: ModelSnapshot) -> None:
         self.model, self.worker, self.snapshot = model, worker, snapshot
         self.calls_user_code = bool(foreign_code([model], CALLED, snapshot))
         modules = model.policy.named_modules(remove_duplicate=False)
         self._with_modes = [vars(module) for name, module in modules if not name.partition(".")[0].endswith("_target")]
         self._env: VecEnv | None = None
 
-    def all_parameters(self) -> list[Parameters]:
-        return [optimizer.parameters for optimizer in self.optimizers]
+    @abstractmethod
+    def is_attached(self, for_update: bool) -> bool:
+        """Whether torch's tensors still lie in the engine's arrays: those that it acts with, or all."""
 
     def set_training_mode(self, mode: bool) -> None:
         """The policy's, without the cost of a module's `__setattr__`."""
@@ -53,7 +53,7 @@ class Engine(ABC):
 
     def stepper(self, env: VecEnv) -> Callable[[np.ndarray], VecEnvStepReturn]:
         if env is not self._env:
-            self._env, self._step_env = env, stepper(env, self.snapshot, self.statistics)
+            self._env, self._step_env = env, stepper(env, self.snapshot.per_step, self.statistics)
         return self._step_env
 
     def update_learning_rate(self) -> None:

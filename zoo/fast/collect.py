@@ -116,7 +116,8 @@ class OnPolicyLoop:
                 if last is not None and infos[index].get("TimeLimit.truncated", False):
                     shown["terminal_obs"], shown["terminal_value"] = _, value = parts.terminal_value(last)
                     rewards[index] += model.gamma * value.cpu().numpy()[0]
-            shown["idx"], shown["done"] = len(dones) - 1, dones[-1]
+            if observed:
+                shown["idx"], shown["done"] = len(dones) - 1, dones[-1]
             parts.add(buffer, decision, rewards, masks)
             model._last_obs, model._last_episode_starts = new_obs, dones
 

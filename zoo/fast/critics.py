@@ -17,10 +17,10 @@ from zoo.fast.optimizers import Optimizer
 from zoo.fast.parameters import Parameters, Target
 from zoo.fast.replay import Transitions
 from zoo.fast.tracing import extractor_layers
-from zoo.stock.snapshot import Snapshot
+from zoo.stock.snapshot import ModelSnapshot
 
 
-def encoder(owner: BaseModel, parameters: Parameters, snapshot: Snapshot, *modules: nn.Module) -> Network:
+def encoder(owner: BaseModel, parameters: Parameters, snapshot: ModelSnapshot, *modules: nn.Module) -> Network:
     """An actor's or a critic's features extractor, and some modules after it."""
     assert owner.features_extractor is not None
     return Network(
@@ -46,7 +46,7 @@ class Critics:
     """Clipped double-Q: for each sample the critic with the lowest mean counts. Outputs are stacked by critic."""
 
     def __init__(
-        self, model: Any, actor: Parameters, tau: np.ndarray, snapshot: Snapshot, loss_weight: float = 1.0
+        self, model: Any, actor: Parameters, tau: np.ndarray, snapshot: ModelSnapshot, loss_weight: float = 1.0
     ) -> None:
         critic, target = model.critic, model.critic_target
         # A shared extractor is among the actor's parameters, and learns from the actor's loss alone.
@@ -171,7 +171,7 @@ class TruncatedCritics(QuantileCritics):
     Critics", 2020.
     """
 
-    def __init__(self, model: Any, actor: Parameters, tau: np.ndarray, snapshot: Snapshot) -> None:
+    def __init__(self, model: Any, actor: Parameters, tau: np.ndarray, snapshot: ModelSnapshot) -> None:
         super().__init__(model, actor, tau, snapshot)
         self._kept = len(self.online) * (self.n_outputs - model.top_quantiles_to_drop_per_net)
 

@@ -57,13 +57,17 @@ class Dispatcher:
             if action_dist := vars(owner).get("action_dist"):
                 initialize_deferred(action_dist)
 
+    def _will_update(self) -> bool:
+        model = self._model
+        return self._is_on_policy or (model.num_timesteps > model.learning_starts and model.gradient_steps != 0)
+
     def _current_engine(self, may_have_changed: bool, between_parts: bool = False) -> Engine | None:
         """`between_parts` says that a rollout or an update is about to begin."""
         eligibility = self._eligibility
         if self._is_fast and not (may_have_changed or eligibility.has_new_hooks()):
             return self._engine
         self._is_stale = False
-        reason = eligibility.obstacle(between_parts) or self._renew_engine()
+        reason = eligibility.obstacle(between_parts) or self._renew_engine(between_parts)
         if reason:
             self._on_fallback(reason)
         if self._is_fast != (not reason):  # the engine leaves little to torch, whose idle threads would spin
@@ -71,10 +75,10 @@ class Dispatcher:
             torch.set_num_threads(self._torch_threads if reason else 1)
         return None if reason else self._engine
 
-    def _renew_engine(self) -> str | None:
+    def _renew_engine(self, between_parts: bool) -> str | None:
         """Make one if the latest doesn't fit the model any more. Return the reason if that fails."""
         engine, snapshot = self._engine, self._eligibility.snapshot
-        if not (engine and engine.snapshot is snapshot and all(each.is_attached() for each in engine.all_parameters())):
+        if not (engine and engine.snapshot is snapshot and engine.is_attached(between_parts)):
             try:
                 self._engine = engine_class(self._model)(self._model, self._worker, snapshot)
             except (TypeError, LookupError) as error:  # a kernel refused its arguments
@@ -96,7 +100,7 @@ class Dispatcher:
             return self._loop.collect_rollouts(engine, *args, **kwargs)
         finally:
             self._in_stock_rollout, self._is_stale = False, self._loop.observed or self._is_on_policy
-            if self._loop.observed:
+            if self._loop.observed and not self._will_update():
                 self._leave_plain_objects()
 
     def train(self, *args: Any, **kwargs: Any) -> None:

@@ -27,6 +27,7 @@ class FastDQN(OffPolicy):
         model._n_calls += 1
         if model._n_calls % max(model.target_update_interval // model.n_envs, 1) == 0:
             self.tau[0] = model.tau
+            self.targets[0].parameters.attach()
             self._move_target()
         model.exploration_rate = model.exploration_schedule(model._current_progress_remaining)
         model.logger.record("rollout/exploration_rate", model.exploration_rate)

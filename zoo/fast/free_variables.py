@@ -58,12 +58,13 @@ class _Reader:
         for base in kind.__mro__:
             for name in self._names & vars(base).keys():
                 value = vars(base)[name]
-                if not is_library_class(base) or isinstance(value, FunctionType):
+                if not is_library_class(base) or (isinstance(value, FunctionType) and not name.startswith("__")):
                     self._snapshot.class_attribute(base, name)
                     self._snapshot.class_attribute(kind, name)
                     self._visit(value, name)
         if owner is not kind:
             attributes, names = vars(owner), self._names - {"training"}  # both modes are traced
+            names = {name for name in names if not name.startswith("__")}
             self._snapshot.entries(attributes, [name for name in names if name in attributes or hasattr(kind, name)])
             for values in (attributes, owner._buffers if isinstance(owner, nn.Module) else {}):
                 for name in names & values.keys():
@@ -120,7 +121,8 @@ class _Reader:
         names, paths = names_in(code)
         self._names |= names
         for path in paths:
-            namespace, name = resolve(function.__globals__, path, self._snapshot)
+            for namespace, name in resolve(function.__globals__, path):
+                self._snapshot.entries(namespace, [name])
             if name in namespace:
                 self._visit(namespace[name], name)
             elif name not in _PURE_BUILTINS and not isinstance(vars(builtins).get(name), type):

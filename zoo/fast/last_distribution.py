@@ -4,14 +4,13 @@ Making one takes longer than a whole step, so a step leaves one that is only ini
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from sb3_contrib.common.maskable import distributions as maskable
 from stable_baselines3.common import distributions as sb3
-from torch.distributions import Bernoulli, Categorical, Distribution, Normal
+from torch.distributions import Bernoulli, Categorical, Normal
 
 from zoo.fast.batches import Tile
 from zoo.fast.kernels.distributions import LOG_STD_MAX, LOG_STD_MIN
@@ -22,19 +21,19 @@ Tables = dict[str, np.ndarray]
 def _initialize_and_get(distribution: Any, name: str) -> Any:
     """The `__getattribute__` of a deferred distribution, which turns it into a plain one."""
     kind = distribution.__class__ = type(distribution).__bases__[0]
-    kind.__init__(distribution, **vars(distribution).pop("arguments")(), validate_args=False)  # type: ignore[misc]
+    arguments, *given = vars(distribution).pop("deferred")
+    kind.__init__(distribution, **arguments(*given), validate_args=False)  # type: ignore[misc]
     return getattr(distribution, name)
 
 
+def _store_arguments(distribution: Any, *function_and_arguments: Any) -> None:
+    distribution.deferred = function_and_arguments
+
+
 @functools.cache
-def _deferred_class(kind: type) -> type:
-    return type(kind.__name__, (kind,), {"__getattribute__": _initialize_and_get})
-
-
-def _deferred(kind: type, arguments: Callable[..., dict[str, torch.Tensor]], *given: Any) -> Any:
-    distribution: Any = object.__new__(_deferred_class(kind))
-    distribution.arguments = functools.partial(arguments, *given)
-    return distribution
+def _deferred(kind: type) -> type:
+    """Its constructor takes a function that gives the real one's keywords, and that function's arguments."""
+    return type(kind.__name__, (kind,), {"__init__": _store_arguments, "__getattribute__": _initialize_and_get})
 
 
 def initialize_deferred(action_dist: sb3.Distribution | maskable.MaskableDistribution) -> None:
@@ -53,7 +52,7 @@ def _logits(tables: Tables, columns: slice = slice(None)) -> dict[str, torch.Ten
 def _gaussian(tables: Tables, action_dist: Any) -> dict[str, torch.Tensor]:
     mean, log_std = torch.from_numpy(tables["output"]), torch.from_numpy(tables["log_std"])
     if "latent" not in tables:
-        return {"loc": mean, "scale": torch.ones_like(mean) * log_std.exp()}
+        return {"loc": mean, "scale": torch.from_numpy(np.exp(tables["log_std"], out=np.empty_like(tables["output"])))}
     variance = torch.from_numpy(tables["latent"]) ** 2 @ action_dist.get_std(log_std) ** 2
     return {"loc": mean, "scale": (variance + action_dist.epsilon).sqrt()}
 
@@ -67,13 +66,14 @@ class LastDistribution:
         self._is_maskable = isinstance(action_dist, maskable.MaskableDistribution)
         self._is_sde = isinstance(action_dist, sb3.StateDependentNoiseDistribution)
         self._is_gaussian = self._is_sde or isinstance(action_dist, sb3.DiagGaussianDistribution)
-        self._kind: type[Distribution] = maskable.MaskableCategorical if self._is_maskable else Categorical
+        kind: type = Normal if self._is_gaussian else maskable.MaskableCategorical if self._is_maskable else Categorical
         self._choices: list[slice] = []
         if isinstance(action_dist, sb3.BernoulliDistribution):
-            self._kind = Bernoulli
+            kind = Bernoulli
         elif isinstance(action_dist, sb3.MultiCategoricalDistribution | maskable.MaskableMultiCategoricalDistribution):
             ends = np.cumsum(action_dist.action_dims).tolist()
             self._choices = list(map(slice, [0, *ends], ends))
+        self._deferred = _deferred(kind)
 
     def keep(self, tile: Tile, output: np.ndarray, latent: np.ndarray, **more: np.ndarray | None) -> None:
         """Record the copying of the actor's output, and of any masks, or log-sigmas that depend on the state."""
@@ -94,9 +94,9 @@ class LastDistribution:
                 tables["log_std"] = np.minimum(np.maximum(tables["log_std"], LOG_STD_MIN), LOG_STD_MAX)
                 sample = tables["output"] + tables["noise"] * np.exp(tables["log_std"])
                 action_dist.gaussian_actions = torch.from_numpy(sample)
-            action_dist.distribution = _deferred(Normal, _gaussian, tables, action_dist)
+            action_dist.distribution = self._deferred(_gaussian, tables, action_dist)
         elif self._choices:
-            parts = [_deferred(self._kind, _logits, tables, columns) for columns in self._choices]
+            parts = [self._deferred(_logits, tables, columns) for columns in self._choices]
             setattr(action_dist, "distributions" if self._is_maskable else "distribution", parts)
         else:
-            action_dist.distribution = _deferred(self._kind, _logits, tables)
+            action_dist.distribution = self._deferred(_logits, tables)

@@ -19,7 +19,7 @@ from zoo.fast.native.plan import Plan, WorkerThread, aligned
 from zoo.fast.normalization import Normalizer
 from zoo.fast.parameters import Parameters, Target
 from zoo.fast.replay import Transitions, add_quickly, has_stock_replay, transitions_for
-from zoo.stock.snapshot import Snapshot
+from zoo.stock.snapshot import ModelSnapshot
 
 
 class OffPolicy(Engine):
@@ -28,7 +28,7 @@ class OffPolicy(Engine):
     transitions: Transitions
     batch: Batch
 
-    def __init__(self, model: Any, worker: WorkerThread | None, snapshot: Snapshot) -> None:
+    def __init__(self, model: Any, worker: WorkerThread | None, snapshot: ModelSnapshot) -> None:
         super().__init__(model, worker, snapshot)
         self.features = Features(model.observation_space)
         self.tau = aligned(1)
@@ -56,8 +56,10 @@ class OffPolicy(Engine):
     def plan_updates(self) -> None:
         """Make the plans that learn from `transitions`."""
 
-    def all_parameters(self) -> list[Parameters]:
-        return super().all_parameters() + [target.parameters for target in self.targets]
+    def is_attached(self, for_update: bool) -> bool:
+        if not for_update:
+            return self.acting.is_attached()
+        return all(part.parameters.is_attached() for part in self.optimizers + self.targets)
 
     def explore(self, observed: bool) -> np.ndarray:
         """An action for each env, as the buffer stores it, before any action noise."""

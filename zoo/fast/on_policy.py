@@ -18,7 +18,7 @@ from zoo.fast.base import Engine
 from zoo.fast.compiled_rollout import CompiledRollout, runs_compiled
 from zoo.fast.kernels.rollouts import estimate_advantages
 from zoo.fast.native.plan import Plan, WorkerThread, single
-from zoo.stock.snapshot import Snapshot
+from zoo.stock.snapshot import ModelSnapshot
 
 
 class Decision(NamedTuple):
@@ -32,7 +32,7 @@ class Decision(NamedTuple):
 
 
 class OnPolicy(Engine):
-    def __init__(self, model: Any, policy: ActorCritic, worker: WorkerThread | None, snapshot: Snapshot) -> None:
+    def __init__(self, model: Any, policy: ActorCritic, worker: WorkerThread | None, snapshot: ModelSnapshot) -> None:
         super().__init__(model, worker, snapshot)
         self._policy = policy
         self._acting, self._acting_once = Acting(policy, model.n_envs, worker, shown=True), Acting(policy, 1, None)
@@ -44,9 +44,12 @@ class OnPolicy(Engine):
     def _option(self, name: str, stock: Any) -> Any:
         return getattr(self.model, name) if isinstance(self.model, PPO) else stock
 
+    def is_attached(self, for_update: bool) -> bool:
+        return self._policy.parameters.is_attached()
+
     def compiled_rollout(self, env: VecEnv) -> CompiledRollout | None:
         if not (self._compiled and self._compiled[0] is env):
-            possible = not (self._maskable or self.calls_user_code) and runs_compiled(env, self.snapshot)
+            possible = not (self._maskable or self.calls_user_code) and runs_compiled(env, self.snapshot.per_step)
             self._compiled = env, CompiledRollout(self.model, env, self._policy, self.worker) if possible else None
         return self._compiled[1]
 

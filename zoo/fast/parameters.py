@@ -20,9 +20,10 @@ class Parameters:
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self.tensors = list(tensors)
-        self._starts, self.size = {}, 0
+        self.size = 0
+        self._places: dict[int, tuple[slice, tuple[int, ...]]] = {}
         for tensor in self.tensors:
-            self._starts[id(tensor)] = self.size
+            self._places[id(tensor)] = slice(self.size, self.size + tensor.numel()), tuple(tensor.shape)
             self.size += _whole_lines(tensor.numel())
         self.values = aligned(self.size)
         self.gradients = [aligned(self.size), aligned(self.size)]  # one for each lane; their sum ends in the first
@@ -30,8 +31,8 @@ class Parameters:
         self.attach()
 
     def view(self, flat: np.ndarray, tensor: torch.Tensor) -> np.ndarray:
-        start = self._starts[id(tensor)]
-        return flat[start : start + tensor.numel()].reshape(tensor.shape)
+        span, shape = self._places[id(tensor)]
+        return flat[span].reshape(shape)
 
     def value_of(self, tensor: torch.Tensor) -> np.ndarray:
         return self.view(self.values, tensor)
@@ -56,7 +57,7 @@ class Parameters:
         return slice(0, middle), slice(middle, self.size)
 
     def start_of(self, tensor: torch.Tensor) -> int:
-        return self._starts[id(tensor)]
+        return self._places[id(tensor)][0].start
 
 
 class Target:

@@ -20,7 +20,7 @@ from zoo.fast.native.plan import Lane, Plan, WorkerThread, aligned, single
 from zoo.fast.networks import backward_heads
 from zoo.fast.on_policy import OnPolicy
 from zoo.fast.optimizers import Optimizer
-from zoo.stock.snapshot import Snapshot
+from zoo.stock.snapshot import ModelSnapshot
 
 
 class Samples:
@@ -50,7 +50,7 @@ class Samples:
 class PolicyGradient(OnPolicy):
     """An epoch is a native loop over the minibatches, which keeps each one's mean tallies in `_history`."""
 
-    def __init__(self, model: Any, worker: WorkerThread | None, snapshot: Snapshot) -> None:
+    def __init__(self, model: Any, worker: WorkerThread | None, snapshot: ModelSnapshot) -> None:
         self._optimizer = Optimizer(model.policy.optimizer, model.policy.parameters(), snapshot)
         self.optimizers = [self._optimizer]
         super().__init__(model, ActorCritic(model.policy, self._optimizer.parameters, snapshot), worker, snapshot)

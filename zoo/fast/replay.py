@@ -18,7 +18,7 @@ from zoo.fast.kernels.rollouts import normalize
 from zoo.fast.native.plan import Lane, Plan
 from zoo.fast.normalization import Normalizer, empty_moments
 from zoo.stock.audit import foreign_code, library_class
-from zoo.stock.snapshot import Snapshot
+from zoo.stock.snapshot import ModelSnapshot
 
 _TAKE = {"float32": kernels.take_float32, "float64": kernels.take_float64, "int64": kernels.take_int64}
 # What of a buffer a minibatch's plans are recorded from.
@@ -53,10 +53,11 @@ def _sampler(model: Any) -> Any:
     return model.sampler() if isinstance(model, OffPolicyOptions) else model.replay_buffer
 
 
-def has_stock_replay(model: Any, snapshot: Snapshot) -> bool:
+def has_stock_replay(model: Any, snapshot: ModelSnapshot) -> bool:
     """Whether storing and sampling run stock code alone, in the model, its buffer and its VecNormalize."""
     buffer, normalize = model.replay_buffer, model._vec_normalize_env
-    snapshot.entries(vars(model), ["replay_buffer", "_vec_normalize_env", *vars(model).keys() & NO_MOTION.keys()])
+    snapshot.per_step.entries(vars(model), ["replay_buffer", "_vec_normalize_env"])
+    snapshot.entries(vars(model), vars(model).keys() & NO_MOTION.keys())
     if library_class(buffer) not in _COMPILED or not (normalize is None or isinstance(normalize, VecNormalize)):
         return False
     snapshot.entries(vars(buffer), vars(buffer).keys() & _SOURCES)
@@ -64,8 +65,8 @@ def has_stock_replay(model: Any, snapshot: Snapshot) -> bool:
         if isinstance(tables, dict):
             snapshot.members(tables.values())
     parts = [part for part in (model, buffer, normalize) if part is not None]
-    methods = ["_store_transition", "add", "sample"]
-    return not (foreign_code(parts, methods, snapshot, called=["env_method"]) or buffer.optimize_memory_usage)
+    storing = foreign_code(parts, ["_store_transition"], snapshot.per_step)
+    return not (storing or foreign_code(parts[1:], ["sample"], snapshot) or buffer.optimize_memory_usage)
 
 
 def add_quickly(buffer: Any, before: Any, after: Any, actions: np.ndarray, rewards: np.ndarray, infos: Any) -> bool:

@@ -1,7 +1,7 @@
 """Which models the fast engine takes. It takes a model only if it knows all the code that it would replace."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from zoo.fast.sac import FastDSAC, FastSAC, FastTQC
 from zoo.fast.td3 import FastTD3
 from zoo.fast.tracing import extractor_layers, is_users_layer
 from zoo.stock.audit import foreign_code, has_own_method, library_class
-from zoo.stock.snapshot import Snapshot
+from zoo.stock.snapshot import ModelSnapshot
 
 _ENGINES: dict[type, type[Engine]] = {
     **dict.fromkeys((PPO, ppo.PPO, MaskablePPO), FastPPO),
@@ -42,6 +42,7 @@ _ENGINES: dict[type, type[Engine]] = {
     DQN: FastDQN,
 }
 _NETWORKS = ("actor", "actor_target", "critic", "critic_target", "q_net", "q_net_target")
+_ONLY_IN_UPDATES = ("critic", "actor_target", "q_net_target")
 _LOOPS = ("collect_rollouts", "train")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _EPSILON = 1e-6  # of SB3's distributions, and built into the kernels
@@ -49,14 +50,11 @@ _EPSILON = 1e-6  # of SB3's distributions, and built into the kernels
 _MOST_REVIEWS = 8
 
 # The settings that plans are recorded from. Rates, coefficients and weights are read anew for each update.
-_MODEL_SETTINGS = (
-    *("policy", "device", "n_envs", "use_sde", "observation_space", "action_space", "rollout_buffer"),
-    *(*_NETWORKS, "ent_coef_optimizer", "log_ent_coef", "adaptive_kl", "top_quantiles_to_drop_per_net"),
-)
-_PART_SETTINGS = {
-    *("optimizer", "action_dist", "use_sde", "share_features_extractor", "_squash_output", "observation_space"),
-    *("eps", "alpha", "negative_slope", "min_val", "max_val", "start_dim", "end_dim"),
-    *("use_expln", "learn_features", "bijector", "epsilon"),
+_SETTINGS = {
+    *("policy", "device", "n_envs", "use_sde", "observation_space", "rollout_buffer", *_NETWORKS),
+    *("ent_coef_optimizer", "log_ent_coef", "adaptive_kl", "top_quantiles_to_drop_per_net"),
+    *("optimizer", "action_dist", "share_features_extractor", "q_networks", "_squash_output"),
+    *("eps", "alpha", "negative_slope", "min_val", "max_val", "use_expln", "learn_features", "bijector", "epsilon"),
 }
 
 
@@ -90,30 +88,34 @@ def _has_hooks(model: Any) -> bool:
     return any(hooks)
 
 
-def _stock_parts(model: Any) -> list[Any]:
+def _acting_modules(model: Any) -> list[nn.Module]:
+    modules = model.policy.named_modules(remove_duplicate=False)
+    return list({module: None for name, module in modules if not name.startswith(_ONLY_IN_UPDATES)})
+
+
+def _stock_parts(model: Any, modules: Iterable[nn.Module]) -> list[Any]:
     """The objects whose code the engine stands in for. A user's own layers are traced instead."""
-    modules = [module for module in model.policy.modules() if not is_users_layer(module)]
-    distributions = [vars(module)["action_dist"] for module in modules if "action_dist" in vars(module)]
+    stock = [module for module in modules if not is_users_layer(module)]
+    distributions = [vars(module)["action_dist"] for module in stock if "action_dist" in vars(module)]
     bijectors = [vars(distribution).get("bijector") for distribution in distributions]
     buffer = model.rollout_buffer if isinstance(model, OnPolicyAlgorithm) else None
-    return [part for part in (*modules, *distributions, *bijectors, *_optimizers(model), buffer) if part is not None]
+    return [part for part in (model, *stock, *distributions, *bijectors, buffer) if part is not None]
 
 
-def _remember_settings(model: Any, parts: list[Any], snapshot: Snapshot) -> None:
-    snapshot.entries(vars(model), vars(model).keys() & _MODEL_SETTINGS)
-    snapshot.attribute(model, "__class__")
-    for part in parts:
-        snapshot.entries(vars(part), vars(part).keys() & _PART_SETTINGS)
-        if not isinstance(part, nn.Module) or isinstance(part, BaseModel):
-            snapshot.attribute(part, "__class__")
-    for module in model.policy.modules():
-        if module._modules or not isinstance(module, nn.Linear):
-            snapshot.members(module._modules.values())
-        if module._parameters:
-            snapshot.members(module._parameters.values())
-        if "q_networks" in vars(module):
-            snapshot.entries(vars(module), ["q_networks"])
-            snapshot.members(module.q_networks)
+def _remember_settings(model: Any, snapshot: ModelSnapshot) -> None:
+    acting = _acting_modules(model)
+    for into, modules in ((snapshot.per_step, acting), (snapshot, set(model.policy.modules()).difference(acting))):
+        for part in _stock_parts(model, modules):
+            into.entries(vars(part), vars(part).keys() & _SETTINGS)
+            if not isinstance(part, nn.Module) or isinstance(part, BaseModel):
+                snapshot.attribute(part, "__class__")
+        for module in modules:
+            if module._modules or isinstance(module, nn.Sequential):
+                into.members(module._modules.values())
+            if module._parameters:
+                into.members(module._parameters.values())
+            if "q_networks" in vars(module):
+                into.members(vars(module)["q_networks"])
     for optimizer in _optimizers(model):
         group = optimizer.param_groups[0]
         snapshot.entries(vars(optimizer), ["param_groups"])
@@ -133,13 +135,17 @@ def _space_obstacles(model: Any) -> Iterator[str]:
             yield f"the observations are {type(part).__name__}"
 
 
-def _code_obstacles(model: Any, parts: list[Any], snapshot: Snapshot) -> Iterator[str | None]:
+def _code_obstacles(model: Any, snapshot: ModelSnapshot) -> Iterator[str | None]:
     """Code that the engine would pass over."""
-    # It calls a rollout buffer's `reset`, and moves DQN's target network itself.
-    called = {*CALLED, "reset"} - ({"_on_step"} if isinstance(model, DQN) else set())
+    # It calls a rollout buffer's `reset`, knows the device, and moves DQN's target network itself.
+    called = {*CALLED, "reset", "device"} - ({"_on_step"} if isinstance(model, DQN) else set())
+    ours, acting = [(model, name) for name in _LOOPS], _stock_parts(model, _acting_modules(model))
+    in_updates = {"train", "get"}  # a step uses these names too, but of a module and of a dict
     yield foreign_code(
-        [model, *parts], [*_LOOPS, "__call__", "forward"], snapshot, called, patched=[(model, name) for name in _LOOPS]
+        acting, ["collect_rollouts", "__call__", "forward"], snapshot.per_step, called | in_updates, ours
     )
+    parts = _stock_parts(model, model.policy.modules()) + _optimizers(model)
+    yield foreign_code(parts, [*_LOOPS, "__call__", "forward"], snapshot, called, ours)
     users = [module for module in model.policy.modules() if is_users_layer(module)]
     yield foreign_code(users, ["__call__", "train"], snapshot)
 
@@ -194,7 +200,7 @@ def _trained(model: Any) -> list[tuple[torch.optim.Optimizer, list[torch.Tensor]
     return found
 
 
-def _on_policy_obstacles(model: Any, snapshot: Snapshot) -> Iterator[str]:
+def _on_policy_obstacles(model: Any, snapshot: ModelSnapshot) -> Iterator[str]:
     policy = model.policy
     yield from _distribution_obstacles(model, policy, DISTRIBUTIONS)
     hidden, last, critic = policy_layers(policy, snapshot)
@@ -205,7 +211,7 @@ def _on_policy_obstacles(model: Any, snapshot: Snapshot) -> Iterator[str]:
         yield f"the rollout buffer is {type(model.rollout_buffer).__name__}"
 
 
-def _off_policy_obstacles(model: Any, snapshot: Snapshot) -> Iterator[str]:
+def _off_policy_obstacles(model: Any, snapshot: ModelSnapshot) -> Iterator[str]:
     networks = {name: getattr(model, name) for name in _NETWORKS if hasattr(model, name)}
     if any(network is not getattr(model.policy, name) for name, network in networks.items()):
         yield "the model's networks are not its policy's"
@@ -238,13 +244,12 @@ def _off_policy_obstacles(model: Any, snapshot: Snapshot) -> Iterator[str]:
         )
 
 
-def _obstacles(model: Any, snapshot: Snapshot) -> Iterator[str | None]:
-    parts = _stock_parts(model)
-    _remember_settings(model, parts, snapshot)
+def _obstacles(model: Any, snapshot: ModelSnapshot) -> Iterator[str | None]:
+    _remember_settings(model, snapshot)
     yield from _space_obstacles(model)
     for optimizer, tensors in _trained(model):
         yield from _optimizer_obstacles(optimizer, tensors)
-    yield from _code_obstacles(model, parts, snapshot)
+    yield from _code_obstacles(model, snapshot)
     yield from (_on_policy_obstacles if isinstance(model, OnPolicyAlgorithm) else _off_policy_obstacles)(
         model, snapshot
     )
@@ -255,7 +260,7 @@ class Eligibility:
 
     def __init__(self, model: Any, why_not_loaded: Callable[[], str | None]) -> None:
         self.model, self._why_not_loaded = model, why_not_loaded
-        self.snapshot, self._reviews = Snapshot(), 0
+        self.snapshot, self._reviews = ModelSnapshot(), 0
         self._is_reviewed = self._has_hooks = self._has_uneven_steps = False
         self._reason: str | None = None  # the latest review's
         self.forget_hooks()
@@ -273,7 +278,7 @@ class Eligibility:
         return reason
 
     def _review(self) -> None:
-        self.snapshot, self._is_reviewed, self._reviews = Snapshot(), True, self._reviews + 1
+        self.snapshot, self._is_reviewed, self._reviews = ModelSnapshot(), True, self._reviews + 1
         try:
             self._reason = next(filter(None, _obstacles(self.model, self.snapshot)), None)
             self._trained = _trained(self.model)
@@ -284,7 +289,8 @@ class Eligibility:
 
     def obstacle(self, between_parts: bool = True, on_any_device: bool = False) -> str | None:
         """The first thing in the way, as a clause. `between_parts` is false in the middle of a rollout."""
-        has_changed = not (self._is_reviewed and self.snapshot.holds())
+        watched = self.snapshot if between_parts or self._reason else self.snapshot.per_step
+        has_changed = not (self._is_reviewed and watched.holds())
         if self._reason and not has_changed:
             return self._reason
         if has_changed or self._has_hooks or self.has_new_hooks():

@@ -28,7 +28,7 @@ from zoo.fast.layers import (
     output_size,
 )
 from zoo.stock.audit import is_library_class
-from zoo.stock.snapshot import Snapshot
+from zoo.stock.snapshot import ModelSnapshot
 
 _ACTIVATIONS: dict[Any, Callable[..., nn.Module]] = {
     **dict.fromkeys((functional.relu, torch.relu, "relu"), nn.ReLU),
@@ -148,11 +148,11 @@ def _reindex(name: str, size: int, x: Any, *rest: Any) -> Any:
     raise UnsupportedError(f"uses {name} in a way that moves numbers")
 
 
-def _trace(module: nn.Module, call: Callable[[Any, Any], Any], x: Any, size: int, snapshot: Snapshot) -> Any:
+def _trace(module: nn.Module, call: Callable[[Any, Any], Any], x: Any, size: int, snapshot: ModelSnapshot) -> Any:
     """What `call(module, x)` returns, with a `_Value` for each tensor."""
     try:
         if (graph := snapshot.derived.get(module)) is None:
-            with fixed_variables(module, snapshot):
+            with fixed_variables(module, snapshot.per_step):
                 graph, when_acting = (_graph(module, call, training) for training in (True, False))
             if str(graph) != str(when_acting):
                 raise UnsupportedError("acts otherwise than it trains")
@@ -175,7 +175,7 @@ def is_users_layer(module: nn.Module) -> bool:
     return not (isinstance(module, BaseModel) or is_library_class(type(module)))
 
 
-def extractor_layers(extractor: nn.Module, space: spaces.Space, snapshot: Snapshot) -> Layers:
+def extractor_layers(extractor: nn.Module, space: spaces.Space, snapshot: ModelSnapshot) -> Layers:
     """They take an observation as `Features` lays it out."""
     features = Features(space)
     stock = {FlattenExtractor: "flatten", CombinedExtractor: "extractors"}.get(type(extractor))
@@ -197,7 +197,7 @@ def extractor_layers(extractor: nn.Module, space: spaces.Space, snapshot: Snapsh
     return () if output.layers == (Columns(0, features.size),) else output.layers
 
 
-def hidden_layers(hidden: nn.Module, size: int, snapshot: Snapshot) -> tuple[Layers, Layers]:
+def hidden_layers(hidden: nn.Module, size: int, snapshot: ModelSnapshot) -> tuple[Layers, Layers]:
     """The actor's and the critic's, of an on-policy policy's `mlp_extractor`."""
     if type(hidden) is MlpExtractor:
         return chain(hidden.policy_net), chain(hidden.value_net)

@@ -13,6 +13,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch.distributions import Distribution
+from torch.nn import Module
 
 from zoo.patching import unpatched_vars
 from zoo.stock.snapshot import Snapshot
@@ -22,8 +23,8 @@ _SB3 = frozenset({"stable_baselines3", "sb3_contrib"})
 _FOLLOWED = _SB3 | {"zoo"}
 _LIBRARIES = _FOLLOWED | {"torch", "numpy", "gymnasium"} | sys.stdlib_module_names - {"unittest"}
 _FOLLOWED_IN_TORCH = ("forward", "step")  # the rest of torch's own code differs too much between its releases
-# In SB3's code these are methods of tensors, though modules have them too.
-_HOMONYMS = frozenset({"float", "cpu", "to"})
+# What training calls of a module's own methods. It shares names such as `float` and `zero_grad` with other classes.
+_OF_MODULES = frozenset({"__call__", "forward", "train", "parameters"})
 
 
 def package_of(value: object) -> str:
@@ -77,13 +78,12 @@ def names_in(code: CodeType) -> tuple[frozenset[str], list[tuple[str, ...]]]:
     return names, list(dict.fromkeys(map(tuple, paths)))
 
 
-def resolve(namespace: dict[str, Any], path: tuple[str, ...], snapshot: Snapshot) -> tuple[dict[str, Any], str]:
-    """Follow a dotted path through modules. Return the namespace and the name at which it leaves them."""
-    snapshot.entries(namespace, path[:1])
+def resolve(namespace: dict[str, Any], path: tuple[str, ...]) -> list[tuple[dict[str, Any], str]]:
+    """Each namespace that a dotted path passes through, with its name there, until it leaves the modules."""
     module = namespace.get(path[0])
     if isinstance(module, ModuleType) and path[1:] and hasattr(module, path[1]):  # which loads a lazy attribute
-        return resolve(vars(module), path[1:], snapshot)
-    return namespace, path[0]
+        return [(namespace, path[0]), *resolve(vars(module), path[1:])]
+    return [(namespace, path[0])]
 
 
 def _is_library_code(value: object) -> bool:
@@ -129,7 +129,7 @@ class _Audit:
     def __init__(self, objects: Iterable[object], methods: Iterable[str], called: Collection[str], snapshot: Snapshot):
         self._objects = list({id(thing): thing for thing in objects}.values())
         self._kinds = dict.fromkeys(map(type, self._objects))
-        self._names, self._ignored, self._snapshot = set(methods), _HOMONYMS.union(called), snapshot
+        self._names, self._called, self._snapshot = set(methods), set(called), snapshot
         self._followed: set[FunctionType] = set()
 
     def _follow(self, value: object) -> Iterator[str]:
@@ -141,27 +141,35 @@ class _Audit:
             return
         self._followed.add(function)
         names, paths = names_in(function.__code__)
-        self._names.update(name for name in names - self._ignored if not name.startswith("__"))
+        self._names.update(name for name in names - self._called if not name.startswith("__"))
         for path in paths:
             if path[0] not in function.__globals__ or path[0] == "warnings":  # a builtin, or what scripts like to mute
                 continue
-            namespace, name = resolve(function.__globals__, path, self._snapshot)
+            namespace, name = (links := resolve(function.__globals__, path))[-1]
+            if not namespace["__name__"].startswith(("numpy", "gymnasium")):
+                self._snapshot.entries(namespace, [name])
+            for outer, link in links:  # nobody replaces a whole module, or a part of NumPy, for just a few steps
+                self._snapshot.whole.entries(outer, [link])
             if not _is_stock_global(namespace, name, by_name=not in_torch):
                 yield _not_checked(f"{namespace['__name__']}.{name}")
             if isinstance(found := namespace[name], type) and issubclass(found, Distribution):
                 self._kinds[found] = None
             yield from self._follow(found)
 
-    def _reached(self, kind: type) -> set[str]:
-        return self._names | {"__init__"} if issubclass(kind, Distribution) else self._names
+    def _reached(self, base: type) -> set[str]:
+        """The names of a class's own attributes that the code may use."""
+        names = self._names & vars(base).keys()
+        if issubclass(base, Distribution):  # the code makes these as it goes
+            return names | (vars(base).keys() & {"__init__"})
+        return names & _OF_MODULES if base is Module else names
 
     def library_code(self) -> Iterator[str]:
         """Each method that it reads may add names and classes, so it goes round until there are no new ones."""
         done: set[tuple[type, str]] = set()
         while pending := [
             (base, name)
-            for base, kind in {base: kind for kind in self._kinds for base in _library_bases(kind)}.items()
-            for name in sorted(self._reached(kind).intersection(vars(base)))
+            for base in dict.fromkeys(base for kind in self._kinds for base in _library_bases(kind))
+            for name in sorted(self._reached(base))
             if (base, name) not in done
         ]:
             done.update(pending)
@@ -176,13 +184,15 @@ class _Audit:
         for kind in self._kinds:
             bases, inherited = _library_bases(kind), set[str]()
             for base in bases:
-                names = self._reached(kind).intersection(vars(base))
+                names = self._reached(base)
                 for name in names:
                     self._snapshot.class_attribute(base if name in inherited else kind, name)  # `super` finds those
                 inherited |= names
             own = {name for base in kind.__mro__[:-1] if base not in bases for name in inherited & vars(base).keys()}
             # A property wins over an object's own attribute, and a number that a class has is only a default.
             methods = {name for name in inherited if callable(getattr(kind, name)) and not name.startswith("__")}
+            if issubclass(kind, Module) and package_of(kind) == "torch":
+                methods.discard("parameters")  # only those of whole networks are asked for
             for thing in self._objects:
                 if type(thing) is kind:
                     free = methods - {name for owner, name in patched if owner is thing}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import chain, repeat
-from operator import is_
+from operator import contains, getitem, is_
 from types import FunctionType
 from typing import Any
 
@@ -10,8 +10,8 @@ from typing import Any
 class Snapshot:
     """Remembers what is read through it. `holds` may run at every step, so none of its loops is Python's."""
 
-    def __init__(self) -> None:
-        self.derived: dict[object, Any] = {}  # a cache for results that depend on nothing else
+    def __init__(self, whole: "Snapshot | None" = None) -> None:
+        self.whole = whole or self  # the one that this is a part of
         self._seen: set[tuple[int, object]] = set()
         self._owners: list[object] = []
         self._names: list[str] = []
@@ -19,6 +19,8 @@ class Snapshot:
         self._dicts: list[dict[Any, Any]] = []
         self._keys: list[object] = []
         self._entries: list[object] = []
+        self._lacking: list[dict[Any, Any]] = []
+        self._absent_keys: list[object] = []
         self._collections: list[Iterable[object]] = []
         self._members: list[object] = []
 
@@ -46,10 +48,15 @@ class Snapshot:
     def entries(self, mapping: dict[Any, Any], keys: Iterable[object]) -> None:
         """Each of these keys has to keep the very same value, or stay absent."""
         for key in keys:
-            if self._is_new(mapping, key):
+            if not self._is_new(mapping, key):
+                continue
+            if key in mapping:
                 self._dicts.append(mapping)
                 self._keys.append(key)
-                self._entries.append(mapping.get(key))
+                self._entries.append(mapping[key])
+            else:
+                self._lacking.append(mapping)
+                self._absent_keys.append(key)
 
     def members(self, collection: Iterable[object]) -> None:
         """A list, a set or a view of a dict has to keep the very same members."""
@@ -62,8 +69,24 @@ class Snapshot:
             return (
                 len(members) == len(self._members)
                 and all(map(is_, members, self._members))
-                and all(map(is_, map(dict.get, self._dicts, self._keys), self._entries))
+                and all(map(is_, map(getitem, self._dicts, self._keys), self._entries))
+                and not any(map(contains, self._lacking, self._absent_keys))
                 and [*map(getattr, self._owners, self._names, repeat(None))] == self._attributes
             )
-        except (ValueError, RuntimeError):  # an attribute has become an array or a tensor
+        except (KeyError, ValueError, RuntimeError):  # an entry is gone, or an attribute is now an array or a tensor
             return False
+
+
+class ModelSnapshot(Snapshot):
+    """What acting and storing a step depend on goes in `per_step`, which is smaller and is checked more often."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.per_step = Snapshot(whole=self)
+        self.derived: dict[object, Any] = {}  # a cache for results that depend on nothing else
+
+    def _is_new(self, owner: object, key: object) -> bool:
+        return (id(owner), key) not in self.per_step._seen and super()._is_new(owner, key)
+
+    def holds(self) -> bool:
+        return self.per_step.holds() and super().holds()
