@@ -7,6 +7,7 @@ and stays out of any copy, pickle or SB3 zip that is made meanwhile.
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import FunctionType
 from typing import Any
 
 _ABSENT = object()
@@ -95,6 +96,8 @@ def late_bound(target: object, name: str, attributes: dict[str, Any]) -> Callabl
 
     def call(*args: Any, **kwargs: Any) -> Any:
         method = getattr(type(target), name)
+        if type(method) is FunctionType:
+            return method(target, *args, **kwargs)
         return (method.__get__(target) if hasattr(method, "__get__") else method)(*args, **kwargs)
 
     return attributes.get(name, call)

@@ -6,6 +6,7 @@ import json
 import math
 import threading
 import zipfile
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
 import zoo
-from tests.fast.toys import CLASSES, At, Toy, assert_close, learn, length_of, random_model
+from tests.fast.toys import CLASSES, At, Toy, assert_close, learn, length_of, random_model, state_of
 from zoo.errors import ZooError
 from zoo.fast.engine import use_engine, why_not_fast
 
@@ -90,6 +91,42 @@ def test_the_engine_keeps_no_state_of_its_own(algo, seed):
         return learn(model, "fast", reset_num_timesteps=False).state
 
     np.testing.assert_equal(run(fresh_engine=True), run(fresh_engine=False))
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac/her", "td3"])
+def test_the_engine_that_runs_depends_on_the_model_and_not_on_its_past(algo):
+    """SB3 has a turn, and the second run then gets copies of all that a resume may replace."""
+
+    def replace_state(model):
+        for owner in (model.policy, *model.policy.children()):
+            if optimizer := vars(owner).get("optimizer"):
+                owner.optimizer = copy.deepcopy(optimizer, {id(tensor): tensor for tensor in model.policy.parameters()})
+        for holder in filter(None, [getattr(model, "replay_buffer", None), model.get_vec_normalize_env()]):
+            names = ("observations", "next_observations", "rewards", "obs_rms", "ret_rms", "returns")
+            vars(holder).update({name: copy.deepcopy(vars(holder)[name]) for name in names if name in vars(holder)})
+
+    def run(interrupted):
+        model = random_model(algo, 1)
+        steps = length_of(model)
+        with ExitStack() as stack:
+            stack.enter_context(use_engine(model, "fast"))
+            model.learn(steps)
+            with next(model.policy.children()).register_forward_hook(lambda *_: None):
+                model.learn(steps, reset_num_timesteps=False)
+            if interrupted:
+                stack.close()
+                stack.enter_context(use_engine(model, "fast"))
+                replace_state(model)
+            return state_of(model.learn(steps, reset_num_timesteps=False))
+
+    np.testing.assert_equal(run(interrupted=True), run(interrupted=False))
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "sac/sde", "sac/extractor", "td3/extractor", "dqn/her"])
+def test_a_callback_that_only_looks_changes_no_bit(algo):
+    with use_engine(alone := random_model(algo, 1), "fast"):
+        expected = state_of(alone.learn(length_of(alone)))
+    np.testing.assert_equal(learn(random_model(algo, 1), "fast").state, expected)
 
 
 @pytest.mark.parametrize("algo", KINDS)

@@ -85,7 +85,7 @@ class Acting:
         self._noise, self._masks = torch.ones(n_envs * distribution.noise_size), policy.masks(n_envs)
         self.noise = self._noise.numpy()
         self.actions = np.zeros((n_envs, distribution.action_size), np.float32)
-        self.estimates, self.log_probs = np.zeros((2, n_envs), np.float32)
+        self.estimates, self.log_probs = self._scores = np.zeros((2, n_envs), np.float32)
         self._batch = Batch(n_envs, lanes_for(n_envs // 4, policy.parameters.size))
         self._last = LastDistribution(policy.stock_distribution, n_envs) if shown else None
         self._exploration = None
@@ -137,7 +137,7 @@ class Acting:
     def act(
         self, observations: Any, masks: np.ndarray | None, observed: bool
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return actions, values and log-probabilities."""
+        """Return `actions` itself, and copies of the values and the log-probabilities."""
         if not observed:  # or else the caller has just looked
             self.attach()
         self._policy.features.write(self.observations, observations)
@@ -147,7 +147,8 @@ class Acting:
         self._act()
         if observed and self._last:
             self._last.publish(self._policy.log_std, masked=masks is not None)
-        return self.actions.copy(), self.estimates.copy(), self.log_probs.copy()
+        scores = self._scores.copy()
+        return self.actions, scores[0], scores[1]
 
     def values(self, observations: Any) -> np.ndarray:
         self.attach()

@@ -46,6 +46,9 @@ class Engine(ABC):
     def is_attached(self, for_update: bool) -> bool:
         """Whether torch's tensors still lie in the engine's arrays: those that it acts with, or all."""
 
+    def fits_a_step(self) -> bool:
+        return self.snapshot.per_step.holds() and self.is_attached(for_update=False)
+
     def set_training_mode(self, mode: bool) -> None:
         """The policy's, without the cost of a module's `__setattr__`."""
         for attributes in self._with_modes:

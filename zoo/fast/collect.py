@@ -37,12 +37,12 @@ def quiet_until(callback: BaseCallback) -> Callable[[], float]:
 class OnPolicyLoop:
     observed = True  # whether user code ran in the latest rollout, other than the envs'
 
-    def __init__(self, model: Any, current_engine: Callable[[bool], Any]) -> None:
-        """`current_engine` gives the engine or None, and is told whether the model may have changed."""
+    def __init__(self, model: Any, current_engine: Callable[..., Any]) -> None:
+        """`current_engine` gives the engine or None, as `Dispatcher.current_engine` does."""
         self._model, self._current_engine, self._stock = model, current_engine, StockOnPolicy(model)
 
-    def _parts(self, buffer: RolloutBuffer) -> OnPolicy | StockOnPolicy:
-        engine = self._current_engine(self.observed)
+    def _parts(self, buffer: RolloutBuffer, for_a_step: bool = True) -> OnPolicy | StockOnPolicy:
+        engine = self._current_engine(self.observed, for_a_step)
         return engine if engine and buffer is self._model.rollout_buffer else self._stock
 
     def collect_rollouts(
@@ -93,35 +93,31 @@ class OnPolicyLoop:
             model.num_timesteps += env.num_envs
             if model.num_timesteps >= quiet():
                 tensors = decision.obs_tensor
-                shown.update(
-                    n_steps=step,
-                    obs_tensor=apply(torch.from_numpy, model._last_obs) if tensors is None else tensors,
-                    actions=decision.actions,
-                    values=torch.from_numpy(decision.values[:, None]),
-                    log_probs=torch.from_numpy(decision.log_probs),
-                    new_obs=new_obs,
-                    rewards=rewards,
-                    dones=dones,
-                    infos=infos,
+                shown["obs_tensor"] = apply(torch.from_numpy, model._last_obs) if tensors is None else tensors
+                shown["values"] = torch.from_numpy(decision.values[:, None])
+                shown["log_probs"], shown["actions"] = torch.from_numpy(decision.log_probs), decision.actions
+                shown["new_obs"], shown["rewards"], shown["dones"], shown["infos"] = new_obs, rewards, dones, infos
+                shown["action_masks" if maskable else "clipped_actions"] = (
+                    masks if maskable else decision.clipped_actions
                 )
-                shown.update({"action_masks": masks} if maskable else {"clipped_actions": decision.clipped_actions})
+                shown["n_steps"] = step
                 callback.update_locals(shown)
                 if not callback.on_step():
                     return False
 
             model._update_info_buffer(infos, dones)
-            parts, step = self._parts(buffer), step + 1
-            for index in dones.nonzero()[0].tolist():
-                last = infos[index].get("terminal_observation")
-                if last is not None and infos[index].get("TimeLimit.truncated", False):
+            ended = dones.nonzero()[0].tolist()
+            truncated = [index for index in ended if infos[index].get("TimeLimit.truncated", False)]
+            parts, step = self._parts(buffer, for_a_step=not truncated), step + 1
+            for index in truncated:
+                if (last := infos[index].get("terminal_observation")) is not None:
                     shown["terminal_obs"], shown["terminal_value"] = _, value = parts.terminal_value(last)
                     rewards[index] += model.gamma * value.cpu().numpy()[0]
-            if observed:
-                shown["idx"], shown["done"] = len(dones) - 1, dones[-1]
+            shown["idx"], shown["done"] = len(dones) - 1, dones[-1]
             parts.add(buffer, decision, rewards, masks)
             model._last_obs, model._last_episode_starts = new_obs, dones
 
-        values = parts.finish_rollout(buffer)
+        values = self._parts(buffer, for_a_step=False).finish_rollout(buffer)
         if not maskable:
             if "actions" in shown and isinstance(model.action_space, spaces.Discrete):
                 shown["actions"] = shown["actions"].reshape(-1, 1)
@@ -134,7 +130,7 @@ class OnPolicyLoop:
 class OffPolicyLoop:
     observed = True
 
-    def __init__(self, model: Any, current_engine: Callable[[bool], Any]) -> None:
+    def __init__(self, model: Any, current_engine: Callable[..., Any]) -> None:
         self._model, self._current_engine, self._stock = model, current_engine, StockOffPolicy(model)
 
     def collect_rollouts(
@@ -199,7 +195,9 @@ class OffPolicyLoop:
 
             model._update_info_buffer(infos, dones)
             ended = dones.nonzero()[0].tolist()
-            parts = self._current_engine(observed or bool(ended)) or self._stock  # a curriculum acts between episodes
+            parts = (
+                self._current_engine(observed or bool(ended), not ended) or self._stock
+            )  # a curriculum acts between episodes
             store = model._store_transition if ended else parts.store_transition
             store(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)

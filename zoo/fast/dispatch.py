@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.type_aliases import RolloutReturn
+from torch.utils.hooks import RemovableHandle
 
 from zoo.fast.base import Engine
 from zoo.fast.collect import OffPolicyLoop, OnPolicyLoop
@@ -39,7 +41,7 @@ class Dispatcher:
         self._model, self._eligibility, self._stock = eligibility.model, eligibility, stock
         self._worker, self._on_fallback, self._torch_threads = worker, on_fallback, torch.get_num_threads()
         self._is_on_policy = isinstance(self._model, OnPolicyAlgorithm)
-        self._loop: Any = (OnPolicyLoop if self._is_on_policy else OffPolicyLoop)(self._model, self._current_engine)
+        self._loop: Any = (OnPolicyLoop if self._is_on_policy else OffPolicyLoop)(self._model, self.current_engine)
         self._engine: Engine | None = None  # the latest, which is kept while SB3 takes a turn
         self._is_fast = False
         self._is_stale = True  # whether user code has run since the model was last looked over
@@ -57,17 +59,19 @@ class Dispatcher:
             if action_dist := vars(owner).get("action_dist"):
                 initialize_deferred(action_dist)
 
-    def _will_update(self) -> bool:
+    def _is_followed_by_update(self, result: bool | RolloutReturn | None) -> bool:
+        if not isinstance(result, RolloutReturn):
+            return bool(result)
         model = self._model
-        return self._is_on_policy or (model.num_timesteps > model.learning_starts and model.gradient_steps != 0)
+        return result.continue_training and model.num_timesteps > model.learning_starts and model.gradient_steps != 0
 
-    def _current_engine(self, may_have_changed: bool, between_parts: bool = False) -> Engine | None:
-        """`between_parts` says that a rollout or an update is about to begin."""
-        eligibility = self._eligibility
-        if self._is_fast and not (may_have_changed or eligibility.has_new_hooks()):
-            return self._engine
-        self._is_stale = False
-        reason = eligibility.obstacle(between_parts) or self._renew_engine(between_parts)
+    def current_engine(self, may_have_changed: bool, for_a_step: bool = True) -> Engine | None:
+        """None if it is SB3's turn. `for_a_step` looks only at what acting and storing a step depend on."""
+        eligibility, engine = self._eligibility, self._engine
+        is_current = self._is_fast and eligibility.hooks_made == RemovableHandle.next_id
+        if engine and is_current and (not may_have_changed or (for_a_step and engine.fits_a_step())):
+            return engine
+        reason = eligibility.obstacle(for_a_step) or self._renew_engine(for_a_step)
         if reason:
             self._on_fallback(reason)
         if self._is_fast != (not reason):  # the engine leaves little to torch, whose idle threads would spin
@@ -75,10 +79,10 @@ class Dispatcher:
             torch.set_num_threads(self._torch_threads if reason else 1)
         return None if reason else self._engine
 
-    def _renew_engine(self, between_parts: bool) -> str | None:
+    def _renew_engine(self, for_a_step: bool) -> str | None:
         """Make one if the latest doesn't fit the model any more. Return the reason if that fails."""
         engine, snapshot = self._engine, self._eligibility.snapshot
-        if not (engine and engine.snapshot is snapshot and engine.is_attached(between_parts)):
+        if not (engine and engine.snapshot is snapshot and engine.is_attached(not for_a_step)):
             try:
                 self._engine = engine_class(self._model)(self._model, self._worker, snapshot)
             except (TypeError, LookupError) as error:  # a kernel refused its arguments
@@ -90,29 +94,32 @@ class Dispatcher:
             return self._stock["collect_rollouts"](*args, **kwargs)
         if self._started != self._model.start_time:
             self._started, self._is_stale = self._model.start_time, True
-            self._eligibility.forget_hooks()
-        engine = self._current_engine(self._is_stale or _is_called_by_user(), between_parts=True)
-        self._in_stock_rollout = engine is None
+            self._eligibility.hooks_made = None
+        self._eligibility.reviews = 0
+        engine = self.current_engine(self._is_stale or _is_called_by_user(), for_a_step=False)
+        self._in_stock_rollout, result = engine is None, None
         try:
             if engine is None:
                 self._loop.observed = True
                 return self._stock["collect_rollouts"](*args, **kwargs)
-            return self._loop.collect_rollouts(engine, *args, **kwargs)
+            result = self._loop.collect_rollouts(engine, *args, **kwargs)
+            return result
         finally:
             self._in_stock_rollout, self._is_stale = False, self._loop.observed or self._is_on_policy
-            if self._loop.observed and not self._will_update():
+            if self._loop.observed and not self._is_followed_by_update(result):  # which does this anyway
                 self._leave_plain_objects()
 
     def train(self, *args: Any, **kwargs: Any) -> None:
         model, by_user = self._model, _is_called_by_user()
         if self._is_closed or self._in_stock_rollout:
             return self._stock["train"](*args, **kwargs)
-        engine = self._current_engine(self._is_stale or by_user, between_parts=True)
+        self._eligibility.reviews = 0
+        engine = self.current_engine(self._is_stale or by_user, for_a_step=False)
         if engine is None:
             return self._stock["train"](*args, **kwargs)
         engine.set_training_mode(True)
         engine.update_learning_rate()
-        if engine.calls_user_code and not (engine := self._current_engine(True, between_parts=True)):
+        if engine.calls_user_code and not (engine := self.current_engine(True, for_a_step=False)):
             with ExitStack() as once:  # the user's `_update_learning_rate` has changed the model, and has had its call
                 once.enter_context(patched(model, _update_learning_rate=lambda _: once.close()))
                 return self._stock["train"](*args, **kwargs)

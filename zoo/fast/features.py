@@ -15,6 +15,9 @@ class Features:
         for key, part in parts.items():
             self.columns[key] = slice(self.size, self.size + spaces.flatdim(part))
             self.size += spaces.flatdim(part)
+        self._are_vectors = None not in parts and all(
+            isinstance(part, spaces.Box) and len(part.shape) == 1 for part in parts.values()
+        )
         self._one_hot = {
             key: _one_hot_columns(part.nvec.ravel() if isinstance(part, spaces.MultiDiscrete) else [part.n])
             for key, part in parts.items()
@@ -23,6 +26,11 @@ class Features:
 
     def write(self, out: np.ndarray, observations: Any) -> None:
         """Fill each row of `out` from one of the observations."""
+        if self._are_vectors:
+            parts = [*map(observations.__getitem__, self.columns)]
+            if np.asarray(parts[0]).ndim == 2:  # a batch, which one call copies whole
+                np.concatenate(parts, 1, out, casting="unsafe")
+                return
         for key, columns in self.columns.items():
             values = np.asarray(observations if key is None else observations[key]).reshape(len(out), -1)
             if key in self._one_hot:

@@ -128,7 +128,8 @@ class _Reader:
             elif name not in _PURE_BUILTINS and not isinstance(vars(builtins).get(name), type):
                 raise UnsupportedError(f"uses {name}")
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._visit(self._snapshot.attribute(cell, "cell_contents"), name)
+            self._snapshot.attribute(cell, "cell_contents")
+            self._visit(cell.cell_contents, name)
 
 
 @contextmanager

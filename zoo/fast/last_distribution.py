@@ -26,14 +26,10 @@ def _initialize_and_get(distribution: Any, name: str) -> Any:
     return getattr(distribution, name)
 
 
-def _store_arguments(distribution: Any, *function_and_arguments: Any) -> None:
-    distribution.deferred = function_and_arguments
-
-
 @functools.cache
-def _deferred(kind: type) -> type:
-    """Its constructor takes a function that gives the real one's keywords, and that function's arguments."""
-    return type(kind.__name__, (kind,), {"__init__": _store_arguments, "__getattribute__": _initialize_and_get})
+def _deferred_class(kind: type) -> type:
+    """An instance's `deferred` has a function that gives the real constructor's keywords, and its arguments."""
+    return type(kind.__name__, (kind,), {"__init__": object.__init__, "__getattribute__": _initialize_and_get})
 
 
 def initialize_deferred(action_dist: sb3.Distribution | maskable.MaskableDistribution) -> None:
@@ -73,7 +69,8 @@ class LastDistribution:
         elif isinstance(action_dist, sb3.MultiCategoricalDistribution | maskable.MaskableMultiCategoricalDistribution):
             ends = np.cumsum(action_dist.action_dims).tolist()
             self._choices = list(map(slice, [0, *ends], ends))
-        self._deferred = _deferred(kind)
+        self._deferred = _deferred_class(kind)
+        self._list_name = "distributions" if self._is_maskable else "distribution"
 
     def keep(self, tile: Tile, output: np.ndarray, latent: np.ndarray, **more: np.ndarray | None) -> None:
         """Record the copying of the actor's output, and of any masks, or log-sigmas that depend on the state."""
@@ -84,19 +81,24 @@ class LastDistribution:
     def publish(self, log_std: np.ndarray | None = None, masked: bool = True) -> None:
         """`log_std` is the parameter as the plan found it, if the policy has one."""
         action_dist = self._action_dist
-        tables = {name: table.copy() for name, table in self._tables.items() if masked or name != "masks"}
-        if self._is_gaussian:
-            if log_std is not None:
-                tables["log_std"] = log_std.copy()
-            if self._is_sde:
-                action_dist._latent_sde = torch.from_numpy(tables["latent"])
-            elif "noise" in tables:  # SAC's actor
-                tables["log_std"] = np.minimum(np.maximum(tables["log_std"], LOG_STD_MIN), LOG_STD_MAX)
-                sample = tables["output"] + tables["noise"] * np.exp(tables["log_std"])
-                action_dist.gaussian_actions = torch.from_numpy(sample)
-            action_dist.distribution = self._deferred(_gaussian, tables, action_dist)
-        elif self._choices:
-            parts = [self._deferred(_logits, tables, columns) for columns in self._choices]
-            setattr(action_dist, "distributions" if self._is_maskable else "distribution", parts)
-        else:
-            action_dist.distribution = self._deferred(_logits, tables)
+        tables = {}
+        for name, table in self._tables.items():
+            if masked or name != "masks":
+                tables[name] = table.copy()
+        if self._choices:
+            parts = vars(action_dist)[self._list_name] = []
+            for columns in self._choices:
+                parts.append(part := self._deferred())
+                part.deferred = _logits, tables, columns
+            return
+        part = action_dist.distribution = self._deferred()
+        part.deferred = (_gaussian, tables, action_dist) if self._is_gaussian else (_logits, tables)
+        if log_std is not None:
+            tables["log_std"] = log_std.copy()
+        if self._is_sde:
+            action_dist._latent_sde = torch.from_numpy(tables["latent"])
+        elif "noise" in tables:  # SAC's actor
+            tables["log_std"] = np.minimum(np.maximum(tables["log_std"], LOG_STD_MIN), LOG_STD_MAX)
+            action_dist.gaussian_actions = torch.from_numpy(
+                tables["output"] + tables["noise"] * np.exp(tables["log_std"])
+            )

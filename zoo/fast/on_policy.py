@@ -1,7 +1,8 @@
 """What the on-policy algorithms share: the parts of a rollout, in compiled code and in SB3's."""
 
 import sys
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ from zoo.fast.native.plan import Plan, WorkerThread, single
 from zoo.stock.snapshot import ModelSnapshot
 
 
-class Decision(NamedTuple):
+@dataclass(slots=True)
+class Decision:
     """What a policy makes of a step's observations. The envs get `clipped_actions`."""
 
     actions: np.ndarray
@@ -31,12 +33,19 @@ class Decision(NamedTuple):
     obs_tensor: Any = None
 
 
+def _set_row(table: np.ndarray, row: int, values: np.ndarray) -> None:
+    table[row] = values if values.ndim == table.ndim - 1 else values.reshape(table.shape[1:])
+
+
 class OnPolicy(Engine):
     def __init__(self, model: Any, policy: ActorCritic, worker: WorkerThread | None, snapshot: ModelSnapshot) -> None:
         super().__init__(model, worker, snapshot)
         self._policy = policy
         self._acting, self._acting_once = Acting(policy, model.n_envs, worker, shown=True), Acting(policy, 1, None)
         self._maskable = isinstance(model, MaskablePPO)
+        self._action_shape = (model.n_envs, *model.action_space.shape)
+        are_floats = isinstance(model.action_space, spaces.Box | spaces.MultiBinary) and not self._maskable
+        self._action_dtype = np.dtype(np.float32 if are_floats else np.int64)
         self._noise_source: Any = None
         self._compiled: tuple[VecEnv, CompiledRollout | None] | None = None
         self._advantages: _Advantages | None = None
@@ -68,14 +77,14 @@ class OnPolicy(Engine):
     def act(self, masks: np.ndarray | None, observed: bool) -> Decision:
         model, space = self.model, self.model.action_space
         actions, values, log_probs = self._acting.act(model._last_obs, masks, observed)
-        clipped = actions = actions.reshape(-1, *space.shape)
-        if not isinstance(space, spaces.Box):
-            if self._maskable or not isinstance(space, spaces.MultiBinary):
-                clipped = actions = actions.astype(np.int64)
-        elif model.policy.squash_output:
-            clipped = model.policy.unscale_action(actions)
-        else:
-            clipped = np.minimum(np.maximum(actions, space.low), space.high)
+        clipped = actions = actions.reshape(self._action_shape).astype(self._action_dtype)
+        if isinstance(space, spaces.Box):
+            squashed = model.policy.squash_output
+            clipped = (
+                model.policy.unscale_action(actions)
+                if squashed
+                else np.minimum(np.maximum(actions, space.low), space.high)
+            )
         return Decision(actions, clipped, values, log_probs)
 
     def terminal_value(self, observation: VecEnvObs) -> tuple[Any, torch.Tensor]:
@@ -96,12 +105,12 @@ class OnPolicy(Engine):
         row, observations, starts = buffer.pos, self.model._last_obs, self.model._last_episode_starts
         if isinstance(observations, dict):
             for key, table in buffer.observations.items():
-                table[row] = observations[key].reshape(table.shape[1:])
+                _set_row(table, row, observations[key])
         else:
-            buffer.observations[row] = observations.reshape(buffer.observations.shape[1:])
+            _set_row(buffer.observations, row, observations)
         if masks is not None:
-            buffer.action_masks[row] = masks.reshape(buffer.n_envs, -1)
-        buffer.actions[row] = decision.actions.reshape(buffer.n_envs, -1)
+            _set_row(buffer.action_masks, row, masks)
+        _set_row(buffer.actions, row, decision.actions)
         buffer.rewards[row], buffer.episode_starts[row] = rewards, starts
         buffer.values[row], buffer.log_probs[row] = decision.values, decision.log_probs
         buffer.pos += 1

@@ -51,7 +51,7 @@ class Optimizer:
             for key, view in {"step": self._steps[index : index + 1].reshape(()), **views}.items():
                 view[...] = np.asarray(state.get(key, MOMENTS[type(optimizer)].get(key, 0)))
                 state[key] = torch.from_numpy(view)
-            self._snapshot.members(state.values())
+            self._snapshot.entries(state, list(state))
         self._snapshot.entries(vars(optimizer), ["state"])
         self._snapshot.members(optimizer.state.values())
         self._shares_state = True

@@ -111,9 +111,10 @@ def _remember_settings(model: Any, snapshot: ModelSnapshot) -> None:
                 snapshot.attribute(part, "__class__")
         for module in modules:
             if module._modules or isinstance(module, nn.Sequential):
-                into.members(module._modules.values())
+                into.equal_items(module._modules)
             if module._parameters:
-                into.members(module._parameters.values())
+                into.equal_items(module._parameters)
+                snapshot.members(module._parameters.values())
             if "q_networks" in vars(module):
                 into.members(vars(module)["q_networks"])
     for optimizer in _optimizers(model):
@@ -140,10 +141,10 @@ def _code_obstacles(model: Any, snapshot: ModelSnapshot) -> Iterator[str | None]
     # It calls a rollout buffer's `reset`, knows the device, and moves DQN's target network itself.
     called = {*CALLED, "reset", "device"} - ({"_on_step"} if isinstance(model, DQN) else set())
     ours, acting = [(model, name) for name in _LOOPS], _stock_parts(model, _acting_modules(model))
-    in_updates = {"train", "get"}  # a step uses these names too, but of a module and of a dict
-    yield foreign_code(
-        acting, ["collect_rollouts", "__call__", "forward"], snapshot.per_step, called | in_updates, ours
-    )
+    rare = {"train", "get", "set_training_mode"}  # not part of a step, though a module's or a dict's namesake may be
+    if isinstance(model, OnPolicyAlgorithm):
+        rare |= {"obs_to_tensor", "predict_values", "compute_returns_and_advantage", "_get_samples"}
+    yield foreign_code(acting, ["collect_rollouts", "__call__", "forward"], snapshot.per_step, called | rare, ours)
     parts = _stock_parts(model, model.policy.modules()) + _optimizers(model)
     yield foreign_code(parts, [*_LOOPS, "__call__", "forward"], snapshot, called, ours)
     users = [module for module in model.policy.modules() if is_users_layer(module)]
@@ -260,17 +261,11 @@ class Eligibility:
 
     def __init__(self, model: Any, why_not_loaded: Callable[[], str | None]) -> None:
         self.model, self._why_not_loaded = model, why_not_loaded
-        self.snapshot, self._reviews = ModelSnapshot(), 0
+        self.snapshot = ModelSnapshot()
+        self.reviews = 0  # in the present rollout
         self._is_reviewed = self._has_hooks = self._has_uneven_steps = False
         self._reason: str | None = None  # the latest review's
-        self.forget_hooks()
-
-    def forget_hooks(self) -> None:
-        self._hooks_made = -1
-
-    def has_new_hooks(self) -> bool:
-        """Anywhere in the process. Torch numbers every hook, whatever it is put on."""
-        return self._hooks_made != RemovableHandle.next_id
+        self.hooks_made: int | None = None  # at the last look for any. Torch numbers all that are made in a process
 
     def refuse(self, reason: str) -> str:
         """Until the model changes."""
@@ -278,7 +273,7 @@ class Eligibility:
         return reason
 
     def _review(self) -> None:
-        self.snapshot, self._is_reviewed, self._reviews = ModelSnapshot(), True, self._reviews + 1
+        self.snapshot, self._is_reviewed, self.reviews = ModelSnapshot(), True, self.reviews + 1
         try:
             self._reason = next(filter(None, _obstacles(self.model, self.snapshot)), None)
             self._trained = _trained(self.model)
@@ -287,25 +282,23 @@ class Eligibility:
         except (AttributeError, TypeError) as error:
             self._reason = f"the model is not built as SB3 builds it ({error})"
 
-    def obstacle(self, between_parts: bool = True, on_any_device: bool = False) -> str | None:
-        """The first thing in the way, as a clause. `between_parts` is false in the middle of a rollout."""
-        watched = self.snapshot if between_parts or self._reason else self.snapshot.per_step
+    def obstacle(self, for_a_step: bool = False, on_any_device: bool = False) -> str | None:
+        """The first thing in the way, as a clause. `for_a_step` looks only at what a step depends on."""
+        watched = self.snapshot.per_step if for_a_step and not self._reason else self.snapshot
         has_changed = not (self._is_reviewed and watched.holds())
         if self._reason and not has_changed:
             return self._reason
-        if has_changed or self._has_hooks or self.has_new_hooks():
-            self._hooks_made, self._has_hooks = RemovableHandle.next_id, _has_hooks(self.model)
+        if has_changed or self._has_hooks or self.hooks_made != RemovableHandle.next_id:
+            self.hooks_made, self._has_hooks = RemovableHandle.next_id, _has_hooks(self.model)
         if self._has_hooks:  # before a review, whose traces would call them
             return "the policy or its optimizer has hooks"
-        if between_parts:
-            self._reviews = 0
         if has_changed:
-            if self._reviews > _MOST_REVIEWS:
+            if self.reviews > _MOST_REVIEWS:
                 return "the model keeps changing"
             self._review()
             if self._reason:
                 return self._reason
-        if between_parts or has_changed:
+        if has_changed or not for_a_step:
             self._has_uneven_steps = any(has_uneven_steps(*pair) for pair in self._trained)
         if self._has_uneven_steps:
             return "the optimizer has stepped some weights more often than others"

@@ -39,7 +39,9 @@ def package_of(value: object) -> str:
 
 
 def is_library_class(kind: type) -> bool:
-    return package_of(kind) in _LIBRARIES
+    if (package := package_of(kind)) in sys.stdlib_module_names:  # as a class that `type()` makes may claim to be
+        return package == "builtins" or getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
+    return package in _LIBRARIES
 
 
 def library_class(thing: object) -> type:
@@ -88,7 +90,9 @@ def resolve(namespace: dict[str, Any], path: tuple[str, ...]) -> list[tuple[dict
 
 def _is_library_code(value: object) -> bool:
     package = package_of(value)
-    if isinstance(value, FunctionType | type | ModuleType):
+    if isinstance(value, type):
+        return is_library_class(value)
+    if isinstance(value, FunctionType | ModuleType):
         return package in _LIBRARIES
     return package in ("builtins", "numpy", "torch") or "cython" in type(value).__name__  # so no `partial` or mock
 
@@ -146,9 +150,9 @@ class _Audit:
             if path[0] not in function.__globals__ or path[0] == "warnings":  # a builtin, or what scripts like to mute
                 continue
             namespace, name = (links := resolve(function.__globals__, path))[-1]
-            if not namespace["__name__"].startswith(("numpy", "gymnasium")):
+            if not (isinstance(namespace[name], type) or namespace["__name__"].startswith(("numpy", "gymnasium"))):
                 self._snapshot.entries(namespace, [name])
-            for outer, link in links:  # nobody replaces a whole module, or a part of NumPy, for just a few steps
+            for outer, link in links:  # nobody replaces a module, a class or a part of NumPy for a few steps
                 self._snapshot.whole.entries(outer, [link])
             if not _is_stock_global(namespace, name, by_name=not in_torch):
                 yield _not_checked(f"{namespace['__name__']}.{name}")
@@ -182,12 +186,16 @@ class _Audit:
 
     def overrides(self, patched: Collection[tuple[object, str]]) -> Iterator[str]:
         for kind in self._kinds:
-            bases, inherited = _library_bases(kind), set[str]()
+            bases, inherited, handed_on = _library_bases(kind), set[str](), set[str]()
             for base in bases:
-                names = self._reached(base)
-                for name in names:
-                    self._snapshot.class_attribute(base if name in inherited else kind, name)  # `super` finds those
-                inherited |= names
+                for name in self._reached(base):
+                    if name not in inherited or name in handed_on:
+                        self._snapshot.class_attribute(base if name in inherited else kind, name)
+                    else:
+                        self._snapshot.whole.class_attribute(base, name)
+                    inherited.add(name)
+                    if _calls_super(vars(base)[name]):
+                        handed_on.add(name)
             own = {name for base in kind.__mro__[:-1] if base not in bases for name in inherited & vars(base).keys()}
             # A property wins over an object's own attribute, and a number that a class has is only a default.
             methods = {name for name in inherited if callable(getattr(kind, name)) and not name.startswith("__")}
@@ -199,6 +207,11 @@ class _Audit:
                     self._snapshot.entries(vars(thing), free)
                     own.update(name for name in free & vars(thing).keys() if has_own_method(thing, name))
             yield from (f"{kind.__name__} has its own {name}()" for name in sorted(own))
+
+
+def _calls_super(method: object) -> bool:
+    function = unwrapped(method)[-1]
+    return isinstance(function, FunctionType) and "super" in function.__code__.co_names
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,49 +1,41 @@
 """Noticing that something has changed which a decision, or a recorded plan, depends on."""
 
-from collections.abc import Iterable
-from itertools import chain, repeat
-from operator import contains, getitem, is_
+from collections.abc import Collection, Iterable
+from operator import is_
 from types import FunctionType
 from typing import Any
 
 
 class Snapshot:
-    """Remembers what is read through it. `holds` may run at every step, so none of its loops is Python's."""
+    """Remembers parts of the process's state, and tells whether they are all still the same."""
 
     def __init__(self, whole: "Snapshot | None" = None) -> None:
         self.whole = whole or self  # the one that this is a part of
         self._seen: set[tuple[int, object]] = set()
-        self._owners: list[object] = []
-        self._names: list[str] = []
-        self._attributes: list[object] = []
+        self._attributes: list[tuple[object, str, object]] = []
+        self._entries: list[tuple[dict[Any, Any], object, object]] = []
+        self._absent_keys: list[tuple[dict[Any, Any], object]] = []
+        self._members: list[tuple[Collection[object], list[object]]] = []
         self._dicts: list[dict[Any, Any]] = []
-        self._keys: list[object] = []
-        self._entries: list[object] = []
-        self._lacking: list[dict[Any, Any]] = []
-        self._absent_keys: list[object] = []
-        self._collections: list[Iterable[object]] = []
-        self._members: list[object] = []
+        self._copies: list[dict[Any, Any]] = []
 
     def _is_new(self, owner: object, key: object) -> bool:
         known = len(self._seen)
         self._seen.add((id(owner), key))
         return len(self._seen) > known
 
-    def attribute(self, owner: object, name: str) -> Any:
-        """`owner.name`, or None. It has to stay equal."""
-        value = getattr(owner, name, None)
+    def attribute(self, owner: object, name: str) -> None:
+        """`owner.name` has to stay the very same object."""
         if self._is_new(owner, name):
-            self._owners.append(owner)
-            self._names.append(name)
-            self._attributes.append(value)
-        return value
+            self._attributes.append((owner, name, getattr(owner, name)))
 
     def class_attribute(self, kind: type, name: str) -> None:
         definer = next(base for base in kind.__mro__ if name in vars(base))
-        if isinstance(vars(definer)[name], FunctionType | staticmethod | property):
+        value = vars(definer)[name]
+        if isinstance(value, FunctionType | staticmethod | property) or not hasattr(value, "__get__"):
             self.attribute(kind, name)
-        elif self._is_new(definer, None):  # another descriptor may give something new each time
-            self.members(vars(definer).values())
+        elif self.whole._is_new(definer, None):  # another descriptor may give something new each time
+            self.whole.members(vars(definer).values())
 
     def entries(self, mapping: dict[Any, Any], keys: Iterable[object]) -> None:
         """Each of these keys has to keep the very same value, or stay absent."""
@@ -51,29 +43,36 @@ class Snapshot:
             if not self._is_new(mapping, key):
                 continue
             if key in mapping:
-                self._dicts.append(mapping)
-                self._keys.append(key)
-                self._entries.append(mapping[key])
+                self._entries.append((mapping, key, mapping[key]))
             else:
-                self._lacking.append(mapping)
-                self._absent_keys.append(key)
+                self._absent_keys.append((mapping, key))
 
-    def members(self, collection: Iterable[object]) -> None:
+    def members(self, collection: Collection[object]) -> None:
         """A list, a set or a view of a dict has to keep the very same members."""
-        self._collections.append(collection)
-        self._members += collection
+        self._members.append((collection, list(collection)))
+
+    def equal_items(self, mapping: dict[Any, Any]) -> None:
+        """A dict has to stay equal to what it is now. That is the quickest check, but an equal value passes it."""
+        self._dicts.append(mapping)
+        self._copies.append(mapping.copy())
 
     def holds(self) -> bool:
-        members = [*chain.from_iterable(self._collections)]
+        """It may run at every step, and plain loops are then quicker than `all` and `map`."""
         try:
-            return (
-                len(members) == len(self._members)
-                and all(map(is_, members, self._members))
-                and all(map(is_, map(getitem, self._dicts, self._keys), self._entries))
-                and not any(map(contains, self._lacking, self._absent_keys))
-                and [*map(getattr, self._owners, self._names, repeat(None))] == self._attributes
-            )
-        except (KeyError, ValueError, RuntimeError):  # an entry is gone, or an attribute is now an array or a tensor
+            for mapping, key, value in self._entries:
+                if mapping[key] is not value:
+                    return False
+            for mapping, key in self._absent_keys:
+                if key in mapping:
+                    return False
+            for owner, name, value in self._attributes:
+                if getattr(owner, name) is not value:
+                    return False
+            for collection, members in self._members:
+                if len(collection) != len(members) or not all(map(is_, collection, members)):
+                    return False
+            return self._dicts == self._copies
+        except (KeyError, AttributeError, RuntimeError):  # something is gone, or two tensors were compared
             return False
 
 

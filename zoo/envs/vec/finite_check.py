@@ -18,6 +18,10 @@ from zoo.patching import late_bound, patched
 
 OnEpisode = Callable[[int, dict[str, Any]], None]
 
+# The byte of each number with its sign and the top of its exponent, whose bits are all set in a NaN or an infinity.
+_TOP_BYTES = {np.dtype("<f4"): slice(3, None, 4), np.dtype("<f8"): slice(7, None, 8)}
+_FEW = 512  # numbers, up to which looking at their bytes is quicker than any call of NumPy's
+
 
 class NotFiniteError(Exception):
     """A NaN or an infinity in `what`, such as "reward". `rank` is that of the env, if it was in an env's step."""
@@ -119,8 +123,9 @@ class _FiniteCheck:
 
     def _check(self, result: VecEnvStepReturn) -> None:
         observations, rewards, dones, infos = result
-        self._require(observations, "observation", place=0)
-        self._require(rewards, "reward", place=1)
+        if not (_is_surely_finite(observations) and _is_surely_finite(rewards)):
+            self._require(observations, "observation", place=0)
+            self._require(rewards, "reward", place=1)
         for rank in dones.nonzero()[0].tolist():
             last = infos[rank].get("terminal_observation")
             # An on-policy model looks at it only to make up for a time limit.
@@ -170,15 +175,25 @@ def monitor_on(venv: VecEnv) -> StepMonitor | None:
     return vars(venv).get("step_monitor")
 
 
+def _is_surely_finite(values: Any) -> bool:
+    """A screen that is quick enough for every step. It may also doubt a huge number."""
+    if isinstance(values, dict):
+        return all(map(_is_surely_finite, values.values()))
+    if type(values) is not np.ndarray:
+        return False
+    top_bytes = _TOP_BYTES.get(values.dtype)
+    if top_bytes and values.size <= _FEW:
+        exponents = values.tobytes()[top_bytes]
+        return 0x7F not in exponents and 0xFF not in exponents
+    return values.dtype.kind != "f" or math.isfinite(np.vdot(values, values))
+
+
 def require_finite(values: Any, what: str, rank: int | None = None) -> None:
     """`values` are those of the env with this `rank`, or have a row for each env."""
+    if _is_surely_finite(values):
+        return
     if isinstance(values, dict):
         for key, part in values.items():
             require_finite(part, f"{what} {key!r}", rank)
-        return
-    values = np.asarray(values)
-    # One dot product is the cheapest screen. It can overflow, so the exact test has the last word.
-    if values.dtype.kind == "f" and not math.isfinite(np.vdot(values, values)):
-        bad = np.argwhere(~np.isfinite(np.atleast_1d(values)))
-        if len(bad):
-            raise NotFiniteError(what, int(bad[0][0]) if rank is None else rank)
+    elif (values := np.atleast_1d(values)).dtype.kind == "f" and len(bad := np.argwhere(~np.isfinite(values))):
+        raise NotFiniteError(what, int(bad[0][0]) if rank is None else rank)

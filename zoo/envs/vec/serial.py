@@ -1,6 +1,5 @@
 """A leaner step for DummyVecEnv."""
 
-from collections import OrderedDict
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any
@@ -12,7 +11,7 @@ from stable_baselines3.common.vec_env.util import dict_to_obs
 
 from zoo.patching import late_bound, patched
 from zoo.stock.audit import foreign_code
-from zoo.stock.snapshot import Snapshot
+from zoo.stock.snapshot import ModelSnapshot, Snapshot
 
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.float32, np.float64})
 
@@ -21,6 +20,8 @@ def _copy(value: Any) -> Any:
     """`deepcopy`, with shortcuts for what infos usually hold."""
     kind = type(value)
     if kind is dict:
+        if _IMMUTABLE.issuperset(map(type, value.values())):
+            return value.copy()
         return {key: part if type(part) in _IMMUTABLE else _copy(part) for key, part in value.items()}
     return value.copy("K") if kind is np.ndarray and not value.dtype.hasobject else deepcopy(value)
 
@@ -42,13 +43,12 @@ def step_serially(venv: DummyVecEnv) -> VecEnvStepReturn:
         else:
             flat[index] = observation
         infos[index] = info
-    infos = [
-        info.copy() if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values())) else _copy(info)
-        for info in infos
-    ]
+    infos = [info.copy() if len(info) == 1 else _copy(info) for info in infos]  # most have only the flag set above
     if flat is not None:
         return flat.copy(), rewards.copy(), dones.copy(), infos
-    copies = OrderedDict([(key, table.copy()) for key, table in tables.items()])
+    copies = tables.copy()
+    for key, table in tables.items():
+        copies[key] = table.copy()
     return dict_to_obs(venv.observation_space, copies), rewards.copy(), dones.copy(), infos
 
 
@@ -65,7 +65,7 @@ class _LeanStep:
 
     def __call__(self) -> VecEnvStepReturn:
         if not (self._snapshot and self._snapshot.holds()):
-            self._snapshot = Snapshot()
+            self._snapshot = ModelSnapshot().per_step
             self._is_stock = not foreign_code(
                 [self._venv], ["step_wait"], self._snapshot, ["step", "reset"], [(self._venv, "step_wait")]
             )
