@@ -14,7 +14,18 @@ from torch import nn
 
 import zoo
 from tests.support.checkpoints import PPO, old
-from tests.support.export import IMAGE, LOPSIDED, MIXED, VECTOR, Noise, build, normalizing, raw_batch
+from tests.support.export import (
+    FAR,
+    IMAGE,
+    LOPSIDED,
+    MIXED,
+    VECTOR,
+    Noise,
+    build,
+    far_from_zero,
+    normalizing,
+    raw_batch,
+)
 from zoo.exporting.export import export
 from zoo.recipes.algorithms import ALGORITHMS
 
@@ -119,6 +130,20 @@ def test_a_live_model_and_a_loaded_agent(tmp_path):
     assert (tmp_path / "0/p.h").read_text().partition("*/")[2] == (tmp_path / "1/p.h").read_text().partition("*/")[2]
     with pytest.raises(zoo.ZooError, match="an SB3 model"):
         zoo.export(model.policy, tmp_path / "p.h")
+
+
+def test_observations_far_from_zero_are_taken_as_doubles(compiled, tmp_path):
+    model = build(tmp_path / "agent.zip", "ppo", VecFrameStack(venv := far_from_zero(), 2), recipe={"frame_stack": 2})
+    frames = raw_batch(FAR)
+    stacks, seen = (np.hstack([np.zeros_like(frames), newest]) for newest in (frames, venv.normalize_obs(frames)))
+    assert_acts_alike(compiled(tmp_path / "agent.zip")(stacks), model, seen)
+
+
+def test_a_network_that_is_too_large_is_refused(tmp_path):
+    arguments = {"net_arch": {"pi": [1500, 1500], "vf": []}, "ortho_init": False}
+    model = build(tmp_path / "agent.zip", "ppo", Noise(VECTOR, WIDE), policy_kwargs=arguments)
+    with pytest.raises(zoo.ZooError, match=r"too large for a C header.*ONNX"):
+        zoo.export(model, tmp_path / "policy.h")
 
 
 def test_a_stack_of_raw_frames_acts_as_in_training(compiled, tmp_path):

@@ -5,11 +5,26 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3 import PPO
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+from torch import nn
 
-from tests.support.export import IMAGE, LOPSIDED, MIXED, VECTOR, Noise, build, normalizing, raw_batch
+import zoo
+from tests.support.export import (
+    FAR,
+    IMAGE,
+    LOPSIDED,
+    MIXED,
+    VECTOR,
+    Noise,
+    build,
+    far_from_zero,
+    normalizing,
+    raw_batch,
+)
 from zoo.recipes.algorithms import ALGORITHMS
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -149,6 +164,77 @@ def test_own_code_needs_trust_and_a_wrong_graph_is_not_written(zoo_cli, tmp_path
     assert outcome.status == 1, outcome.stderr
     assert "doesn't act as the agent does" in outcome.stderr
     assert not (tmp_path / "policy.onnx").exists()
+
+
+def live_model(pool, layer=nn.Identity):
+    """A model that has trained, and whose extractor can't be imported. `pool` turns its frames into features."""
+
+    class Local(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 4)
+            self.layer = layer()
+
+        def forward(self, frames):
+            return pool(self.layer, frames)
+
+    arguments = {"features_extractor_class": Local, "net_arch": [8], "ortho_init": False}
+    env = Noise(spaces.Box(-1, 1, (3, 4)), spaces.Box(-9, 9, (2,)))
+    return PPO("MlpPolicy", env, n_steps=4, batch_size=4, n_epochs=1, policy_kwargs=arguments, seed=0).learn(4)
+
+
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+
+
+@pytest.mark.parametrize(
+    ("layer", "pool"),
+    [
+        (encoder, lambda layer, x: layer(x).mean(1)),
+        (encoder, lambda layer, x: layer(x, src_key_padding_mask=(x[:, :1, 0] > 0) & (torch.arange(3) > 1)).mean(1)),
+        (lambda: nn.MultiheadAttention(4, 2, batch_first=True), lambda layer, x: layer(x, x, x)[0].mean(1)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_live_model_with_attention_exports_as_it_is_now(tmp_path, layer, pool):
+    model = live_model(pool, layer)
+    model.policy.mlp_extractor.policy_net[1] = nn.Softsign()
+    session = onnxruntime.InferenceSession(zoo.export(model, tmp_path / "policy.onnx")["path"])
+    assert model.policy.training
+    assert torch.backends.mha.get_fastpath_enabled()
+    batch = raw_batch(model.observation_space)
+    expected, _ = model.predict(batch, deterministic=True)
+    np.testing.assert_allclose(session.run(None, {"observation": batch})[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("pool", "cause"),
+    [
+        (lambda _, x: x[:, 0] + torch.rand_like(x[:, 0]), "draws random numbers"),
+        (lambda _, x: x[:, 0] if x[0, 0, 0] > 0 else x[:, 1], r"branches on its input.* at .*test_export\.py:\d+"),
+        (lambda _, x: x.reshape(len(x), 3, 4)[:, 0], "takes a Python value"),
+        (lambda _, x: (x.sum(1).tanh() * 1e7).sin(), "float32's precision"),
+        (lambda _, x: x[:, 0] if len(x) != 7 else x[:, 0].log(), "own predict fails"),
+        (lambda _, x: torch.fft.fft(x).real[:, 0], "aten::fft_fft"),
+    ],
+)
+def test_a_failure_names_its_cause_and_prints_nothing(tmp_path, capfd, pool, cause):
+    with pytest.raises(zoo.ZooError, match=cause):
+        zoo.export(live_model(pool), tmp_path / "policy.onnx")
+    assert capfd.readouterr().out == ""
+
+
+def test_a_predict_of_the_models_own_is_named(tmp_path):
+    model = live_model(lambda _, x: x[:, 0])
+    model.predict = lambda *args, predict=model.predict, **kwargs: (-predict(*args, **kwargs)[0], None)
+    with pytest.raises(zoo.ZooError, match="predict has code of its own"):
+        zoo.export(model, tmp_path / "policy.onnx")
+
+
+def test_observations_far_from_zero_are_taken_in_float64(export, tmp_path):
+    model = build(tmp_path / "agent.zip", "ppo", venv := far_from_zero())
+    _, session = export(tmp_path / "agent.zip")
+    expected, _ = model.predict(venv.normalize_obs(raw_batch(FAR)), deterministic=True)
+    np.testing.assert_allclose(session.run(None, {"observation": raw_batch(FAR)})[0], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.parse import parse_recipe
 
 VECTOR = spaces.Box(2, 9, (3,))
+FAR = spaces.Box(5.4e6, 5.4e6 + 1, (2,), np.float64)  # as map coordinates are
 LOPSIDED = spaces.Box(np.float32([-0.1, 1]), np.float32([0.3, 5]))
 IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
 MIXED = spaces.Dict({"action": VECTOR, "0": spaces.Discrete(3), "camera": IMAGE, "flags": spaces.MultiBinary(2)})
@@ -57,4 +58,10 @@ def normalizing(observations, actions, **settings):
     for _ in range(20):
         venv.reset()
     venv.training = False
+    return venv
+
+
+def far_from_zero():
+    venv = normalizing(FAR, spaces.Box(-9, 9, (2,)))
+    venv.obs_rms.mean[:], venv.obs_rms.var[:] = 5.4e6 + 0.4, 0.1
     return venv

@@ -19,9 +19,14 @@ from sb3_contrib.common.torch_layers import BatchRenorm1d
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-from zoo.exporting.interface import Input, Interface, check
+from zoo.errors import ZooError
+from zoo.exporting.check import check
+from zoo.exporting.interface import Input, Interface
 from zoo.exporting.mlp import mlp_layers, not_an_mlp
-from zoo.notes import note
+from zoo.notes import note, say
+
+MAX_WEIGHTS = 2_000_000  # 8 MB in a program, and 30 MB of source
+_SLOW_WEIGHTS = 300_000
 
 # In all C below, `@` stands for the prefix. Only the helpers that a policy calls are written.
 _HELPERS = {
@@ -84,7 +89,10 @@ _ACTIVATIONS: dict[type, Callable[[Any], str]] = {  # of the value v
         else "0.5f * v * (1.0f + erff(0.70710678f * v))"
     ),
 }
-_DTYPES = {"float": "float32", "int": "int32", "bool": "bool"}
+_UNSEEN_CODE = (
+    "The agent runs code that its layers don't show, such as a hook or a predict of its own. Try ONNX instead."
+)
+_DTYPES = {"float": "float32", "double": "float64", "int": "int32", "bool": "bool"}
 
 
 @dataclass(frozen=True)
@@ -116,11 +124,12 @@ class _Function:
     width: int = 0
     widest: int = 0
 
-    def constant(self, name: str, values: Any) -> str:
+    def constant(self, name: str, values: Any, ctype: str = "float") -> str:
         flat = np.ravel(values.detach() if isinstance(values, torch.Tensor) else values)
+        literals = _floats(flat) if ctype == "float" else list(map(repr, flat.tolist()))
         name = f"@_{name}_{len(self.constants)}"
-        rows = (", ".join(map(_float, flat[start : start + 6])) for start in range(0, len(flat), 6))
-        self.constants.append(f"static const float {name}[{len(flat)}] = {{\n    " + ",\n    ".join(rows) + "\n};")
+        rows = (", ".join(literals[start : start + 6]) for start in range(0, len(flat), 6))
+        self.constants.append(f"static const {ctype} {name}[{len(flat)}] = {{\n    " + ",\n    ".join(rows) + "\n};")
         return name
 
     def each(self, count: int, statement: str) -> None:
@@ -136,6 +145,14 @@ class _Function:
 def to_c(interface: Interface, prefix: str, about: Mapping[str, Any]) -> tuple[bytes, dict[str, Any]]:
     """The header, checked if there is a compiler, and what `zoo export --json` says of it."""
     layers, function = mlp_layers(interface.policy), _Function()
+    weights = sum(parameter.numel() for layer in layers for parameter in layer.parameters())
+    if weights > MAX_WEIGHTS:
+        raise ZooError(
+            f"This policy is too large for a C header: it has {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. "
+            "Export it to ONNX instead, with -o policy.onnx."
+        )
+    if weights > _SLOW_WEIGHTS:
+        say(f"Writing and compiling a header of {weights:,} weights")
     inputs, output = _parameters(interface)
     for given, parameter in zip(interface.inputs, inputs, strict=False):
         _write_input(function, interface, given, parameter.name)
@@ -172,7 +189,7 @@ def _parameters(interface: Interface) -> tuple[list[Parameter], Parameter]:
         while name in (earlier.name for earlier in inputs):
             name += "_"
         counts = isinstance(given.space, spaces.Discrete | spaces.MultiDiscrete)
-        inputs.append(Parameter(name, "int" if counts else "float", given.shape))
+        inputs.append(Parameter(name, "int" if counts else "double" if given.is_double else "float", given.shape))
     if interface.masked:
         inputs.append(Parameter("action_masks", "bool", (interface.policy.action_net.out_features,)))
     actions = interface.policy.action_space
@@ -190,8 +207,12 @@ def _write_input(function: _Function, interface: Interface, given: Input, name: 
     value, index = f"{name}[i]", "i"
     if given.moments:
         mean, deviation, limit = interface.normalization(given)
-        mean, deviation = function.constant("mean", mean), function.constant("deviation", deviation)
-        value = f"@_clip(({value} - {mean}[i]) / {deviation}[i], {_float(-limit)}, {_float(limit)})"
+        mean = function.constant("mean", mean, "double" if given.is_double else "float")
+        centred, deviation = (
+            f"{'(float)' * given.is_double}({value} - {mean}[i])",
+            function.constant("deviation", deviation),
+        )
+        value = f"@_clip({centred} / {deviation}[i], {_float(-limit)}, {_float(limit)})"
     if is_image_space(space) and interface.policy.normalize_images:
         value += " / 255.0f"
     if given.channels_last:
@@ -199,6 +220,9 @@ def _write_input(function: _Function, interface: Interface, given: Input, name: 
     function.each(size, f"a[{start} + {index}] = {value};")
     if given.frames > 1:
         width = given.shape[-1] // given.frames
+        if given.is_double:  # b is free until the first layer
+            function.each(size, f"b[i] = (float){name}[i];")
+            name = "b"
         function.statements.append(f"@_keep_padding({name}, {size}, {width}, {given.frames}, a + {start});")
     function.resize(start + size)
 
@@ -253,11 +277,15 @@ def _choices(space: Any) -> list[int]:
     return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
 
 
-def _float(value: Any) -> str:
-    """The shortest literal that gives the same float."""
+def _floats(values: Any) -> list[str]:
+    """The shortest literals that give the same floats."""
     with np.errstate(over="ignore"):
-        number = np.float32(value)
-    return f"{number!s}f" if np.isfinite(number) else "-INFINITY" if number < 0 else "INFINITY"
+        texts = map(str, np.asarray(values, np.float32))
+    return [{"inf": "INFINITY", "-inf": "-INFINITY"}.get(text) or f"{text}f" for text in texts]
+
+
+def _float(value: Any) -> str:
+    return _floats([value])[0]
 
 
 def _comment(signature: str, about: Mapping[str, Any]) -> str:
@@ -307,7 +335,7 @@ int main(void) {{
         try:
             command = [compiler, "-std=c99", "main.c", "-o", "main.exe", "-lm"]
             subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True, errors="replace")
-            return check(interface, run, "header", "Export it to ONNX instead.")
+            return check(interface, run, "header", lambda: _UNSEEN_CODE)
         except (OSError, subprocess.CalledProcessError) as error:
             cause = (getattr(error, "stderr", None) or str(error)).strip()[:300]
             note(f"the header is not checked against predict, because {compiler} made no program that runs: {cause}")

@@ -60,15 +60,18 @@ def export(
     with recording(), tempfile.TemporaryDirectory(prefix="zoo-") as scratch:
         if isinstance(source, str | os.PathLike):
             checkpoint = resolve(source, load_best=load_best, statistics=statistics).read(Trust.of(trust))
+            require_trust(checkpoint)
+            live = None
         elif load_best or statistics:
             raise ZooError("load_best and statistics choose among a SOURCE's files. Leave them out for a live model.")
         else:
-            checkpoint = _saved(source, Path(scratch, "agent.zip"))
+            live, checkpoint = _saved(source, Path(scratch, "agent.zip"))
             checkpoint.trust = checkpoint.trust.plus(Trust.of(trust).names)
-        require_trust(checkpoint)
-        from zoo.exporting.interface import load_interface  # torch takes seconds to import, so refusals come first
+        from zoo.exporting.check import with_enough_precision  # torch takes seconds to import, so refusals come first
+        from zoo.exporting.interface import load_interface
 
-        interface = load_interface(checkpoint, force, env, env_kwargs=env_kwargs, gym_packages=gym_packages)
+        interface = load_interface(checkpoint, live, force, env, env_kwargs=env_kwargs, gym_packages=gym_packages)
+        interface = with_enough_precision(interface)
         manifest = manifest_of(checkpoint)
         wrappers = _wrappers(manifest.recipe)
         about = {"algorithm": manifest.algorithm, "env": env or manifest.env_id, "wrappers": wrappers}
@@ -90,8 +93,8 @@ def export(
     }
 
 
-def _saved(source: object, path: Path) -> Checkpoint:
-    """A copy of a live model, so that the user's own stays on its device and in its mode."""
+def _saved(source: object, path: Path) -> "tuple[BaseAlgorithm, Checkpoint]":
+    """A live model, and its checkpoint, which has its statistics, env and wrappers."""
     from stable_baselines3.common.base_class import BaseAlgorithm
 
     from zoo.agents.agent import Agent
@@ -99,7 +102,7 @@ def _saved(source: object, path: Path) -> Checkpoint:
 
     if not isinstance(source, BaseAlgorithm | Agent):
         raise ZooError(f"export takes a SOURCE, an SB3 model or what zoo.load returns, not {source!r:.80}.")
-    return read_checkpoint(path, trust=save_live(source, path))
+    return source.model if isinstance(source, Agent) else source, read_checkpoint(path, trust=save_live(source, path))
 
 
 def _c_prefix(out: Path, prefix: str | None) -> str | None:

@@ -1,6 +1,5 @@
-"""What an exported policy takes and gives, as the env has them, and the check that it acts as `predict` does."""
+"""What an exported policy takes and gives, as the env has them."""
 
-from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,6 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
-from zoo.agents.agent import Agent
 from zoo.agents.load import load_model
 from zoo.checkpoint.findings import missing_statistics
 from zoo.checkpoint.formats.statistics import Moments, Statistics
@@ -20,12 +18,10 @@ from zoo.checkpoint.read import Checkpoint
 from zoo.envs.build.vectorize import build_env
 from zoo.envs.from_checkpoint import recorded_spec
 from zoo.envs.spaces import check_agent_fits_env, parts_of
-from zoo.errors import FailureError, ZooError
+from zoo.errors import ZooError
+from zoo.exporting.live import copy_of, env_space_of
 from zoo.notes import note
 
-BATCHES = (1, 7, 120)  # none is the size that was traced
-TOLERANCE = 1e-3  # of a value's size, or of 1 for small ones
-TIES = 1  # discrete actions that may differ, since rounding can tip two equal logits either way
 _TAKEN = ("action", "action_masks", "episode_start", "state_h", "state_c", "next_state_h", "next_state_c")
 
 
@@ -36,6 +32,7 @@ class Input:
     space: spaces.Space  # as the policy sees it
     moments: Moments | None  # of one frame
     channels_last: bool  # an image that the policy takes with its channels first
+    is_double: bool = False  # taken and normalised in float64
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,7 +43,7 @@ class Input:
     def dtype(self) -> np.dtype:
         own = np.dtype(self.space.dtype)
         if self.moments or own.kind == "f":
-            return np.dtype(np.float32)
+            return np.dtype(np.float64 if self.is_double else np.float32)
         return np.dtype(np.int64) if isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete) else own
 
     @property
@@ -112,8 +109,11 @@ class Interface:
         return feed
 
 
-def load_interface(checkpoint: Checkpoint, force: bool, env: str | None, **how: Any) -> Interface:
-    model, statistics = load_model(checkpoint, device="cpu"), checkpoint.statistics
+def load_interface(
+    checkpoint: Checkpoint, live: BaseAlgorithm | None, force: bool, env: str | None, **how: Any
+) -> Interface:
+    """`live` is the model that `checkpoint` was just saved from, if there is one."""
+    model, statistics = copy_of(live) if live else load_model(checkpoint, device="cpu"), checkpoint.statistics
     model.policy.set_training_mode(False)
     if checkpoint.lacks_statistics:
         if not force:
@@ -124,7 +124,9 @@ def load_interface(checkpoint: Checkpoint, force: bool, env: str | None, **how: 
     if not all(np.isfinite(values).all() for values in numbers):
         raise ZooError("The agent has NaN or infinite weights. Export an earlier checkpoint, such as with --load-best.")
     has_images = any(map(_may_be_transposed, parts_of(model.observation_space).values()))
-    env_space = _env_space(checkpoint, model, env, **how) if env or has_images else None
+    env_space = env_space_of(live) if live else None
+    if env or (has_images and env_space is None):
+        env_space = _env_space(checkpoint, model, env, **how)
     return Interface(model, statistics, _observation_inputs(model.observation_space, statistics, env_space))
 
 
@@ -140,43 +142,6 @@ def _env_space(checkpoint: Checkpoint, model: BaseAlgorithm, env: str | None, **
             raise
         note("the env can't be made here, so the export takes images with their channels last; --env would settle it")
         return None
-
-
-def check(
-    interface: Interface, run: Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]], what: str, remedy: str
-) -> dict[str, Any]:
-    """Stop unless `run`, which gives the outputs of `what` for a batch, agrees with the agent. Return how nearly."""
-
-    def mismatch(how: str) -> FailureError:
-        return FailureError(f"The {what} doesn't act as the agent does: {how}. Nothing was written. {remedy}")
-
-    generator = np.random.default_rng(1)
-    continuous = isinstance(interface.policy.action_space, spaces.Box)
-    largest, differing = 0.0, 0
-    for count in BATCHES:
-        feed = interface.sample(count, generator)
-        for name, ours, theirs in zip(interface.outputs, run(feed), _predicted(interface, feed), strict=True):
-            if ours.shape != theirs.shape:
-                raise mismatch(f"its {name} has shape {ours.shape}, not {theirs.shape}")
-            if name == "action" and not continuous:
-                differing += int((ours != theirs).reshape(count, -1).any(axis=1).sum())
-            elif np.allclose(ours, theirs, rtol=TOLERANCE, atol=TOLERANCE):
-                largest = max(largest, float(np.abs(ours - theirs).max()))
-            else:
-                raise mismatch(f"its {name} is off by up to {np.abs(ours - theirs).max():.3g}")
-    if differing > TIES:
-        raise mismatch(f"{differing} of {sum(BATCHES)} actions differ")
-    return {"observations": sum(BATCHES), "max_error": largest, "different_actions": differing}
-
-
-def _predicted(interface: Interface, feed: dict[str, np.ndarray]) -> tuple[np.ndarray, ...]:
-    parts = {given.key: feed[given.name] for given in interface.inputs}
-    state = (feed["state_h"], feed["state_c"]) if interface.recurrent else None
-    starts = feed["episode_start"] if interface.recurrent else None
-    masks = {"action_masks": feed["action_masks"]} if interface.masked else {}
-    agent = Agent(interface.model, interface.statistics)
-    action, after = agent.predict(parts.get(None, parts), state, starts, deterministic=True, **masks)
-    return action, *(after or ())
 
 
 def _observation_inputs(

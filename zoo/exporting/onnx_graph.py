@@ -3,7 +3,9 @@
 import io
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,9 @@ import torch
 from gymnasium import spaces
 
 from zoo.errors import FailureError, ZooError
-from zoo.exporting.interface import Input, Interface, check
+from zoo.exporting.check import Feed, agreement, check, predicted
+from zoo.exporting.interface import Input, Interface
+from zoo.patching import set_until
 
 OPSET = 17
 
@@ -42,8 +46,8 @@ class Graph(torch.nn.Module):
     def _prepared(self, given: Input, raw: torch.Tensor) -> torch.Tensor:
         if given.moments:
             mean, deviation, limit = self.interface.normalization(given)
-            scaled = ((raw - _constant(mean)) / _constant(deviation)).clamp(-limit, limit)
-            raw = scaled if given.frames == 1 else _keeping_empty_frames(scaled, raw, given)
+            scaled = ((raw - _constant(mean, raw.dtype)) / _constant(deviation, raw.dtype)).float().clamp(-limit, limit)
+            raw = scaled if given.frames == 1 else _keeping_empty_frames(scaled, raw.float(), given)
         return raw.permute(0, 3, 1, 2) if given.channels_last else raw
 
     def _for_env(self, action: torch.Tensor) -> torch.Tensor:
@@ -60,30 +64,89 @@ class Graph(torch.nn.Module):
 def to_onnx(interface: Interface, about: Mapping[str, Any]) -> tuple[bytes, dict[str, Any]]:
     """The checked graph, and what `zoo export --json` says of it."""
     metadata = {key: value if isinstance(value, str) else json.dumps(value) for key, value in about.items() if value}
+    predicted(interface, interface.sample(2, np.random.default_rng(0)))  # so that ONNX isn't blamed if this fails
     try:
-        model = _traced(interface, metadata)
+        with _traceable(interface.policy) as warned:
+            model = _traced(interface, metadata)
         serialized = model.SerializeToString()
-        agreement = _check(serialized, interface)
+        found = _check(serialized, interface, warned)
     except ZooError:
         raise
     except Exception as error:  # torch, ONNX and its runtime share no narrower class
-        cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
+        cause = _first_line(error)
         raise FailureError(f"This policy can't be put into ONNX: {cause}. Run it with zoo.load instead.") from error
     return serialized, {
         "opset": OPSET,
         "inputs": [_described(value) for value in model.graph.input],
         "outputs": [_described(value) for value in model.graph.output],
-        "check": agreement,
+        "check": found,
     }
 
 
-def _check(serialized: bytes, interface: Interface) -> dict[str, Any]:
+@contextmanager
+def _traceable(policy: torch.nn.Module) -> Iterator[list[warnings.WarningMessage]]:
+    """Have torch run only what ONNX has, and print nothing. Yield its warnings, which may explain a failed check."""
+    with ExitStack() as undo, warnings.catch_warnings(record=True, action="always") as warned:
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)  # ONNX lacks the fused kernels of attention
+        set_until(undo, torch._C, "_jit_onnx_log", lambda *_: None)  # on a failure it dumps the graph on stdout
+        for encoder in policy.modules():
+            if isinstance(encoder, torch.nn.TransformerEncoder) and encoder.use_nested_tensor:
+                undo.enter_context(encoder.layers[-1].register_forward_hook(_zero_padding, with_kwargs=True))
+        yield warned
+
+
+def _zero_padding(_layer: torch.nn.Module, _args: Any, masks: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
+    """If all padding comes last, a fused encoder skips it and gives zeros there, which the agent has learnt with."""
+    if masks["src_key_padding_mask"] is None or masks["src_mask"] is not None:
+        return output
+    padded = (masks["src_key_padding_mask"] != 0).float()
+    comes_last = (padded[:, 1:] >= padded[:, :-1]).all()
+    return output * (1 - padded * comes_last.float())[..., None]
+
+
+def _check(serialized: bytes, interface: Interface, warned: list[warnings.WarningMessage]) -> dict[str, Any]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
     names = [given.name for given in session.get_inputs()]
-    remedy = "A policy that branches on its input or draws random numbers can't be traced; use zoo.load instead."
-    return check(interface, lambda feed: session.run(None, {name: feed[name] for name in names}), "graph", remedy)
+
+    def run(feed: Feed) -> list[np.ndarray]:
+        try:
+            return session.run(None, {name: feed[name] for name in names})
+        except Exception as error:  # onnxruntime's have no common class
+            count = len(feed[interface.inputs[0].name])
+            raise FailureError(
+                f"The graph fails on a batch of {count}: {_first_line(error)}. Nothing was written. "
+                + _cause(interface, warned)
+            ) from error
+
+    return check(interface, run, "graph", lambda: _cause(interface, warned))
+
+
+def _cause(interface: Interface, warned: list[warnings.WarningMessage]) -> str:
+    """Where the graph parts from the agent: before the trace, in it or after it."""
+
+    def untraced(feed: Feed) -> list[np.ndarray]:
+        with torch.no_grad():
+            return [output.numpy() for output in Graph(interface)(*map(torch.from_numpy, feed.values()))]
+
+    if agreement(interface, untraced).mismatch:
+        return "Its predict has code of its own around the policy's _predict. Move that into _predict, or use zoo.load."
+    libraries = {"torch", "stable_baselines3", "sb3_contrib"}
+    for each in warned:
+        file = Path(each.filename)
+        is_users = libraries.isdisjoint(file.parts) and file != Path(__file__)
+        if is_users and each.category is torch.jit.TracerWarning and "torch.tensor results" not in str(each.message):
+            return (
+                f"The policy branches on its input, or takes a Python value from it, at {file}:{each.lineno}, and a "
+                "trace keeps only what it saw there. Write that line with torch.where and .shape, or use zoo.load."
+            )
+    return "torch's exporter translates one of its operators wrongly. Run it with zoo.load instead."
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300].rstrip(".")
 
 
 def _described(value: onnx.ValueInfoProto) -> dict[str, Any]:
@@ -98,7 +161,7 @@ def _traced(interface: Interface, metadata: Mapping[str, str]) -> onnx.ModelProt
     stand_ins = {f"zoo_input_{place}": name for place, name in enumerate(feed)}
     axes = {name: {int(_is_state(stand_ins.get(name, name))): "batch"} for name in (*stand_ins, *interface.outputs)}
     file: Any = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # the check that follows is the judge of the trace
+    with torch.no_grad():
         torch.onnx.export(
             Graph(interface),
             tuple(map(torch.from_numpy, feed.values())),
@@ -139,8 +202,8 @@ def _is_state(name: str) -> bool:
     return name in ("state_h", "state_c", "next_state_h", "next_state_c")
 
 
-def _constant(values: np.ndarray) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.float32)
+def _constant(values: np.ndarray, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.tensor(values, dtype=dtype)
 
 
 def _keeping_empty_frames(scaled: torch.Tensor, raw: torch.Tensor, given: Input) -> torch.Tensor:
