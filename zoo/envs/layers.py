@@ -63,6 +63,11 @@ def vec_layers(venv: VecEnv) -> list[VecEnv]:
     )
 
 
+def vector_layers(env: gym.vector.VectorEnv) -> list[gym.vector.VectorEnv]:
+    """A Gymnasium vector env itself, then its wrappers from the inside out."""
+    return [*vector_layers(env.env), env] if isinstance(env, gym.vector.VectorWrapper) else [env]
+
+
 def find_wrapper(venv: VecEnv, kind: type[Layer]) -> Layer | None:
     """The wrapper of this kind in `venv`, if it has one."""
     return next((each for each in vec_layers(venv) if isinstance(each, kind)), None)

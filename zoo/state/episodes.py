@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor
 from zoo.envs.build.borrowed import Borrowed
 from zoo.envs.layers import find_wrapper, vec_layers
 from zoo.envs.vec.envpool import EnvPoolVecEnv
+from zoo.envs.vec.episodes import FallbackMonitor
 from zoo.state.recorder import ask, has_recorders
 from zoo.state.slots import is_stateful
 from zoo.state.state_dicts import decode_data, encode_data
@@ -33,6 +34,7 @@ _KNOWN = (
     vec.VecExtractDictObs,
     vec.VecVideoRecorder,
     Borrowed,
+    FallbackMonitor,
 )
 
 

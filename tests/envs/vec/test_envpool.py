@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from stable_baselines3 import SAC, HerReplayBuffer
 
+from zoo.envs.vec.ends import ENDING
 from zoo.envs.vec.envpool import make_envpool
 from zoo.errors import ZooError
 from zoo.fast.engine import use_engine
@@ -30,14 +31,26 @@ def test_every_transition_is_one_that_gymnasium_makes_from_the_same_state():
             assert rewards[i] == reward
             assert dones[i] == (terminated or lengths[i] == 15)
             assert ("episode" in info) == dones[i]
-            assert info["TimeLimit.truncated"] == (lengths[i] == 15)
+            assert info["TimeLimit.truncated"] == (lengths[i] == 15 and not terminated)
             if dones[i]:
                 assert info["episode"]["r"] == info["episode"]["l"] == lengths[i]
                 assert np.abs(following[i]).max() <= 0.05  # the next episode has begun
-                endings.add(info["TimeLimit.truncated"])
+                endings.add((terminated, lengths[i] == 15))
                 lengths[i] = 0
         observations = following
-    assert endings == {True, False}
+    assert endings == {(True, False), (False, True), (True, True)}
+
+
+def test_compiled_code_too_sees_a_fall_on_the_last_step_as_a_termination():
+    stepped, tabled = (make_envpool("CartPole-v1", 16, 0, {"max_episode_steps": 9}, threads=1) for _ in range(2))
+    stepped.reset(), tabled.reset()
+    for _ in range(9):
+        infos = stepped.step(np.zeros(16))[3]
+        tabled.step_tables()
+    endings = [(info["episode"]["l"], info["TimeLimit.truncated"]) for info in infos if "episode" in info]
+    from_tables = [tabled.final_info(end) for end in tabled.ends if end[ENDING]]
+    assert set(endings) == {(9, True), (9, False)}
+    assert [(info["episode"]["l"], info["TimeLimit.truncated"]) for info in from_tables] == endings
 
 
 def test_the_seed_decides_the_episodes_and_the_threads_do_not():

@@ -25,6 +25,7 @@ from zoo.envs.layers import vec_layers
 from zoo.envs.record.describe import describe_env
 from zoo.envs.spaces import parts_of
 from zoo.envs.spec import EnvSpec, missing_wrappers
+from zoo.envs.vec.episodes import FallbackMonitor
 from zoo.envs.vec.gym_vector import as_vec_env
 from zoo.envs.vec.normalize import normalized, statistics_of
 from zoo.envs.vec.serial import SerialVecEnv
@@ -144,7 +145,7 @@ def _vec_wrapped(venv: VecEnv, spec: EnvSpec, training: bool, statistics: Statis
     if not training:  # a VecMonitor may see normalised rewards, and write to the user's file
         own = [wrapper for wrapper in own if not isinstance(wrapper, VecMonitor)]
     if given and not _reports_episodes(base) and not any(isinstance(wrapper, VecMonitor) for wrapper in own):
-        base = VecMonitor(base)
+        base = FallbackMonitor(base)
 
     steps: list[Any] = list(own)  # a live wrapper, a recipe's entry, or a class that stands for its recipe key
 

@@ -55,7 +55,11 @@ def apply_recipe_wrappers(env: gym.Env, spec: EnvSpec, training: bool, undo: Exi
     if monitor is None:
         keywords = tuple((spec.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())) if training else ()
         added = split_layers(env)[1] if missing != wanted else []
-        if added and not any(isinstance(layer, RecordEpisodeStatistics) for layer in added):
+        layers = env_layers(env)
+        for rank, layer in enumerate(layers):
+            if isinstance(layer, RecordEpisodeStatistics):  # the env's own report, which fails if it finds another
+                added = layers[rank + 1 :]
+        if added:
             monitor = Monitor(added[0].env, info_keywords=keywords)
             set_until(undo, added[0], "env", monitor)
         else:

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from zoo.envs.ids import register
 from zoo.envs.vec.ends import ENDING, FINAL_LENGTH, FINAL_OBSERVATION, FINAL_RETURN, TRUNCATED
+from zoo.envs.vec.episodes import episode_info
 from zoo.errors import ZooError
 
 
@@ -27,11 +28,6 @@ def make_reference_env(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env:
     except (ImportError, TypeError, ValueError, AssertionError, gym.error.Error) as error:
         cause = str(error).partition(" was raised from")[0]
         raise ZooError(f"Agents are scored on Gymnasium's {env_id}, which can't be made: {cause}") from None
-
-
-def episode_info(reward: float, length: float, started: float) -> dict[str, float]:
-    """A finished episode as SB3's Monitor reports it."""
-    return {"r": round(float(reward), 6), "l": int(length), "t": round(time.time() - started, 6)}
 
 
 class CompiledVecEnv(VecEnv):

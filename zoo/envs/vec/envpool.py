@@ -12,12 +12,14 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.cores import allowed_cores, usable_cores
-from zoo.envs.vec.compiled import CompiledVecEnv, episode_info, make_reference_env
+from zoo.envs.vec.compiled import CompiledVecEnv, make_reference_env
 from zoo.envs.vec.ends import ENDING, FINAL_LENGTH, FINAL_OBSERVATION, FINAL_RETURN, TERMINATED, TRUNCATED
+from zoo.envs.vec.episodes import episode_info
 from zoo.errors import ZooError, did_you_mean
 
 _OTHERWISE = "Leave out --vec-env envpool to use Gymnasium's env."
 _FAMILIES = ("box2d", "classic_control", "mujoco.gym", "mujoco.robotics", "toy_text")
+_ENDLESS = 2**31 - 2  # steps
 _POOL_SETTINGS = {
     *("num_envs", "batch_size", "num_threads", "max_num_players", "thread_affinity_offset"),
     *("base_path", "seed", "env_seed", "gym_reset_return_info"),
@@ -57,8 +59,6 @@ def make_envpool(env_id: str, n_envs: int, seed: int, env_kwargs: dict[str, Any]
     settings = {"num_envs": n_envs, "num_threads": min(n_envs, usable_cores(threads))}
     if sys.platform == "linux" and allowed_cores() == set(range(settings["num_threads"])):
         settings["thread_affinity_offset"] = 0  # a core each: otherwise Linux tends to wake them all on the same one
-    if reference.spec and reference.spec.max_episode_steps:
-        settings["max_episode_steps"] = reference.spec.max_episode_steps
     return EnvPoolVecEnv(envpool, env_id, reference, settings | env_kwargs, seed)
 
 
@@ -70,6 +70,8 @@ def _parts(space: spaces.Space) -> dict[str, Any]:
 class EnvPoolVecEnv(CompiledVecEnv):
     """EnvPool resets a finished env in place of its next step, and SB3 within the same step, so it is reset at once.
 
+    At its time limit a pool can't tell a fall from a timeout. So it gets one step more, and episodes are cut here.
+
     Arrays pass through the pool's `_send` and `_recv`, since its `step` takes longer than a cheap simulator does.
     """
 
@@ -78,13 +80,14 @@ class EnvPoolVecEnv(CompiledVecEnv):
     def __init__(self, envpool: Any, env_id: str, reference: gym.Env, settings: dict[str, Any], seed: int) -> None:
         self._envpool, self._env_id, self._settings = envpool, env_id, settings
         super().__init__(reference, settings["num_envs"])
+        self._limit = min((reference.spec and reference.spec.max_episode_steps) or _ENDLESS, _ENDLESS)
         self._ids = np.arange(self.num_envs, dtype=np.int32)
         self._returns = np.zeros(self.num_envs)
         self._parts = _parts(reference.observation_space)
         self._make_pool(seed)
 
     def _make_pool(self, seed: int) -> None:
-        settings = self._settings | {"seed": seed % (2**31 - self.num_envs)}
+        settings = self._settings | {"seed": seed % (2**31 - self.num_envs), "max_episode_steps": self._limit + 1}
         try:
             self._pool = self._envpool.make_gymnasium(self._env_id, **settings)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -93,7 +96,7 @@ class EnvPoolVecEnv(CompiledVecEnv):
         self._fresh_seed: int | None = seed
         self._keys, self._action_type = self._pool._state_keys, self._pool._spec._action_spec[-1][0]
         self.has_tables &= "obs" in self._keys and "info:is_success" not in self._keys
-        self._places = [self._keys.index(key) for key in ("obs", "reward", "done") if self.has_tables]
+        self._places = [self._keys.index(key) for key in ("obs", "reward", "done", "elapsed_step") if self.has_tables]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*precision lowered")
             shapes = {key: part.shape for key, part in _parts(self._pool.observation_space).items()}
@@ -125,7 +128,7 @@ class EnvPoolVecEnv(CompiledVecEnv):
 
     def step_wait(self) -> Any:
         state = self._receive()
-        rewards, dones = state["reward"].astype(np.float32), state["done"].copy()
+        rewards, dones = state["reward"].astype(np.float32), state["done"] | (state["elapsed_step"] >= self._limit)
         self._returns += rewards
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
         if "info:is_success" in state:
@@ -144,16 +147,17 @@ class EnvPoolVecEnv(CompiledVecEnv):
 
     def step_tables(self) -> None:
         self._pool._send([self._ids, self._ids, self.actions.astype(self._action_type)])
-        state, (observation, reward, done) = self._pool._recv(), self._places
+        state, (observation, reward, done, elapsed) = self._pool._recv(), self._places
+        dones = state[done] | (state[elapsed] >= self._limit)
         self.observations[:] = state[observation].astype(self.observation_space.dtype, copy=False)
-        self.rewards[:], self.ends[:, ENDING] = state[reward].astype(np.float32, copy=False), state[done]
+        self.rewards[:], self.ends[:, ENDING] = state[reward].astype(np.float32, copy=False), dones
         self._returns += self.rewards
-        if len(finished := state[done].nonzero()[0]):
+        if len(finished := dones.nonzero()[0]):
             self._pool._reset(self._ids[finished])
             state = dict(zip(self._keys, state, strict=True))
             for index in finished.tolist():
                 end = self.ends[index]
-                end[ENDING] = TRUNCATED if state["trunc"][index] else TERMINATED
+                end[ENDING] = TERMINATED if state["done"][index] else TRUNCATED
                 end[FINAL_LENGTH], end[FINAL_RETURN] = state["elapsed_step"][index], self._returns[index]
                 end[FINAL_OBSERVATION:], self._returns[index] = self.observations[index], 0
             self.observations[finished] = self._observations(self._receive())
@@ -162,7 +166,7 @@ class EnvPoolVecEnv(CompiledVecEnv):
         return {
             "episode": episode_info(self._returns[index], state["elapsed_step"][index], self._started),
             "terminal_observation": self._observations(state, index),
-            "TimeLimit.truncated": bool(state["trunc"][index]),
+            "TimeLimit.truncated": not state["done"][index],
         }
 
     def close(self) -> None:

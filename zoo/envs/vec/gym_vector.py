@@ -13,18 +13,18 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from zoo.envs.spaces import parts_of
-from zoo.envs.vec.compiled import episode_info
+from zoo.envs.vec.episodes import episode_info, is_episode_report
+from zoo.envs.vec.partial_reset import expects_reset_step, reset_some
 from zoo.errors import ZooError
-from zoo.notes import note
 
 _OF_SINGLE_ENVS = (SyncVectorEnv, AsyncVectorEnv)
 
 
 class GymVecEnv(VecEnv):
-    """Makes a Gymnasium `VectorEnv` an env for any SB3 model, in whichever autoreset mode. Episodes are logged.
+    """Makes a Gymnasium `VectorEnv` an env for any SB3 model. Episodes are logged, as the env reports them if it does.
 
-    SB3 wants an env reset within the step that ends its episode. One that resets only in its next step, and can't be
-    told to reset some of its envs, gets that step as the episode's last: it has no reward, and its action is ignored.
+    SB3 wants an env reset within the step that ends its episode. A vector env that resets only in its next step, and
+    can't be told to reset some of its envs, is refused.
 
     :param env: The vector env.
     """
@@ -45,15 +45,13 @@ class GymVecEnv(VecEnv):
             self._mode = AutoresetMode(stated or AutoresetMode.NEXT_STEP)
         except ValueError:
             raise ZooError(f"Unknown autoreset_mode {stated!r}. Use a gymnasium.vector.AutoresetMode.") from None
-        if self._mode is AutoresetMode.NEXT_STEP and isinstance(env, _OF_SINGLE_ENVS):
-            self._mode = AutoresetMode.DISABLED  # these can be reset in part; a wrapper around them might not expect it
-        if self._mode is AutoresetMode.NEXT_STEP:
-            note(
-                f"{type(env.unwrapped).__name__} resets in the step after an episode's end, so the agent sees one more "
-                "step in each, with no reward; metadata['autoreset_mode'] tells of an env that resets in another way"
-            )
+        if self._mode is AutoresetMode.NEXT_STEP and (layer := expects_reset_step(env)) is not None:
+            raise _needs_another_mode(env, layer)
         self._returns, self._lengths = np.zeros((2, self.num_envs))
-        self._ended: dict[int, dict[str, Any]] = {}  # the last infos of the episodes that wait for their reset
+        self._has_monitors = isinstance(env.unwrapped, _OF_SINGLE_ENVS) and (
+            self.has_attr("get_episode_rewards")  # SB3's Monitor, and then Gymnasium's RecordEpisodeStatistics
+            or (self.has_attr("_stats_key") and "episode" in self.get_attr("_stats_key"))
+        )
         self._started = time.time()
 
     def reset(self) -> Any:
@@ -62,7 +60,7 @@ class GymVecEnv(VecEnv):
         observations, infos = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
         self._reset_seeds()
         self._reset_options()
-        self.reset_infos, self._ended = self._unbatched(infos), {}
+        self.reset_infos = self._unbatched(infos)
         self._returns[:] = self._lengths[:] = 0
         return self._copy(observations)
 
@@ -75,38 +73,37 @@ class GymVecEnv(VecEnv):
         dones = np.logical_or(terminated, truncated)
         self._returns += rewards
         self._lengths += 1
-        rewards, ended = np.array(rewards, np.float32), {}
+        rewards = np.array(rewards, np.float32)
         for index in dones.nonzero()[0].tolist():
-            ended[index] = self._final_info(index, infos[index], observations, cut_short=not terminated[index])
-        if self._mode is AutoresetMode.NEXT_STEP:
-            ended, self._ended = self._ended, ended
-            dones[:] = False
-        elif self._mode is AutoresetMode.DISABLED and ended:
+            infos[index] = self._final_info(index, infos[index], observations, cut_short=not terminated[index])
+        if self._mode is not AutoresetMode.SAME_STEP and dones.any():
             self._reset_some(dones, observations)
-        for index, info in ended.items():
-            infos[index], dones[index] = info, True
-            self._returns[index] = self._lengths[index] = 0
         return observations, rewards, dones, infos
 
     def _final_info(self, index: int, info: dict[str, Any], observations: Any, cut_short: bool) -> dict[str, Any]:
+        reported = info.pop("episode", None)
         if self._mode is not AutoresetMode.SAME_STEP:
             last = _row(observations, index)
-            info.pop("episode", None)  # RecordEpisodeStatistics' would be logged as a second episode
         elif "final_obs" in info:
             self.reset_infos[index], last, info = info, info.pop("final_obs"), info.pop("final_info", None) or {}
+            reported = info.pop("episode", reported)
         else:
             raise ZooError(
                 "A vector env that resets in the same step must put each episode's last observation in "
                 "infos['final_obs'], as Gymnasium's do."
             )
-        return info | {
-            "episode": episode_info(self._returns[index], self._lengths[index], self._started),
-            "TimeLimit.truncated": cut_short,
-            "terminal_observation": self._copy(last),
-        }
+        info = info | {"TimeLimit.truncated": cut_short, "terminal_observation": self._copy(last)}
+        if is_episode_report(reported):
+            info["episode"] = reported | episode_info(reported["r"], reported["l"], self._started)
+        elif self._has_monitors and not cut_short:  # as when a life is lost: under the monitor, the episode goes on
+            return info
+        else:
+            info["episode"] = episode_info(self._returns[index], self._lengths[index], self._started)
+        self._returns[index] = self._lengths[index] = 0
+        return info
 
     def _reset_some(self, dones: np.ndarray, observations: Any) -> None:
-        fresh, batched = self.vector_env.reset(options={"reset_mask": dones.copy()})
+        fresh, batched = reset_some(self.vector_env, dones)
         for key in observations if isinstance(observations, dict) else [...]:
             observations[key][dones] = np.asarray(fresh[key])[dones]
         for index, info in enumerate(self._unbatched(batched)):
@@ -193,6 +190,24 @@ class GymVecEnv(VecEnv):
 
     def get_images(self) -> Sequence[Any]:
         return self.vector_env.render() or [None] * self.num_envs
+
+
+def _needs_another_mode(env: VectorEnv, layer: VectorEnv) -> ZooError:
+    remedy = (
+        "Make it with gym.make_vec(id, n, 'sync', vector_kwargs={'autoreset_mode': 'SameStep'}), or give a "
+        "SyncVectorEnv or an AsyncVectorEnv that autoreset_mode."
+    )
+    if layer is env.unwrapped:
+        remedy += (
+            " A vector env of your own must reset in the same step, or only the envs in options['reset_mask'], and "
+            "say which in metadata['autoreset_mode']."
+        )
+    else:
+        remedy += " Under observation wrappers, use the mode 'Disabled'."
+    return ZooError(
+        f"The vector env resets in the step after an episode's end, and {type(layer).__name__} may depend on that "
+        f"step, which SB3 would learn from as a transition. {remedy}"
+    )
 
 
 def _row(batch: Any, index: int) -> Any:
