@@ -7,6 +7,7 @@ import decimal
 import json
 import math
 import os
+import shutil
 import socket
 import subprocess
 from pathlib import Path
@@ -22,8 +23,10 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import zoo
 from tests.support.checkpoints import members_of, write_zip
+from tests.support.runs import differing
 from tests.support.scripts import Crash, assert_resumes_exactly, interrupted, line, ppo
 from tests.support.user_code import Restful
+from zoo.api import train
 
 
 class Keeper(BaseCallback):
@@ -214,3 +217,36 @@ def test_a_setting_that_shows_in_the_open_episode_is_refused(tmp_path):
     zoo.learn(build(1.0), 32, folder=tmp_path)
     with pytest.raises(zoo.ZooError, match=r"the variable scale: 1\.0 in the folder, 0\.1 now"):
         zoo.learn(build(0.1), 64, folder=tmp_path)
+
+
+class Harder(Restful):
+    """Its level shows only in later episodes, and its layout is drawn as it is built."""
+
+    def __init__(self):
+        super().__init__()
+        self.layout, self.returns = np.random.random(), []
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.returns.append(reward)
+        return observation, reward * (self.layout + (len(self.returns) > 150)), *rest
+
+
+def test_zoo_resume_brings_back_the_users_objects_only_from_their_own_point(tmp_path, capsys, monkeypatch):
+    how = {
+        "n_timesteps": 192,
+        "seed": 1,
+        "hyperparams": {"n_steps": 32, "n_epochs": 1},
+        "eval_freq": -1,
+        "save_freq": 64,
+    }
+    whole = train("ppo", Harder, folder=tmp_path / "whole", **how)
+    with pytest.raises(RuntimeError):
+        train("ppo", Harder, folder=tmp_path / "run", callback=Crash(140), **how)
+    shutil.copytree(tmp_path / "run", tmp_path / "download")
+    zoo.resume(tmp_path / "run", callback=Crash(math.inf))
+    assert differing(tmp_path / "run/Harder.zip", whole / "Harder.zip") == []
+    assert "exact" not in capsys.readouterr().err
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
+    zoo.resume(tmp_path / "download", env=Harder)
+    assert "no other attribute of your envs" in capsys.readouterr().err

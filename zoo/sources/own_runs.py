@@ -24,20 +24,25 @@ from zoo.recipes.trust import Trust, package_of
 _MAIN = "__main__"
 
 
-def remember_trust(path: Path, trust: Trust) -> None:
+def remember_trust(path: Path, trust: Trust, *, always: bool = False) -> None:
     """Record `trust` for the zip as it is now. Call it again after adding members."""
     packages = {name: package_of(name) for name in trust.names if not is_allowed(name)}
     places = {name: _on_sys_path(top) or _in_folder(top, trust.folder_for(name)) for name, top in packages.items()}
     if in_script := [name for name in places if package_of(name) == _MAIN and name != _MAIN]:
         script = _importable_script()
         places |= {script.stem + name.removeprefix(_MAIN): script for name in in_script if script}
-    if not places:
+    if not (places or always):
         return
     record = {name: place and {"path": str(place), "stamp": _inode_and_mtime(place)} for name, place in places.items()}
     try:
         write_text(_record_of(path), json.dumps(record, indent=2) + "\n")
     except OSError as error:
         note(f"can't write to {_records()} ({error.strerror}), so later commands will need --trust for this run")
+
+
+def is_own(path: Path) -> bool:
+    """Whether this very zip was recorded as it was written here."""
+    return _records().is_dir() and _record_of(path).is_file()
 
 
 def recall_trust(path: Path, trust: Trust) -> Trust:

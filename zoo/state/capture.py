@@ -16,10 +16,12 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from zoo.envs.layers import env_layers, local_envs, vec_layers
+from zoo.envs.build.borrowed import Borrowed
+from zoo.envs.layers import env_layers, local_envs, on_each_env, vec_layers
 from zoo.errors import ZooError
 from zoo.state import format1
 from zoo.state.buffers import capture_buffer, tables_of
+from zoo.state.code import is_users_module
 from zoo.state.episodes import capture_around
 from zoo.state.generators import capture_randomness
 from zoo.state.objects import Objects
@@ -38,7 +40,8 @@ class Live:
     model: BaseAlgorithm
     venv: VecEnv  # the one that the model had as the run began
     callbacks: Sequence[BaseCallback]  # the user's
-    objects: Objects | None = None  # follows all that a script has built
+    objects: Objects | None = None  # follows the user's
+    is_scripts: bool = False  # a script has built the model, so it is among those objects
 
     @property
     def buffer(self) -> ReplayBuffer | None:
@@ -61,14 +64,37 @@ def roots_of(model: BaseAlgorithm, callbacks: Sequence[BaseCallback]) -> dict[st
 def follow(model: BaseAlgorithm, callbacks: Sequence[BaseCallback]) -> Objects:
     """Begin to follow a script's objects. The recorders follow those in worker processes."""
     assert model.env is not None
-    base = model.env.unwrapped
-    apart: list[Any] = tables_of(Live(model, model.env, ()).buffer)
-    apart += [base.remotes, base.work_remotes, base.processes] if isinstance(base, SubprocVecEnv) else []
+    apart = [*tables_of(Live(model, model.env, ()).buffer), *_workers(model.env)]
     held = [recursive_getattr(model, name) for names in model._get_torch_save_params() for name in names]
     modules = [each for each in held if isinstance(each, torch.nn.Module)]
     weights = [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
     compared = [layer for env in local_envs(model.env)[:1] for layer in env_layers(env)]
     return Objects(roots_of(model, callbacks), apart, [*weights, *held], compared)
+
+
+def follow_users_code(model: BaseAlgorithm, callbacks: Sequence[BaseCallback]) -> Live:
+    """For a model that zoo has built, and that a resume loads from its zip: follow only its env and its callbacks."""
+    assert model.env is not None
+    if not (callbacks or has_users_code(model.env)):
+        return Live(model, model.env, callbacks)
+    parts = {name: vars(model).get(name) for name in ("policy", "rollout_buffer", "replay_buffer")}
+    parts = {name: part for name, part in parts.items() if part is not None}
+    undoing = [layer._undo for layer in vec_layers(model.env) if isinstance(layer, Borrowed)]
+    roots = {"env": model.env, **parts, **roots_of(model, callbacks)}
+    return Live(model, model.env, callbacks, Objects(roots, [model, *parts.values(), *undoing, *_workers(model.env)]))
+
+
+def has_users_code(venv: VecEnv) -> bool:
+    return _has_users_class(vec_layers(venv)) or any(on_each_env(venv, lambda env: _has_users_class(env_layers(env))))
+
+
+def _has_users_class(layers: Sequence[Any]) -> bool:
+    return any(is_users_module(type(layer).__module__) for layer in layers)
+
+
+def _workers(venv: VecEnv) -> list[Any]:
+    base = venv.unwrapped
+    return [base.remotes, base.work_remotes, base.processes] if isinstance(base, SubprocVecEnv) else []
 
 
 def nested_callbacks(callbacks: Sequence[Any]) -> list[BaseCallback]:

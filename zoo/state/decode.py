@@ -10,7 +10,7 @@ from zoo.state import code, slots, tables
 from zoo.state.contents import Content, LostError, Unreadable, digest_of, is_numeric
 from zoo.state.encode import CLOCK, SETUP
 from zoo.state.packing import Private, loaded
-from zoo.state.slots import ABSENT, Items, Nature
+from zoo.state.slots import ABSENT, ORDER, Items, Nature
 from zoo.state.values import BUILDERS, DATA_BUILDERS, call_for_value
 from zoo.state.walk import Node, Walk, texts_in
 
@@ -160,7 +160,7 @@ class Decoder:
             return
         match encoded:
             case ["items", int(start), items]:
-                if start > len(built.get(key, ())):
+                if key != ORDER and start > len(built.get(key, ())):
                     raise LostError("has fewer members at the start than it had")
                 value = [*built.get(key, ())[:start], *self._members(items, now if type(now) is Items else (), start)]
             case ["unreadable", digest]:

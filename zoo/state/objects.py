@@ -225,8 +225,8 @@ class Objects:
             node = decoder.found.get(index) or Node(value, None, "", Nature.MUTABLE)
             now = slots.read(value) if stored else {}
             for rank, (encoded_key, encoded, *_) in enumerate(stored):
-                if (index, rank) in decoder.left_alone or _is_borrowed(encoded, decoder):
-                    continue
+                if (index, rank) in decoder.left_alone or encoded_key == ORDER or _is_borrowed(encoded, decoder):
+                    continue  # as for the order, a dict may have other keys of the script's now
                 key = decoder.key(encoded_key)
                 start = encoded[1] if isinstance(encoded, list) and encoded[0] == "items" else 0
                 if key == "=table":

@@ -46,6 +46,7 @@ class Resumption:
     same_envs: bool = True
     same_randomness: bool = True
     same_callbacks: bool = True
+    takes_objects: bool = True  # the point is the user's own, so its values may be written into their objects
     goes_on: bool = True  # training does, in the same round
     is_extended: bool = False
     envs_are_there: bool = False  # the same live envs have not been stepped since the point
@@ -62,15 +63,16 @@ class Outcome:
 def restore(live: Live, resumption: Resumption) -> Outcome:
     """The model's `_setup_learn` has run, and its callbacks have started, unless the round is a finished one."""
     model, point = live.model, resumption.point
-    with nullcontext() if live.objects else blamed_on(resumption.path):
+    with nullcontext() if live.is_scripts else blamed_on(resumption.path):
+        episodes = _Episodes(live, resumption)
         had_rows = live.buffer is not None and live.buffer.size() > 0
         if live.buffer is not None and resumption.later_buffer and not had_rows:
             had_rows = buffers.restore_buffer(live.buffer, resumption.later_buffer) is None
-        if live.objects and not point["objects"]:
+        if live.is_scripts and not point["objects"]:
             _load_checkpoint(live, resumption.path)
         if resumption.same_randomness and resumption.same_callbacks:
-            _restore_callbacks(live, loaded(point["callbacks"]), numbers=not point["objects"] or not live.objects)
-        outcome = _Episodes(live, resumption).restore()
+            _restore_callbacks(live, loaded(point["callbacks"]), numbers=not episodes.is_followed)
+        outcome = episodes.restore()
         if live.buffer is not None and resumption.same_envs:
             outcome.obstacle = _restore_buffer(live, resumption, had_rows) or outcome.obstacle
         _restore_logger(live, point["logger"])
@@ -104,14 +106,15 @@ class _Episodes:
         self._live, self._resumption, self._point = live, resumption, resumption.point
         self._saved = loaded(self._point["episodes"])
         self._records: list[dict[str, Any]] = self._saved["records"] if has_recorders(live.venv) else []
-        self._is_followed = bool(live.objects and (self._point["objects"] or self._point.get("format1")))
+        self.is_followed = bool(live.objects and resumption.takes_objects and self._point["objects"])
+        self.is_followed |= live.is_scripts and bool(self._point.get("format1"))
 
     def restore(self) -> Outcome:
         live, resumption = self._live, self._resumption
         if not resumption.same_envs:
             return Outcome(resumption.obstacle)
         obstacle = resumption.obstacle or self._obstacle()
-        if obstacle and not self._is_followed:
+        if obstacle and not self.is_followed:
             for rank in range(live.venv.num_envs) if self._records else ():
                 self._ask(rank, "restore_states", self._records[rank % len(self._records)])
             load_state_dicts(vec_layers(live.venv)[:-1], self._saved["states"])
@@ -119,10 +122,15 @@ class _Episodes:
         replays = {} if obstacle else self._replay()
         outcome = self._judge({rank: replay for rank, replay in replays.items() if not replay.matches})
         outcome.obstacle, outcome.report = obstacle or outcome.obstacle, self._restore_objects(is_last=True)
-        if not (outcome.obstacle or (self._is_followed and self._point["objects"])):
+        if not (outcome.obstacle or (live.is_scripts and self._point["objects"])):
             restore_around(live.model, live.venv, self._saved["around"])
         for rank, record in enumerate(self._records):
             self._ask(rank, "adopt", record)
+        if live.objects and not self.is_followed:
+            outcome.doubt = (
+                "this resume can't be confirmed as exact: it takes only the callbacks' numbers and each state_dict() "
+                "from this point, and no other attribute of your envs or callbacks"
+            )
         return outcome
 
     def _obstacle(self) -> str | None:
@@ -130,12 +138,12 @@ class _Episodes:
             return "the envs have changed"
         if self._resumption.envs_are_there:
             return None
-        if self._saved.get("has_other_env") and not (self._is_followed and not self._hidden(None)):
+        if self._saved.get("has_other_env") and not (self.is_followed and not self._hidden(None)):
             return "the model was given another env as it trained"
         obstacles = (record.get("obstacle") for record in self._records)
-        if not self._is_followed and any(map(_continues, self._records)):
+        if not self.is_followed and any(map(_continues, self._records)):
             return "an episode began before its round did, and only the script can rebuild that"
-        return vec_obstacle(self._live.venv, are_followed=self._is_followed) or next(filter(None, obstacles), None)
+        return vec_obstacle(self._live.venv, are_followed=self.is_followed) or next(filter(None, obstacles), None)
 
     def _ask(self, rank: int, method: str, *args: Any) -> Any:
         return ask(self._live.venv, method, *args, rank=rank)[0]
@@ -146,14 +154,14 @@ class _Episodes:
         for rank, record in enumerate(self._records):
             self._ask(rank, "restore_states", record)
         load_state_dicts(vec_layers(live.venv), self._saved["states"])
-        if live.objects and point["objects"]:
+        if live.objects and self.is_followed and point["objects"]:
             report = live.objects.restore(point["objects"], circumstances)
-        elif live.objects and point.get("format1"):
+        elif self.is_followed:
             report.lost |= format1.restore_script(live.model, live.callbacks, point["format1"])
         for rank, record in enumerate(self._records):
-            report |= self._ask(rank, "restore_objects", record, circumstances) if live.objects else Report()
+            report |= self._ask(rank, "restore_objects", record, circumstances) if self.is_followed else Report()
             self._ask(rank, "restore_generators", record)
-        if self._is_followed:
+        if self.is_followed:
             restore_generators(loaded(point["generators"]["global"]))
         return report
 
@@ -189,10 +197,10 @@ class _Episodes:
             return Outcome()
         (rank, first), name = next(iter(failed.items())), self._resumption.env_name
         reason = f"replaying the open episode of {name} gave another observation"
-        if not self._is_followed:
+        if not self.is_followed:
             return Outcome(reason)
         can_repeat = bool(first.outcome) and not _continues(self._records[rank])
-        if can_repeat and (lines := self._former_settings(rank)):
+        if can_repeat and self._live.is_scripts and (lines := self._former_settings(rank)):
             raise OtherSettingsError(*lines)
         if hidden := next(filter(None, map(self._hidden, failed)), None):
             if not self._rebuild_simulators(failed):

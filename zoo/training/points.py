@@ -49,7 +49,7 @@ def write_point(
     with atomic(path) as partial:
         save(partial)
         pack(tree, partial)
-        remember_trust(partial, run.spec.trust)
+        remember_trust(partial, run.spec.trust, always=bool(state["objects"] and not run.script))
     # A point from later than this one is left over from before a fallback.
     earlier = [point for point in resume_points(folder.path) if point.name < path.name]
     for point in set(resume_points(folder.path)) - {path, *earlier[: keep - 1]}:

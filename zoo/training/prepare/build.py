@@ -31,7 +31,7 @@ from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.env_settings import class_name, env_trust_names
 from zoo.recipes.serialize import serialize_recipe
-from zoo.state.capture import Live
+from zoo.state.capture import follow_users_code, has_users_code
 from zoo.state.recorder import recorded
 from zoo.training.options import Options, Request, choose_seed
 from zoo.training.prepare import defaults
@@ -64,13 +64,23 @@ def build_run(
     manifest = Manifest(algorithm.name, spec.id, spec.kwargs, spec.packages, recipe, seed, env_gaps=spec.gaps)
     callbacks, horizon = all_callbacks(spec, request), recipe["n_timesteps"]
     eval_spec = evaluation_spec(spec, request, venv, required=options.has_goal)
-    return Run(Live(model, venv, callbacks), manifest, spec, options, eval_spec, horizon, request.pause_at or horizon)
+    return Run(
+        follow_users_code(model, callbacks), manifest, spec, options, eval_spec, horizon, request.pause_at or horizon
+    )
 
 
 def training_env(
-    stack: ExitStack, spec: EnvSpec, options: Options, n_envs: int, seed: int, statistics: Statistics | None = None
+    stack: ExitStack,
+    spec: EnvSpec,
+    options: Options,
+    n_envs: int,
+    seed: int,
+    statistics: Statistics | None = None,
+    done: int = 0,
 ) -> VecEnv:
+    """Envs that start afresh after `done` steps must not play the run's first episodes again."""
     seed_generators(seed)  # an env's constructor may draw from them
+    seed = (seed + done) % 2**31 if done else seed
     kind = options.vec_env or "dummy"
     makers = {
         "envpool": lambda: make_envpool(spec.id, n_envs, seed, spec.kwargs, options.threads),
@@ -80,7 +90,7 @@ def training_env(
         spec, n_envs=n_envs, seed=seed, training=True, statistics=statistics, vec_env=kind, compiled=makers.get(kind)
     )
     stack.callback(close_env, venv)
-    stack.enter_context(recorded(venv))
+    stack.enter_context(recorded(venv, follow=has_users_code(venv)))
     return venv
 
 

@@ -23,7 +23,8 @@ from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.env_settings import MAX_PROCESSES, env_trust_names
 from zoo.recipes.parse import ENV_KEYS
 from zoo.run_folder.folder import is_writable
-from zoo.state.capture import Live
+from zoo.sources.own_runs import is_own
+from zoo.state.capture import follow_users_code
 from zoo.state.restore import Resumption
 from zoo.training.options import Options, Request, choose_seed
 from zoo.training.points import in_its_folder
@@ -69,7 +70,7 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     assert model.env is not None
     eval_spec = evaluation_spec(spec, request, model.env, required=options.has_goal)
     run = Run(
-        Live(model, model.env, callbacks), parent, spec, options, eval_spec, plan.horizon, stop, plan.done, plan.done
+        follow_users_code(model, callbacks), parent, spec, options, eval_spec, plan.horizon, stop, plan.done, plan.done
     )
     if point:
         resumption = Resumption(
@@ -81,6 +82,8 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
             same_envs,
             same_rng,
             same_callbacks="callback" not in plan.changes,
+            takes_objects=not (point["round"] or _obstacle(start, model, same_rng, same_envs))
+            and is_own(start.point_path),
         )
         run = replace(run, resumption=resumption)
         with start.reading_point():
@@ -96,6 +99,8 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     asks_elsewhere = bool(folder and options.folder and Path(options.folder).resolve() != folder.resolve())
     unchanged = same_rng and same_envs and not plan.changes and not plan.extends
     if point and folder and unchanged and is_writable(folder) and not asks_elsewhere:
+        if point["round"]:  # its script would take such objects for its own
+            run = replace(run, live=replace(run.live, objects=None))
         return in_its_folder(run, folder, start.point_path, point)
     if folder and options.folder and not asks_elsewhere:
         raise ZooError(f"{name} can't go on in its own folder. Give another, or delete it to train it again.")
@@ -142,10 +147,9 @@ def _load(
     options: Options,
     seed: int,
 ) -> BaseAlgorithm:
-    offset_seed = (seed + plan.done) % 2**31  # envs that start afresh must not play the run's first episodes again
-    venv = training_env(stack, spec, options, plan.recipe["n_envs"], offset_seed, plan.statistics)
+    venv = training_env(stack, spec, options, plan.recipe["n_envs"], seed, plan.statistics, plan.done)
     how: dict[str, Any] = {"env": venv, "overrides": plan.changes, "model_class": algorithm.subclass}
     model = on_best_device(options, lambda device: load_model(checkpoint, device=device, for_training=True, **how))
     model.seed = seed
-    model.action_space.seed(offset_seed)
+    model.action_space.seed((seed + plan.done) % 2**31)
     return model

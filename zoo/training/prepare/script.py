@@ -96,7 +96,7 @@ def _first_round(
     resets = arguments.get("reset_num_timesteps", parameter is None or parameter.default)
     start = 0 if resets else model.num_timesteps
     return Run(
-        Live(model, model.env, callbacks),
+        Live(model, model.env, callbacks, is_scripts=True),
         *(manifest, spec, options, eval_spec, start + steps, start + steps, start, start),
         code=session.code,
         round=Round(0, 0, description, None if session.next_round else weights_digest(model)),
