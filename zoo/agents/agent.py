@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zoo.agents.loadable import require_trust
+from zoo.checkpoint.findings import LOST_WRAPPER_STATISTICS
 from zoo.checkpoint.formats.statistics import Moments, Statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.errors import ZooError
@@ -39,6 +40,7 @@ class Agent:
         """SB3's `predict`, for one raw observation or a batch: the saved normalisation is applied here.
 
         Raw means as the env of `make_env` gives it: after the recipe's wrappers and frame stack, and not normalised.
+        Only a NormalizeObservation under a wrapper that may change its values is left to that env.
 
         :param observation: One observation, or a batch of them.
         :param state: A recurrent policy's state, as the previous call returned it.
@@ -48,7 +50,7 @@ class Agent:
         """
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise ZooError("predict got both values of `env.reset()`. Write `observation, info = env.reset()`.")
-        if statistics := self._statistics:
+        if statistics := self._checkpoint.input_statistics if self._checkpoint else self._statistics:
             observation = dict(observation) if isinstance(observation, dict) else observation
             for key, moments in statistics.by_key.items():
                 if key is None:
@@ -107,6 +109,10 @@ def load(
                 "it was trained with VecNormalize, but its vecnormalize.pkl is missing: name the file with "
                 "statistics=, or expect poor actions"
             )
+        if checkpoint.lacks_wrapper_statistics:
+            note(f"it {LOST_WRAPPER_STATISTICS}, so expect poor actions")
+        if any(not each.is_last for each in checkpoint.wrapper_statistics):
+            note("other wrappers follow its NormalizeObservation, so it is make_env that applies those statistics")
     return Agent(model, checkpoint.statistics, checkpoint)
 
 

@@ -19,9 +19,11 @@ from zoo.agents.describe import describe_model, trust_of
 from zoo.agents.schedules import storable_schedules
 from zoo.checkpoint import manifest as manifests
 from zoo.checkpoint.formats import statistics as stored_statistics
+from zoo.checkpoint.formats import wrapper_statistics
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.vec.normalize import standalone_vecnormalize, statistics_of
+from zoo.envs.vec.wrapper_statistics import wrapper_statistics_of
 from zoo.errors import ZooError
 from zoo.files import atomic
 from zoo.notes import note, recording
@@ -77,6 +79,7 @@ def save_model(
     """
     if statistics is None and (vec_normalize := model.get_vec_normalize_env()) is not None:
         statistics = statistics_of(vec_normalize)
+    of_wrappers = wrapper_statistics_of(model.env) or manifest.wrapper_statistics
     with atomic(path) as partial:
         with partial.open("wb") as file, _storable(model) as (excluded, losses):
             BaseAlgorithm.save(model, file, exclude=excluded)  # a subclass's own may want a path, or write more files
@@ -86,6 +89,8 @@ def save_model(
             if statistics is not None:
                 wrapper = standalone_vecnormalize(statistics, model.observation_space, model.action_space)
                 archive.writestr(stored_statistics.MEMBER, pickle.dumps(wrapper))
+            if of_wrappers:
+                archive.writestr(wrapper_statistics.MEMBER, wrapper_statistics.dump_wrapper_statistics(of_wrappers))
         remember_trust(partial, trust)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from zoo.checkpoint.formats.damage import reading
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.formats.tensors import Tensor
+from zoo.checkpoint.formats.wrapper_statistics import dump_wrapper_statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.checkpoint.summary import summarize
 
@@ -31,6 +32,9 @@ def diff_checkpoints(a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
     with reading(f"{a.path} or {b.path}"), np.errstate(all="ignore"):
         weights = _weights(a.weights, b.weights) if a.weights and b.weights else None
         same_statistics = _same_moments(a.statistics, b.statistics) if a.statistics and b.statistics else None
+        if a.wrapper_statistics or b.wrapper_statistics:
+            texts = {dump_wrapper_statistics(each.wrapper_statistics) for each in (a, b)}
+            same_statistics = len(texts) == 1 and same_statistics is not False
     return {"a": str(a.path), "b": str(b.path), **sections, "weights": weights, "same_statistics": same_statistics}
 
 

@@ -16,6 +16,7 @@ from zoo.recipes.allow_list import trust_flags
 from zoo.recipes.values import SCHEDULE_KEYS, Name, is_number, leaves
 
 OVERSIZED = 1 * MB
+LOST_WRAPPER_STATISTICS = "was trained under NormalizeObservation, whose statistics were not saved with it"
 _MIGRATE = "`zoo migrate` writes a zip that stock SB3 loads whole."
 
 
@@ -55,8 +56,9 @@ def _not_finite(checkpoint: Checkpoint) -> Iterator[Finding]:
     if bad := sorted(name for tensor, name in tensors.items() if not tensor.is_finite()):
         more = f" and {len(bad) - 1} more" if bad[1:] else ""
         yield Finding("nan-weights", f"There are NaN or infinite weights in {bad[0]}{more}.", remedy)
-    statistics = checkpoint.statistics
-    if statistics and not all(np.isfinite([m.mean, m.var]).all() for m in statistics.by_key.values()):
+    moments = [*(checkpoint.statistics.by_key.values() if checkpoint.statistics else ())]
+    moments += [each.moments for each in checkpoint.wrapper_statistics]
+    if not all(np.isfinite([m.mean, m.var]).all() for m in moments):
         yield Finding("nan-statistics", "Its normalisation statistics hold NaN or infinite values.", remedy)
 
 
@@ -85,6 +87,8 @@ def _no_statistics(checkpoint: Checkpoint) -> Iterator[Finding]:
             "they are by default, it will act badly.",
             "Put the file that VecNormalize saved beside it, or name that file with --statistics FILE.",
         )
+    if checkpoint.lacks_wrapper_statistics:
+        yield Finding("missing-statistics", f"It {LOST_WRAPPER_STATISTICS}.", "`zoo resume` learns and saves new ones.")
 
 
 def missing_statistics(checkpoint: Checkpoint) -> str:

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from zoo.checkpoint.formats.wrapper_statistics import WrapperStatistics
 from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.recipes.algorithms import ALGORITHMS
@@ -37,11 +38,13 @@ class Manifest:
     parents: tuple[dict[str, Any], ...] = ()  # nearest first: source, repo, commit, sha256, num_timesteps
     notes: tuple[str, ...] = ()
     env_gaps: tuple[str, ...] = ()  # sentences that say what of a live env could not be recorded
+    wrapper_statistics: tuple[WrapperStatistics, ...] = field(default=(), compare=False)  # a member of their own
 
 
 def dump_manifest(manifest: Manifest) -> str:
     fields = {**vars(manifest), **serialize_recipe({"env_kwargs": manifest.env_kwargs})}
     fields["recipe"] = serialize_recipe(manifest.recipe)
+    del fields["wrapper_statistics"]
     if not manifest.env_gaps:
         del fields["env_gaps"]
     return json.dumps({"format": FORMAT, **fields}, indent=2, default=plain)

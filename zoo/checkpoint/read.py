@@ -24,6 +24,8 @@ from zoo.checkpoint.formats.data import read_data
 from zoo.checkpoint.formats.inert import Instance, Unknown
 from zoo.checkpoint.formats.spaces import Space
 from zoo.checkpoint.formats.tensors import Tensor, read_pth
+from zoo.checkpoint.formats.wrapper_statistics import MEMBER as WRAPPER_MEMBER
+from zoo.checkpoint.formats.wrapper_statistics import WrapperStatistics, parse_wrapper_statistics
 from zoo.checkpoint.hyperparameters import foreign_library, hyperparameters, identify
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.normalization import frames_per_observation, was_normalized
@@ -33,6 +35,7 @@ from zoo.checkpoint.upgrades.contents import Contents, Subclass
 from zoo.checkpoint.upgrades.her import her_class
 from zoo.errors import ZooError
 from zoo.files import decode_text
+from zoo.recipes.env_settings import class_name
 from zoo.recipes.trust import NO_TRUST, Trust
 from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, is_number, leaves
 
@@ -108,6 +111,22 @@ class Checkpoint(Contents):
         normalize = self.manifest and self.manifest.recipe.get("normalize")
         used = normalize.get("norm_obs", True) if isinstance(normalize, dict) else normalize
         return bool(used) and self.statistics is None
+
+    @property
+    def wrapper_statistics(self) -> tuple[WrapperStatistics, ...]:
+        return self.manifest.wrapper_statistics if self.manifest else ()
+
+    @property
+    def lacks_wrapper_statistics(self) -> bool:
+        wrappers = self.manifest.recipe.get("env_wrapper") if self.manifest else None
+        names = [class_name(name) for name, _ in wrappers or ()]
+        return "NormalizeObservation" in names and not self.wrapper_statistics
+
+    @property
+    def input_statistics(self) -> stored_statistics.Statistics | None:
+        """What `predict` and an export apply: VecNormalize's, or those of a NormalizeObservation in its place."""
+        last = next((each for each in self.wrapper_statistics if each.is_last), None)
+        return last.as_vecnormalize() if last else self.statistics
 
     def sha256(self) -> str:
         """Of the file, or of an unzipped checkpoint's members in the order of their names."""
@@ -192,6 +211,10 @@ def _read_members(archive: Archive) -> Checkpoint:
     if manifests.MEMBER in archive:
         found.manifest = manifests.parse_manifest(archive.read(manifests.MEMBER), str(path))
         found.has_own_manifest = True
+        if WRAPPER_MEMBER in archive:
+            raw = archive.read(WRAPPER_MEMBER, MAX_DATA_BYTES)
+            stored = parse_wrapper_statistics(raw, f"{WRAPPER_MEMBER} in {path}")
+            found.manifest = replace(found.manifest, wrapper_statistics=stored)
     found.algorithm = found.manifest.algorithm if found.manifest else identify(found.data, classes, found.weights)
     if stored_statistics.MEMBER in archive:
         raw = archive.read(stored_statistics.MEMBER, MAX_DATA_BYTES)

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from zoo.checkpoint.findings import LOST_WRAPPER_STATISTICS
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint, manifest_of
 from zoo.envs.families.mujoco import successor_kwargs
@@ -64,6 +65,9 @@ def recorded_spec(
         gaps = () if env_kwargs and not recipe.get("env_wrapper") else manifest.env_gaps
     kwargs = merge_recipes({**named.kwargs, **kwargs}, dict(env_kwargs or {}))
     spec = with_own_wrappers(replace(named, kwargs=kwargs, recipe=recipe, trust=checkpoint.trust, gaps=gaps))
+    spec = replace(spec, wrapper_statistics=manifest.wrapper_statistics)
+    if checkpoint.lacks_wrapper_statistics and overrides is not None:
+        note(f"the agent {LOST_WRAPPER_STATISTICS}, so it acts badly until the wrapper has new ones")
     return spec if spec.target is not None else _with_unrecorded(spec, checkpoint, manifest)
 
 

@@ -1,7 +1,7 @@
 """Looking into live envs: their layers of wrappers, in this process or in a worker."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -36,7 +36,22 @@ def on_each_env(venv: VecEnv, function: Callable[..., Any], *args: Any) -> list[
     if not isinstance(base, SubprocVecEnv):
         return []
     base.set_attr(_SLOT, _Call())
-    results = [cloudpickle.loads(result) for result in base.env_method(_SLOT, cloudpickle.dumps((function, args)))]
+    return _answers(base.env_method(_SLOT, cloudpickle.dumps((function, args))))
+
+
+def on_each_vector_env(env: gym.vector.VectorEnv, function: Callable[..., Any], *args: Any) -> list[Any]:
+    """The same for the envs inside a Gymnasium vector env."""
+    base = env.unwrapped
+    if isinstance(base, gym.vector.SyncVectorEnv):
+        return [function(each, *args) for each in base.envs]
+    if not isinstance(base, gym.vector.AsyncVectorEnv):
+        return []
+    base.set_attr(_SLOT, _Call())
+    return _answers(base.call(_SLOT, cloudpickle.dumps((function, args))))
+
+
+def _answers(pickled: Iterable[bytes]) -> list[Any]:
+    results = [cloudpickle.loads(result) for result in pickled]
     for result in results:
         if isinstance(result, Exception):
             raise result

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from zoo.checkpoint.formats.wrapper_statistics import WrapperStatistics
 from zoo.recipes.env_settings import class_name
 from zoo.recipes.known_envs import split_module
 from zoo.recipes.parse import names_in
@@ -30,6 +31,7 @@ class EnvSpec:
     gaps: tuple[str, ...] = ()  # sentences that say what the other fields miss of a live env
     target: Any = field(default=None, compare=False, repr=False)  # a class, factory, env or VecEnv to build from
     described: "EnvSpec | None" = field(default=None, compare=False, repr=False)  # what `target` has built in
+    wrapper_statistics: tuple[WrapperStatistics, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def name(self) -> str:

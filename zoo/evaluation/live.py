@@ -16,6 +16,7 @@ from zoo.envs.layers import find_wrapper, simulators
 from zoo.envs.record.describe import describe_env, describe_single
 from zoo.envs.spec import HOW_TO_PASS, EnvSpec, with_own_wrappers
 from zoo.envs.vec.normalize import statistics_of
+from zoo.envs.vec.wrapper_statistics import wrapper_statistics_of
 from zoo.errors import ZooError
 from zoo.notes import note
 
@@ -45,6 +46,7 @@ def live_env_spec(
     gaps = named.gaps if named.described else (*named.gaps, *_wrapper_gaps(model.env, own))
     kwargs = {**named.kwargs, **inherited, **env_kwargs}
     spec = with_own_wrappers(replace(named, kwargs=kwargs, recipe=own.recipe, gaps=gaps))
+    spec = replace(spec, wrapper_statistics=wrapper_statistics_of(model.env))
     vec_normalize = model.get_vec_normalize_env()
     return spec, statistics_of(vec_normalize) if vec_normalize else statistics_in(spec), own.id
 

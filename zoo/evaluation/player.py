@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from zoo.agents.agent import Agent
 from zoo.agents.loadable import require_trust
-from zoo.checkpoint.findings import missing_statistics
+from zoo.checkpoint.findings import LOST_WRAPPER_STATISTICS, missing_statistics
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.cores import safe_children
@@ -94,6 +94,8 @@ class Player:
     @property
     def missing_statistics(self) -> str | None:
         """What to do about it, if the model was trained with statistics that are not here."""
+        if self.checkpoint and self.checkpoint.lacks_wrapper_statistics and self.spec.described is None:
+            return f"{self.checkpoint.path} {LOST_WRAPPER_STATISTICS}. Let `zoo resume` learn new ones"
         if self.statistics is not None:
             return None
         if self.checkpoint:

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.agents.loadable import require_trust
+from zoo.checkpoint.formats.wrapper_statistics import WrapperStatistics
+from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint, manifest_of, read_checkpoint
 from zoo.errors import ZooError
 from zoo.notes import recording
 from zoo.outputs import claim
+from zoo.recipes.env_settings import class_name
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.trust import Trust
-from zoo.recipes.values import Recipe
 from zoo.sources.resolve import resolve
 
 if TYPE_CHECKING:
@@ -73,7 +75,7 @@ def export(
         interface = load_interface(checkpoint, live, force, env, env_kwargs=env_kwargs, gym_packages=gym_packages)
         interface = with_enough_precision(interface)
         manifest = manifest_of(checkpoint)
-        wrappers = _wrappers(manifest.recipe)
+        wrappers = _wrappers(manifest)
         about = {"algorithm": manifest.algorithm, "env": env or manifest.env_id, "wrappers": wrappers}
         if prefix:
             from zoo.exporting.c_header import to_c
@@ -121,12 +123,19 @@ def _c_prefix(out: Path, prefix: str | None) -> str | None:
     return prefix.rstrip("_")
 
 
-def _wrappers(recipe: Recipe) -> list[str]:
+def _wrappers(manifest: Manifest) -> list[str]:
     """What stood between the env and the agent and is not exported, innermost first."""
-    wrappers = [
-        f"{name}({', '.join(f'{key}={value!r}' for key, value in serialize_recipe(arguments).items())})"
-        for name, arguments in (*(recipe.get("env_wrapper") or ()), *(recipe.get("vec_env_wrapper") or ()))
-    ]
+    recipe, wrappers = manifest.recipe, []
+    normalizers = [None if each.is_last else _frozen_normalizer(each) for each in manifest.wrapper_statistics]
+    for name, arguments in (*(recipe.get("env_wrapper") or ()), *(recipe.get("vec_env_wrapper") or ())):
+        text = f"{name}({', '.join(f'{key}={value!r}' for key, value in serialize_recipe(arguments).items())})"
+        wrappers.append(normalizers.pop(0) if normalizers and class_name(name) == "NormalizeObservation" else text)
+    wrappers[:0] = normalizers  # inside a function that makes the env
     if (recipe.get("frame_stack") or 0) > 1:
         wrappers.append(f"stable_baselines3.common.vec_env.VecFrameStack(n_stack={recipe['frame_stack']})")
-    return wrappers
+    return list(filter(None, wrappers))
+
+
+def _frozen_normalizer(stored: WrapperStatistics) -> str:
+    moments = f"mean={stored.moments.mean.tolist()} and var={stored.moments.var.tolist()}"
+    return f"gymnasium.wrappers.NormalizeObservation(epsilon={stored.epsilon}), frozen at the statistics {moments}"

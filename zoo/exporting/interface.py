@@ -12,7 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
 from zoo.agents.load import load_model
-from zoo.checkpoint.findings import missing_statistics
+from zoo.checkpoint.findings import LOST_WRAPPER_STATISTICS, missing_statistics
 from zoo.checkpoint.formats.statistics import Moments, Statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.envs.build.vectorize import build_env
@@ -113,12 +113,16 @@ def load_interface(
     checkpoint: Checkpoint, live: BaseAlgorithm | None, force: bool, env: str | None, **how: Any
 ) -> Interface:
     """`live` is the model that `checkpoint` was just saved from, if there is one."""
-    model, statistics = copy_of(live) if live else load_model(checkpoint, device="cpu"), checkpoint.statistics
+    model, statistics = copy_of(live) if live else load_model(checkpoint, device="cpu"), checkpoint.input_statistics
     model.policy.set_training_mode(False)
     if checkpoint.lacks_statistics:
         if not force:
             raise ZooError(f"{missing_statistics(checkpoint)}, or pass --force for an export that doesn't normalise.")
         note("the agent was trained with VecNormalize, but the export doesn't normalise: the statistics are missing")
+    if checkpoint.lacks_wrapper_statistics:
+        if not force:
+            raise ZooError(f"The agent {LOST_WRAPPER_STATISTICS}. Pass --force for an export that doesn't normalise.")
+        note(f"the export doesn't normalise, although the agent {LOST_WRAPPER_STATISTICS}")
     numbers = [tensor.numpy() for tensor in model.policy.state_dict().values()]
     numbers += [moments.mean + moments.var for moments in (statistics.by_key.values() if statistics else ())]
     if not all(np.isfinite(values).all() for values in numbers):

@@ -55,6 +55,8 @@ def stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str] | 
 
 def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str]:
     manifest = manifest_of(checkpoint)
+    if manifest.wrapper_statistics:
+        raise _NotWritable
     imports: dict[str, set[str]] = {}
     algorithm, recipe, env_id = find_algorithm(manifest.algorithm), manifest.recipe, manifest.env_id or ""
 

@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 from zoo.agents.global_state import capture_generators, restore_generators
 from zoo.envs.families.table import families_of
 from zoo.envs.layers import env_layers, find_wrapper, on_each_env
+from zoo.envs.vec.wrapper_statistics import running_states
 from zoo.errors import FailureError
 from zoo.patching import patched
 from zoo.state import format1
@@ -88,7 +89,7 @@ class Recorder:
     def __init__(self, env: Any, in_worker: bool, follow: bool, monitored: bool) -> None:
         self.env, self._reset, self._step, self._in_worker = env, env.reset, env.step, in_worker
         layers = env_layers(env)
-        self._stateful = list(filter(is_stateful, layers))
+        self._stateful = [*filter(is_stateful, layers), *running_states(layers)]
         self._users = [layer for layer in layers if follow and is_users_module(type(layer).__module__)]
         self._monitored = monitored or any(isinstance(each, Monitor) for each in layers)
         self._objects = Objects({"env": env}, compared=layers) if follow and in_worker else None

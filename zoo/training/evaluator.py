@@ -1,6 +1,7 @@
 """A run's periodic evaluations and videos, and its best model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from zoo.agents.global_state import fork_generators
 from zoo.envs.build.vectorize import build_env
 from zoo.envs.layers import find_wrapper
 from zoo.envs.vec.normalize import statistics_of
+from zoo.envs.vec.wrapper_statistics import load_wrapper_statistics, wrapper_statistics_of
 from zoo.errors import RenderError
 from zoo.evaluation.scores import MAX_ENVS, Scores, score
 from zoo.evaluation.video import record_video
@@ -84,15 +86,17 @@ class PeriodicEvaluator:
     def _env(self, render_mode: str | None) -> VecEnv:
         """A Gymnasium env, whatever the run trains on, that shares the run's statistics without updating them."""
         assert self.run.eval_spec is not None
-        trained = self.run.model.get_vec_normalize_env()
+        trained, of_wrappers = self.run.model.get_vec_normalize_env(), wrapper_statistics_of(self.run.venv)
         if render_mode not in self._envs:
             with fork_generators(0):  # an env's constructor may draw from a global generator
                 self._envs[render_mode] = build_env(
-                    self.run.eval_spec,
+                    replace(self.run.eval_spec, wrapper_statistics=of_wrappers),
                     n_envs=1 if render_mode else min(self.episodes, MAX_ENVS),
                     statistics=statistics_of(trained) if trained else None,
                     render_mode=render_mode,
                 )
+        elif of_wrappers:
+            load_wrapper_statistics(self._envs[render_mode], of_wrappers, training=False)
         frozen = find_wrapper(self._envs[render_mode], VecNormalize)
         if frozen and trained and trained.norm_obs:
             frozen.obs_rms = trained.obs_rms

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from zoo.envs.layers import env_layers, on_each_env
@@ -25,6 +26,7 @@ _COPYABLE = (
     np.generic,
     np.dtype,
     gym.Space,
+    RunningMeanStd,
     gym.envs.registration.EnvSpec,
 )
 

@@ -1,6 +1,7 @@
 """An agent's env as one Gymnasium env, for a loop of the user's own."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -11,13 +12,16 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from zoo.envs.build.vectorize import build_env
 from zoo.envs.spaces import check_agent_fits_env
 from zoo.envs.spec import EnvSpec
+from zoo.envs.vec.wrapper_statistics import as_identity
 from zoo.errors import ZooError
 
 
 def single_env(spec: EnvSpec, model: BaseAlgorithm, render_mode: str | None) -> "SingleEnv":
-    """The env with all that the recipe puts around it but the normalisation."""
+    """The env with all that the recipe puts around it but the normalisation that `predict` applies."""
     if spec.described and spec.described.recipe.get("normalize"):
         raise ZooError("make_env gives raw observations, and this env normalises them. Pass it without VecNormalize.")
+    left_to_predict = (as_identity(each) if each.is_last else each for each in spec.wrapper_statistics)
+    spec = replace(spec, wrapper_statistics=tuple(left_to_predict))
     with ExitStack() as stack:
         venv = build_env(spec, render_mode=render_mode)
         stack.callback(venv.close)

@@ -29,9 +29,8 @@ from zoo.envs.vec.episodes import FallbackMonitor
 from zoo.envs.vec.gym_vector import as_vec_env
 from zoo.envs.vec.normalize import normalized, statistics_of
 from zoo.envs.vec.serial import SerialVecEnv
+from zoo.envs.vec.wrapper_statistics import lend_wrapper_statistics, load_wrapper_statistics
 from zoo.errors import ZooError
-from zoo.notes import note
-from zoo.recipes.env_settings import class_name
 from zoo.recipes.values import Recipe
 
 
@@ -46,13 +45,11 @@ def build_env(
     render_mode: str | None = None,
     compiled: Callable[[], VecEnv] | None = None,
 ) -> VecEnv:
-    """Build `n_envs` copies of an env. Outside training, `statistics` stay frozen.
+    """Build `n_envs` copies of an env. Outside training, `statistics` and the spec's own stay frozen.
 
     A VecEnv keeps its own number of envs, and outside training an env that is already made stays one. Where `vec_env`
     names compiled simulators, `compiled` makes them.
     """
-    if any(class_name(name) == "NormalizeObservation" for name, _ in spec.recipe.get("env_wrapper") or ()):
-        note("NormalizeObservation's statistics are never saved, so scores will be off; `normalize: true` keeps them")
     if (compiled is None) != (vec_env in ("dummy", "subproc")):
         raise ValueError(f"vec_env={vec_env!r} {'takes no' if compiled else 'needs a'} `compiled` function.")
     if compiled and spec.target is not None:
@@ -83,6 +80,10 @@ def build_env(
                 return wrap_env(made.pop() if made else make_base_env(spec, render_mode), spec, training, ExitStack())
 
             venv = _vectorized(make, n_envs, vec_env)
+        if not training:
+            lend_wrapper_statistics(venv, spec.wrapper_statistics, undo if borrowed else ExitStack())
+        elif spec.wrapper_statistics:
+            load_wrapper_statistics(venv, spec.wrapper_statistics, training=True)
         if first is None or seed is not None:
             venv.seed(seed)
         venv = _vec_wrapped(venv, spec, training, statistics, given=first is not None)

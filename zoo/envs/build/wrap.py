@@ -17,6 +17,7 @@ from zoo.envs.families.table import families_of
 from zoo.envs.layers import env_layers
 from zoo.envs.record.describe import describe_single, split_layers
 from zoo.envs.spec import EnvSpec, missing_wrappers
+from zoo.envs.vec.wrapper_statistics import with_normalizer
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.patching import set_until
@@ -29,6 +30,7 @@ def wrap_env(env: gym.Env, spec: EnvSpec, training: bool, undo: ExitStack) -> gy
     """`env` ready for a VecEnv. `undo` takes back any change to `env` itself."""
     endless = not any(isinstance(layer, TimeLimit) for layer in env_layers(env))
     env, monitor = apply_recipe_wrappers(env, spec, training, undo)
+    env = with_normalizer(env, spec.wrapper_statistics)
     limit = spec.recipe.get("training_episode_steps") if training else EPISODE_CAP * endless
     if limit:
         env = TimeLimit(env, limit)  # outermost, since TimeFeatureWrapper would read it

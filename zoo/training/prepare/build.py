@@ -152,9 +152,11 @@ def _wrappers_to_add(given: EnvSpec, wanted: Wrappers, trained: VecEnv) -> Wrapp
         ours, theirs = (
             [shape_of(env.observation_space), shape_of(env.action_space)] for env in (venv.unwrapped, trained.unwrapped)
         )
-    if missing := ", ".join(class_name(name) for name, _ in missing_wrappers(wanted, own)):
-        note(f"eval_env {'is used without' if ours == theirs else 'gets'} the training env's wrappers {missing}")
-    return [] if ours == theirs else wanted
+    names = [class_name(name) for name, _ in missing_wrappers(wanted, own)]
+    is_enough = ours == theirs and "NormalizeObservation" not in names
+    if missing := ", ".join(names):
+        note(f"eval_env {'is used without' if is_enough else 'gets'} the training env's wrappers {missing}")
+    return [] if is_enough else wanted
 
 
 def all_callbacks(spec: EnvSpec, request: Request) -> list[BaseCallback]:

@@ -145,6 +145,8 @@ def spec_like(checkpoint: Checkpoint, request: Request, overrides: Recipe) -> tu
     algorithm = algorithm_of(checkpoint, str(source), request.algo)
     spec = recorded_spec(checkpoint, env=env, gym_packages=request.gym_packages, overrides=overrides)
 
+    if request.like is not None:  # a new agent learns its own
+        spec = replace(spec, wrapper_statistics=())
     recipe = recipe_of(checkpoint)
     for key in SCHEDULE_KEYS:
         if key in checkpoint.data and key not in recipe | overrides:
