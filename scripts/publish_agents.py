@@ -1,6 +1,6 @@
 """Publish finished runs as shipped agents, and write the table in docs/agents.md from the records.
 
-    python scripts/publish_agents.py [--preset NAME] [RUN ...]
+    python scripts/publish_agents.py [--preset NAME] [--rescore] [RUN ...]
 
 Each run must have been trained from the shipped recipe, unchanged, so that its recorded command is true.
 """
@@ -27,7 +27,7 @@ from zoo.sources.shipped import RECORDS, agent_records
 FOLDER = Path(__file__).parent.parent / "checkpoints"
 DOC = FOLDER.parent / "docs/agents.md"
 EPISODES = 100
-SEED = 1_000_000  # training seeds here are small, and a run's own evaluations use seeds from 2**31 up
+SEED = 1_000_000  # training seeds here are small, and a run's own evaluations use seeds from 3,000,000,000 up
 CURVE_ROWS = 100
 CURVE_COLUMNS = {"reward": "rollout/ep_rew_mean", "length": "rollout/ep_len_mean", "success": "rollout/success_rate"}
 
@@ -179,7 +179,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", type=Path, metavar="RUN")
     parser.add_argument("--preset")
+    parser.add_argument("--rescore", action="store_true", help="score the agents that are published already again")
     args = parser.parse_args()
+    for record in agent_records() if args.rescore else ():
+        write([record | score(resolve(record["source"]).path)])
     for run in args.runs:
         record = publish(run, args.preset)
         write([record])

@@ -5,8 +5,11 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
+from sb3_contrib import MaskablePPO
+from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.schedules import schedules_of
 from zoo.checkpoint.formats.inert import Instance
@@ -22,6 +25,13 @@ from zoo.recipes.parse import names_in, parse_value
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import Name, Recipe, is_number, leaves, name_of
 
+NO_MASKS = "has no action_masks(), so every action is allowed"  # among a zip's notes, it lets the agent play without
+
+
+def lacks_masks(model: BaseAlgorithm, venv: VecEnv) -> bool:
+    """Whether the model takes masks that the env doesn't give."""
+    return isinstance(model, MaskablePPO) and not is_masking_supported(venv)
+
 
 def describe_model(model: BaseAlgorithm) -> Manifest:
     """The algorithm, the recipe and the env of any SB3 or sb3-contrib model. It changes nothing in the model."""
@@ -33,6 +43,7 @@ def describe_model(model: BaseAlgorithm) -> Manifest:
         return replace(manifest, recipe=manifest.recipe | {"normalize": True}) if normalized else manifest
     env = describe_env(model.env)
     recipe = {**env.recipe, **manifest.recipe}
+    manifest = replace(manifest, notes=(f"{env.id} {NO_MASKS}",) * lacks_masks(model, model.env))
     return replace(
         manifest, env_id=env.id, env_kwargs=env.kwargs, gym_packages=env.packages, recipe=recipe, env_gaps=env.gaps
     )

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(result)
         return
-    agents = result["agents"]
+    agents = [agent for agent in result["agents"] if not agent["error"]]
     differences = [agent["difference"] for agent in agents[1:]]
     columns = {
         "agent": [agent["source"] for agent in agents],
@@ -46,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
     title = f"{result['env']}{arguments}: the same {result['episodes']:,} episodes each, with 95% intervals"
     table = headed_table(list(columns), list(zip(*columns.values(), strict=True)), right=range(1, len(columns)))
     verdicts = [("", _verdict(agent, agents[0]["source"])) for agent in agents[1:]]
+    verdicts += [("", f"{agent['source']} has no score.") for agent in result["agents"] if agent["error"]]
     show([("title", title), *table, ("", ""), *verdicts, *([("", f"Figure: {args.output}")] if args.output else [])])
 
 

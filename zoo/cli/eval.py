@@ -14,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     add_env(parser)
     parser.add_argument("--episodes", type=whole_number, default=10, metavar="N", help="default: 10")
-    parser.add_argument("--seed", type=whole_number, default=0, help="default: 0")
+    parser.add_argument(
+        "--seed", type=whole_number, default=0, help="of the first episode; the others count up (default: 0)"
+    )
     parser.add_argument("--stochastic", action="store_true", help="sample actions instead of taking the likeliest")
     parser.add_argument("--video", metavar="FILE", help="also record an .mp4 or a .gif; needs no display")
     parser.add_argument("--render", action="store_true", help="watch in a window")

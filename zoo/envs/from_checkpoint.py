@@ -18,13 +18,15 @@ from zoo.envs.ids import env_creator, import_packages, is_well_known, resolve_in
 from zoo.envs.spec import FLATTEN, HOW_TO_PASS, EnvSpec, with_own_wrappers
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.recipes.allow_list import trust_flags
-from zoo.recipes.env_settings import check_recorded, env_import, env_trust_names
+from zoo.recipes.allow_list import is_allowed, trust_flags
+from zoo.recipes.env_settings import END_EPISODES, check_recorded, class_name, env_import, env_trust_names
 from zoo.recipes.known_envs import PROVIDERS, SPACES, matching_envs, provider_of, split_module
 from zoo.recipes.parse import ENV_KEYS
-from zoo.recipes.values import Recipe, merge_recipes
+from zoo.recipes.serialize import plain
+from zoo.recipes.values import Name, Recipe, merge_recipes
 
 _IMPORTS_ITS_ARGUMENT = ("gymv21environment", "gymv26environment")
+_TRANSLATORS = (gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper)
 
 
 def recorded_spec(
@@ -178,6 +180,25 @@ def _frames_in_statistics(checkpoint: Checkpoint, spec: EnvSpec) -> int:
         stacked = np.repeat(theirs.low, count, axis=-1)
         counts.add(count if stacked.shape == ours.shape and np.allclose(stacked, ours.low) else 1)
     return counts.pop() if len(counts) == 1 else 1
+
+
+def task_changes(checkpoint: Checkpoint) -> list[str]:
+    """All that may make its env another task than the one of that name, and so its score another score."""
+    manifest = manifest_of(checkpoint)
+    arguments = [f"{key}={value!r}" for key, value in plain(manifest.env_kwargs).items() if key != "render_mode"]
+    wrappers = [name for name, _ in manifest.recipe.get("env_wrapper") or () if _may_change_task(name, checkpoint)]
+    return [*arguments, *(f"the wrapper {class_name(name)}" for name in wrappers), *manifest.env_gaps]
+
+
+def _may_change_task(wrapper: Name, checkpoint: Checkpoint) -> bool:
+    """One that only translates observations, actions or rewards doesn't, since a score is the env's own reward."""
+    if is_allowed(wrapper.path) or class_name(wrapper) == "ActionMasker":
+        return class_name(wrapper) in END_EPISODES
+    try:
+        kind = checkpoint.trust.resolve_names(wrapper)
+    except ZooError:
+        return True
+    return not (isinstance(kind, type) and issubclass(kind, _TRANSLATORS) and "step" not in vars(kind))
 
 
 def envs_that_fit(checkpoint: Checkpoint, *, installed: bool = True) -> list[str]:

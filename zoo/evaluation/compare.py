@@ -7,13 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.evaluation.player import EvalRequest, Player, find_player, isolated_evaluation
 from zoo.notes import note
 from zoo.outputs import claim
 from zoo.pairing.choose import one_for_each
+from zoo.recipes.env_settings import class_name, frames_skipped
 from zoo.recipes.known_envs import is_same_env
 from zoo.recipes.serialize import plain
+from zoo.recipes.values import Name
 from zoo.run_folder import layout
 from zoo.sources.local import find_path
 from zoo.sources.resolve import locate
@@ -63,22 +66,13 @@ def compare(
         if len(listed) < 2:
             listed, request = _checkpoints_of(listed), replace(request, load_best=False)
         players = _on_one_env(listed, one_for_each(statistics, len(listed)), request)
-        from zoo.evaluation.episodes import play_same_episodes  # torch takes seconds to import, so refusals come first
-        from zoo.evaluation.intervals import describe_scores
-
-        scores = play_same_episodes(players, request)
-    for player, each in zip(players, scores, strict=True):
-        if not all(map(math.isfinite, each.rewards)):
-            raise ZooError(f"{player.name} got a reward that is not a finite number. `zoo inspect` may show why.")
+        agents = _scored(players, request)
     result = {
         "env": players[0].spec.id,
         "env_kwargs": plain(players[0].spec.kwargs),
         "episodes": request.episodes,
         "seed": request.seed,
-        "agents": [
-            {"source": player.name, **describe_scores(each, scores[0] if rank else None)}
-            for rank, (player, each) in enumerate(zip(players, scores, strict=True))
-        ],
+        "agents": agents,
     }
     if output:
         from zoo.evaluation.compare_plot import draw_comparison
@@ -86,6 +80,30 @@ def compare(
         with output.writing() as partial:
             draw_comparison(result, partial)
     return result
+
+
+def _scored(players: list[Player], request: EvalRequest) -> list[dict[str, Any]]:
+    """An agent that has no score gets an `error` instead. The baseline is the first that has one."""
+    from zoo.evaluation.episodes import play_same_episodes  # torch takes seconds to import, so refusals come first
+    from zoo.evaluation.intervals import UNSCORED, describe_scores
+
+    played = iter(play_same_episodes([player for player in players if not player.divergence], request))
+    agents, baseline = [], None
+    for player in players:
+        error = player.divergence
+        if not error and not all(map(math.isfinite, (scores := next(played)).rewards)):
+            error = f"{player.name} got a reward that is not a finite number. Check the env's rewards."
+        agents.append(
+            {"source": player.name, **(UNSCORED if error else describe_scores(scores, baseline)), "error": error}
+        )
+        if not error:
+            baseline = baseline or scores
+    errors = [agent["error"] for agent in agents if agent["error"]]
+    if baseline is None:
+        raise ZooError(" ".join(errors))
+    for error in errors:
+        note(error)
+    return agents
 
 
 def _checkpoints_of(sources: list[Any]) -> list[Any]:
@@ -102,7 +120,7 @@ def _checkpoints_of(sources: list[Any]) -> list[Any]:
 
 
 def _on_one_env(sources: list[Any], statistics: list[Any], request: EvalRequest) -> list[Player]:
-    """Each agent keeps its own wrappers and statistics, around the env and the arguments of the first."""
+    """Each agent keeps its own wrappers and statistics, around the env, the arguments and the time limit of the first."""
     first = find_player(sources[0], replace(request, statistics=statistics[0]))
     env = next(env for env in (request.env, first.spec.target, first.spec.id) if env is not None)
     shared = replace(request, env=env, gym_packages=(*request.gym_packages, *first.spec.packages))
@@ -117,5 +135,26 @@ def _on_one_env(sources: list[Any], statistics: list[Any], request: EvalRequest)
         if player.spec.kwargs != first.spec.kwargs:
             own, used = (plain(each.spec.kwargs) for each in (player, first))
             note(f"{player.name} has the env arguments {own}, and plays with those of the first: {used}")
-        players.append(replace(player, spec=replace(player.spec, kwargs=first.spec.kwargs)))
+        players.append(_with_time_limit(replace(player, spec=replace(player.spec, kwargs=first.spec.kwargs)), first))
     return [replace(p, name=f"{p.name} #{rank + 1}") if p.live else p for rank, p in enumerate(players)]
+
+
+def _with_time_limit(player: Player, first: Player) -> Player:
+    """The arguments give both the same limit, but a TimeLimit among either's wrappers would cut only its episodes."""
+    if (limit := _wrapper_limit(first.spec)) == _wrapper_limit(player.spec):
+        return player
+    note(f"{player.name} has another time limit among its wrappers than {first.name}, and plays with the first's")
+    others = [entry for entry in player.spec.recipe.get("env_wrapper") or () if class_name(entry[0]) != "TimeLimit"]
+    wrappers = [(Name("gymnasium.wrappers.TimeLimit"), {"max_episode_steps": limit})] * bool(limit) + others
+    return replace(player, spec=replace(player.spec, recipe={**player.spec.recipe, "env_wrapper": wrappers}))
+
+
+def _wrapper_limit(spec: EnvSpec) -> int | None:
+    """In the env's own steps, of which a wrapper may take several for one action."""
+    wrappers = spec.recipe.get("env_wrapper") or []
+    limits = [
+        int(steps * frames_skipped({"env_wrapper": wrappers[:rank]}))
+        for rank, (name, arguments) in enumerate(wrappers)
+        if class_name(name) == "TimeLimit" and isinstance(steps := arguments.get("max_episode_steps"), int)
+    ]
+    return min(limits, default=None)

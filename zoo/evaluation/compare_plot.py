@@ -19,7 +19,7 @@ def draw_comparison(result: dict[str, Any], out: Path) -> None:
 
 
 def _figure(result: dict[str, Any]) -> Figure:
-    agents = result["agents"]
+    agents = [agent for agent in result["agents"] if not agent["error"]]
     figure = Figure(figsize=(7.5, 1.3 + 0.4 * len(agents)), layout="constrained")
     returns, differences = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     jitter = np.random.default_rng(0).uniform(-0.22, 0.22, result["episodes"])

@@ -6,13 +6,13 @@ import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack
 
 from zoo.agents.global_state import fork_generators
 from zoo.cores import usable_cores
 from zoo.errors import FailureError
+from zoo.evaluation.play import MAX_ENVS
 from zoo.evaluation.player import EvalRequest, Player
-from zoo.evaluation.scores import MAX_ENVS, Scores, score
+from zoo.evaluation.scores import Scores, score
 
 _CHUNK = 2 * MAX_ENVS  # episodes in one job. The jobs are the same on any number of cores, and so are the results
 
@@ -24,10 +24,7 @@ def play_same_episodes(players: list[Player], request: EvalRequest) -> list[Scor
     for player in players:
         with player.playing():  # a mistake shows before any episode, and the workers inherit the models
             pass
-    seeds = range(request.seed, request.seed + request.episodes)
-    jobs = [
-        (rank, seeds[start : start + _CHUNK]) for rank in range(len(players)) for start in range(0, len(seeds), _CHUNK)
-    ]
+    jobs = [(rank, chunk) for rank in range(len(players)) for chunk in _chunks(request)]
     if (workers := min(usable_cores(), len(jobs))) > 1 and all(map(_can_fork, players)):
         parts = _play_in_workers(players, jobs, request.deterministic, workers)
     else:
@@ -38,19 +35,23 @@ def play_same_episodes(players: list[Player], request: EvalRequest) -> list[Scor
     return scores
 
 
-def _play(player: Player, seeds: range, deterministic: bool) -> Scores:
+def play_alone(player: Player, request: EvalRequest) -> Scores:
+    """The same episodes as `play_same_episodes` gives it, in this process."""
     scores = Scores()
-    while seeds:
-        # A wrapper may carry state across a reset, as Atari's do, so envs that have any are made anew each time.
-        with ExitStack() as stack:
-            stack.enter_context(fork_generators(seeds[0]))
-            venv = stack.enter_context(player.playing(min(len(seeds), MAX_ENVS)))
-            while seeds:
-                batch, seeds = seeds[: venv.num_envs], seeds[venv.num_envs :]
-                scores.extend(score(player.model, venv, len(batch), batch[0], deterministic))
-                if player.spec.recipe.get("env_wrapper"):
-                    break
+    for chunk in _chunks(request):
+        scores.extend(_play(player, chunk, request.deterministic))
     return scores
+
+
+def _chunks(request: EvalRequest) -> list[range]:
+    seeds = range(request.seed, request.seed + request.episodes)
+    return [seeds[start : start + _CHUNK] for start in range(0, len(seeds), _CHUNK)]
+
+
+def _play(player: Player, seeds: range, deterministic: bool) -> Scores:
+    """On new envs, so that even one that keeps something across its resets plays alike on any number of cores."""
+    with fork_generators(seeds[0]), player.playing(min(len(seeds), MAX_ENVS) if deterministic else 1) as venv:
+        return score(player.model, venv, len(seeds), seeds[0], deterministic)
 
 
 def _can_fork(player: Player) -> bool:

@@ -33,7 +33,7 @@ def evaluate(
     :param source: A zip, a run folder, a Hub repo, a shipped agent, a live SB3 model or an Agent.
     :param env: An id, `module:Class`, a class, a factory, an env or a VecEnv. By default, the agent's own.
     :param episodes: How many episodes to play.
-    :param seed: The seed of the envs and of sampled actions.
+    :param seed: The seed of the first episode. The others count up from it.
     :param deterministic: Take the likeliest actions instead of sampling them.
     :param video: An .mp4 or .gif file to record. It needs no display.
     :param render: Watch in a window.
@@ -75,12 +75,16 @@ def record_player(player: Player, request: EvalRequest, path: Path) -> None:
 
 def score_of(player: Player, request: EvalRequest, *, render: bool = False) -> dict[str, Any]:
     from zoo.envs.families.mujoco import has_display
-    from zoo.evaluation.scores import MAX_ENVS, score
+    from zoo.evaluation.episodes import play_alone
+    from zoo.evaluation.scores import score
 
     if render and not has_display():
         raise ZooError("--render needs a display, and this machine has none. Use --video FILE instead.")
-    with player.playing(1, "human") if render else player.playing(min(request.episodes, MAX_ENVS)) as venv:
-        scores = score(player.model, venv, request.episodes, request.seed, request.deterministic)
+    if render:
+        with player.playing(1, "human") as venv:
+            scores = score(player.model, venv, request.episodes, request.seed, request.deterministic)
+    else:
+        scores = play_alone(player, request)
     return {
         "source": player.name,
         "env": player.spec.id,

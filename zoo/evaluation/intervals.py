@@ -13,13 +13,16 @@ CONFIDENCE = 0.95
 POWER = 0.8  # the chance that `episodes_needed` episodes show a difference of the size seen
 FEWEST_EPISODES = 5  # in fewer, one of two equal agents wins them all too often
 _RESAMPLES = 9999
+_PAIRED = ("difference", "verdict", "episodes_needed")
+UNSCORED = dict.fromkeys(
+    ("returns", "mean_reward", "ci_low", "ci_high", "success_rate", "success_ci_low", "success_ci_high", *_PAIRED)
+)
 
 
 def describe_scores(scores: Scores, baseline: Scores | None) -> dict[str, Any]:
     """One agent of `zoo compare --json`."""
     summary, (low, high) = scores.summary(), mean_interval(scores.rewards)
     success_low, success_high = rate_interval(scores.successes) if scores.successes else (None, None)
-    unpaired = dict.fromkeys(("difference", "verdict", "episodes_needed"))
     return {
         "returns": scores.rewards,
         "mean_reward": summary["mean_reward"],
@@ -28,7 +31,7 @@ def describe_scores(scores: Scores, baseline: Scores | None) -> dict[str, Any]:
         "success_rate": summary["success_rate"],
         "success_ci_low": success_low,
         "success_ci_high": success_high,
-        **(paired_difference(scores.rewards, baseline.rewards) if baseline else unpaired),
+        **(paired_difference(scores.rewards, baseline.rewards) if baseline else dict.fromkeys(_PAIRED)),
     }
 
 

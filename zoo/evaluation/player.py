@@ -12,6 +12,8 @@ from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from zoo.agents.agent import Agent
 from zoo.agents.loadable import require_trust
 from zoo.checkpoint.findings import LOST_WRAPPER_STATISTICS, missing_statistics
@@ -19,7 +21,7 @@ from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.cores import safe_children
 from zoo.envs.from_checkpoint import recorded_spec
-from zoo.envs.spec import EnvSpec
+from zoo.envs.spec import HOW_TO_PASS, EnvSpec
 from zoo.errors import ZooError
 from zoo.notes import note, recording
 from zoo.recipes.trust import Trust
@@ -108,6 +110,20 @@ class Player:
             return "The model was trained with VecNormalize. Pass env=VecNormalize.load(its_statistics, venv)"
         return None
 
+    @cached_property
+    def divergence(self) -> str | None:
+        """What to tell the user, if the agent holds numbers that it can't act with."""
+        policy, statistics = self.model.policy, self.statistics.by_key.values() if self.statistics else ()
+        weights = [name for name, tensor in policy.named_parameters() if not tensor.isfinite().all()]
+        weights += [name for name, tensor in policy.named_buffers() if tensor.isnan().any()]  # a mask may hold -inf
+        if not weights and all(np.isfinite([moments.mean, moments.var]).all() for moments in statistics):
+            return None
+        what = f"weights in {weights[0]}" if weights else "normalisation statistics"
+        return (
+            f"{self.name} has NaN or infinite {what}, so its training diverged. Use an earlier checkpoint, such as "
+            "with --load-best."
+        )
+
     @contextmanager
     def playing(self, n_envs: int = 1, render_mode: str | None = None) -> Iterator["VecEnv"]:
         """The env as the model saw it, with its statistics frozen. An env of the user's stays open afterwards."""
@@ -115,11 +131,31 @@ class Player:
         from zoo.envs.spaces import check_agent_fits_env
 
         model = self.model
+        if self.divergence:
+            raise ZooError(self.divergence)
         if self.missing_statistics:  # only a note: VecNormalize may have been for the rewards alone
             note(f"{self.missing_statistics}, or expect a poor score.")
         with closing(build_env(self.spec, n_envs=n_envs, statistics=self.statistics, render_mode=render_mode)) as venv:
             check_agent_fits_env(model, venv, self.spec.id)
+            self._require_masks(venv)
             yield venv
+
+    def _require_masks(self, venv: "VecEnv") -> None:
+        """A masked agent never learnt to avoid forbidden actions. Only one that trained without masks can do without."""
+        from zoo.agents.describe import NO_MASKS, lacks_masks
+
+        if not lacks_masks(self.model, venv):
+            return
+        manifest = self.checkpoint and self.checkpoint.manifest
+        if self.model.env is not None and lacks_masks(self.model, self.model.env):
+            return
+        if manifest and any(text.endswith(NO_MASKS) for text in manifest.notes):
+            return
+        raise ZooError(
+            f"{self.name} is a masked agent, and {self.spec.name} has no action_masks(), so it would take forbidden "
+            "actions. Wrap the env in sb3-contrib's ActionMasker, whose function may allow every action. "
+            f"{HOW_TO_PASS}"
+        )
 
 
 def find_player(source: object, request: EvalRequest) -> Player:

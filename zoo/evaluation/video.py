@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from zoo.envs.families.table import families_of, video_view
 from zoo.envs.ids import env_creator
 from zoo.envs.layers import local_envs
 from zoo.errors import FailureError, RenderError
-from zoo.evaluation.scores import play, predicting
+from zoo.evaluation.play import play_episodes, predicting
 from zoo.files import atomic
 
 
@@ -66,12 +66,12 @@ _ENCODERS = {
 def record_video(
     model: BaseAlgorithm, venv: VecEnv, path: Path, *, episodes: int, seed: int, deterministic: bool = True
 ) -> None:
-    """Record whole episodes of the first env in `venv`, which needs the `rgb_array` render mode."""
+    """Record the first of the episodes that `score` plays. `venv` needs the `rgb_array` render mode."""
     import imageio_ffmpeg
 
     fps: Any = venv.metadata.get("render_fps") or 25
-    with _drawing(venv), predicting(model, seed), atomic(path) as partial:
-        frames = _frames(venv, play(model, venv, seed, deterministic), episodes, ENOUGH_SECONDS * fps)
+    frames = _frames(model, venv, range(seed, seed + episodes), deterministic, ENOUGH_SECONDS * fps)
+    with _drawing(venv), closing(frames), atomic(path) as partial:
         first = next(frames)
         size = first.shape[1], first.shape[0]
         encoder = _ENCODERS[path.suffix.lower()]
@@ -88,16 +88,28 @@ def record_video(
             raise FailureError(f"ffmpeg wrote nothing to {path.name}. Check that its folder is writable and has room.")
 
 
-def _frames(venv: VecEnv, steps: Iterator[list[dict]], episodes: int, enough: float) -> Iterator[np.ndarray]:
-    for count, (info, *_) in enumerate(itertools.islice(steps, MAX_FRAMES)):
-        episodes -= "episode" in info
-        if count and "episode" in info and (episodes <= 0 or count >= enough):
-            return  # the env already shows the next episode
-        try:
-            with video_view(envs[0]) if (envs := local_envs(venv)) else nullcontext():
-                frame = venv.get_images()[0]
-        except Exception as error:  # whatever an env's own drawing code raises
-            raise RenderError(f"The env failed to draw a frame: {error!r}. Leave the video out.") from error
-        if np.ndim(frame) != 3:  # type: ignore[arg-type]
-            raise RenderError("The env drew no frame. Give it an `rgb_array` render mode, or leave the video out.")
-        yield np.ascontiguousarray(np.asarray(frame)[..., :3], dtype=np.uint8)
+def _frames(
+    model: BaseAlgorithm, venv: VecEnv, seeds: range, deterministic: bool, enough: float
+) -> Generator[np.ndarray]:
+    count = 0
+    for seed in seeds:
+        with predicting(model, seed), closing(play_episodes(model, venv, [seed], deterministic)) as steps:
+            for ended in steps:
+                if not (ended and count):  # a VecEnv may already show the next episode
+                    count += 1
+                    yield _frame(venv)
+                if count == MAX_FRAMES:
+                    return
+        if count >= enough:
+            return
+
+
+def _frame(venv: VecEnv) -> np.ndarray:
+    try:
+        with video_view(envs[0]) if (envs := local_envs(venv)) else nullcontext():
+            frame = venv.get_images()[0]
+    except Exception as error:  # whatever an env's own drawing code raises
+        raise RenderError(f"The env failed to draw a frame: {error!r}. Leave the video out.") from error
+    if np.ndim(frame) != 3:  # type: ignore[arg-type]
+        raise RenderError("The env drew no frame. Give it an `rgb_array` render mode, or leave the video out.")
+    return np.ascontiguousarray(np.asarray(frame)[..., :3], dtype=np.uint8)

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from zoo.checkpoint.read import Checkpoint, manifest_of
+from zoo.envs.from_checkpoint import task_changes
 from zoo.publishing.markdown import code, table, word
 from zoo.publishing.names import CURVE, VIDEO
 from zoo.publishing.usage import usage
@@ -76,12 +77,13 @@ def _metadata(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any]) -> di
     bases = [
         repo for repo in map(_repo_of, manifest_of(checkpoint).parents) if repo and repo.lower() != repo_id.lower()
     ]
+    index = [{"name": find_algorithm(manifest_of(checkpoint).algorithm).class_name, "results": [result]}]
     return {
         "library_name": "stable-baselines3",
         "pipeline_tag": "reinforcement-learning",
         "tags": [env, *_TAGS],
         **({"base_model": bases[0]} if bases else {}),
-        "model-index": [{"name": find_algorithm(manifest_of(checkpoint).algorithm).class_name, "results": [result]}],
+        **({} if task_changes(checkpoint) else {"model-index": index}),  # leaderboards rank it under the env's name
     }
 
 
@@ -98,9 +100,13 @@ def _headline(repo_id: str, checkpoint: Checkpoint, score: dict[str, Any], files
     figures = {title: figure for title, figure in figures.items() if figure}
     actions = "deterministic" if score["deterministic"] else "sampled"
     video = f'<video src="https://huggingface.co/{repo_id}/resolve/main/{VIDEO}" controls muted loop></video>'
+    caveat = ""
+    if changes := task_changes(checkpoint):
+        caveat = f" Its score can't be compared with those on the stock {env}: {', '.join(map(code, changes))}."
+        env = f"a changed {env}"
     return [
         f"# {name} on {env}",
-        f"A [Stable-Baselines3](https://github.com/DLR-RM/stable-baselines3) agent that plays {env}.",
+        f"A [Stable-Baselines3](https://github.com/DLR-RM/stable-baselines3) agent that plays {env}.{caveat}",
         table(figures, [map(str, figures.values())]),
         f"Scored over {score['episodes']:,} episodes with {actions} actions and seed {score['seed']}. "
         "Rewards are the env's own, without normalisation.",

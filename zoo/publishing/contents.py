@@ -18,6 +18,7 @@ from zoo.checkpoint.formats.statistics import MEMBER as STATISTICS_MEMBER
 from zoo.checkpoint.manifest import MEMBER, Manifest, dump_manifest
 from zoo.checkpoint.read import Checkpoint, manifest_of, read_checkpoint
 from zoo.envs.build.base import describe_factory_env
+from zoo.envs.from_checkpoint import task_changes
 from zoo.envs.spaces import build_space
 from zoo.envs.spec import EnvSpec, with_own_wrappers
 from zoo.envs.vec.normalize import write_vecnormalize
@@ -109,6 +110,7 @@ def write_descriptions(agent: Checkpoint, score: dict[str, Any], folder: Path) -
         "n_eval_episodes": score["episodes"],
         "eval_datetime": datetime.now(UTC).isoformat(timespec="seconds"),
         **{key: score[key] for key in ("env", "mean_length", "success_rate", "seed")},
+        "env_changes": task_changes(agent),
     }
     for name, content in ((names.RESULTS, results), (names.CONFIG, _config(agent))):
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -14,12 +14,10 @@ from zoo.errors import ZooError
 from zoo.publishing.names import STATISTICS
 from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.allow_list import current_arguments
-from zoo.recipes.env_settings import class_name
+from zoo.recipes.env_settings import END_EPISODES, class_name
 from zoo.recipes.known_envs import split_module
 from zoo.recipes.trust import package_of
 from zoo.recipes.values import Name, uses_her
-
-_END_EPISODES = ("TimeLimit", "TruncatedOnSuccessWrapper")
 
 
 class _NotWritable(Exception):
@@ -85,7 +83,7 @@ def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str]:
         body += [f"env = gym.make({_literal(env_id)}{_keywords(manifest.env_kwargs)})"]
     # The monitor goes under the wrappers, to see the env's own rewards, but over those that end episodes.
     wrappers = list(recipe.get("env_wrapper") or ())
-    under = max((rank + 1 for rank, (name, _) in enumerate(wrappers) if class_name(name) in _END_EPISODES), default=0)
+    under = max((rank + 1 for rank, (name, _) in enumerate(wrappers) if class_name(name) in END_EPISODES), default=0)
     body += [wrapped(*wrapper) for wrapper in wrappers[:under]]
     body += [f"env = {imported('stable_baselines3.common.monitor.Monitor')}(env)"]
     body += [wrapped(*wrapper) for wrapper in wrappers[under:]]

@@ -8,31 +8,38 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from zoo.agents.describe import lacks_masks
 from zoo.agents.global_state import fork_generators
 from zoo.envs.build.vectorize import build_env
 from zoo.envs.layers import find_wrapper
 from zoo.envs.vec.normalize import statistics_of
 from zoo.envs.vec.wrapper_statistics import load_wrapper_statistics, wrapper_statistics_of
-from zoo.errors import RenderError
-from zoo.evaluation.scores import MAX_ENVS, Scores, score
+from zoo.errors import RenderError, ZooError
+from zoo.evaluation.play import MAX_ENVS
+from zoo.evaluation.scores import Scores, score
 from zoo.evaluation.video import record_video
 from zoo.notes import note, say
 from zoo.run_folder.folder import RunFolder
 from zoo.run_folder.writers import write_evaluations
 from zoo.training.run import Run
 
-_SEEDS = 2**31  # evaluations draw their seeds from here up, away from those that people and runs choose
+
+def evaluation_seed(run_seed: int | None) -> int:
+    """Of a run's first evaluation episode: far from the seeds that people and runs choose, and within 32 bits."""
+    return 3_000_000_000 + 1_000 * ((run_seed or 0) % 1_000_000)
 
 
 class PeriodicEvaluator:
-    """Each evaluation is seeded from the run's seed and the step, so it has no state but its results."""
+    """All of a run's evaluations play the same episodes, so the only state is their results."""
 
     def __init__(self, run: Run, folder: RunFolder, save: Callable[[Path], None]) -> None:
         self.run, self.folder, self.save = run, folder, save
         self.episodes = run.options.eval_episodes or 10
         self.history = {int(step): Scores(*scores) for step, scores in run.logs.get("evaluations", {}).items()}
         self._envs: dict[str | None, VecEnv] = {}
-        self._can_draw = True
+        self._seed, self._can_draw = evaluation_seed(run.manifest.seed), True
+        if run.evaluates and run.algorithm.masked and not lacks_masks(run.model, run.venv):
+            self._require_masks()
         if run.in_place and (run.evaluates or self.history) and not (run.script and run.script.has_trained):
             write_evaluations(self.folder.path, self.records())
 
@@ -43,7 +50,7 @@ class PeriodicEvaluator:
     def evaluate(self) -> dict[str, float]:
         """Score the model, keep it if it is the best, and return the values to log."""
         model = self.run.model
-        scores = score(model, self._env(None), self.episodes, self._seed())
+        scores = score(model, self._env(None), self.episodes, self._seed)
         summary = scores.summary()
         if all(summary["mean_reward"] >= np.mean(earlier.rewards) for earlier in self.history.values()):
             self.save(self.folder.best)
@@ -68,7 +75,7 @@ class PeriodicEvaluator:
         path = self.folder.video(self.run.steps)
         try:
             if self._can_draw:
-                record_video(self.run.model, self._env("rgb_array"), path, episodes=1, seed=self._seed())
+                record_video(self.run.model, self._env("rgb_array"), path, episodes=1, seed=self._seed)
         except RenderError as error:
             self._can_draw = False
             note(f"training goes on without videos. {error}")
@@ -80,8 +87,13 @@ class PeriodicEvaluator:
         for venv in self._envs.values():
             venv.close()
 
-    def _seed(self) -> int:
-        return _SEEDS + ((self.run.manifest.seed or 0) * 1009 + self.run.steps) % 2**30
+    def _require_masks(self) -> None:
+        if lacks_masks(self.run.model, self._env(None)):
+            self.close()
+            raise ZooError(
+                "The training env has action_masks() and eval_env has none, so the agent would be scored on forbidden "
+                "actions. Give eval_env the same masks."
+            )
 
     def _env(self, render_mode: str | None) -> VecEnv:
         """A Gymnasium env, whatever the run trains on, that shares the run's statistics without updating them."""

@@ -16,6 +16,7 @@ from stable_baselines3.common.logger import HumanOutputFormat, Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.checks import store_normalized_as_floats
+from zoo.agents.describe import NO_MASKS
 from zoo.envs.vec.serial import lean_stepping
 from zoo.errors import FailureError, ZooError
 from zoo.fast.engine import use_engine
@@ -54,7 +55,7 @@ def _train(run: Run, on_point: OnPoint | None, on_start: Callable[[RunCallback],
         stack.enter_context(lean_stepping(run.venv))
         engine = stack.enter_context(use_engine(model, options.engine or "auto", options.threads))
         if _lacks_masks(run):
-            note(f"{run.spec.id} has no action_masks(), so every action is allowed")
+            note(f"{run.spec.id} {NO_MASKS}")
         folder = open_folder(run, stack)
         callback = RunCallback(run, folder, stack, uploader.offer if uploader else on_point)
         if on_start:

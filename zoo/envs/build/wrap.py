@@ -11,7 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.envs.build.base import EPISODE_CAP
-from zoo.envs.families.atari import has_lives_left
+from zoo.envs.families.atari import game_goes_on
 from zoo.envs.families.panda import HeadStart
 from zoo.envs.families.table import families_of
 from zoo.envs.layers import env_layers
@@ -107,7 +107,7 @@ class _ReportEarlyEnds(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         result = _, _, terminated, truncated, info = self.env.step(action)
-        lost_a_life = terminated and has_lives_left(info)
+        lost_a_life = terminated and not truncated and game_goes_on(self.env)
         if (terminated or truncated) and "episode" not in info and not lost_a_life:
             rewards = self._monitor.rewards
             info["episode"] = {"r": round(sum(rewards), 6), "l": len(rewards), "t": time.time() - self._monitor.t_start}

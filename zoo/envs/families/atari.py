@@ -1,4 +1,4 @@
-"""Atari games, which are known by their wrappers and their infos rather than by their simulator."""
+"""Atari games, which are known by their wrappers rather than by their simulator."""
 
 import inspect
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common import atari_wrappers as atari
 
+from zoo.envs.layers import env_layers
 from zoo.envs.spec import EnvSpec
 from zoo.notes import note
 from zoo.recipes.env_settings import frames_skipped
@@ -51,6 +52,13 @@ def avoid_double_frame_skip(spec: EnvSpec) -> EnvSpec:
     return replace(spec, kwargs={**spec.kwargs, "frameskip": 1})
 
 
-def has_lives_left(info: dict[str, Any]) -> bool:
-    """EpisodicLifeEnv ends an episode with each life, though the game goes on."""
-    return info.get("lives", 0) > 0
+def game_goes_on(env: gym.Env) -> bool:
+    """EpisodicLifeEnv, and the copies of it that people keep, end an episode with each life but not the game."""
+    return any(not vars(layer).get("was_real_done", True) for layer in env_layers(env))
+
+
+def end_game(env: gym.Env) -> None:
+    """Make the next reset a real one. In mid-game, EpisodicLifeEnv would ignore its seed and only take a step."""
+    for layer in env_layers(env):
+        if "was_real_done" in vars(layer):
+            layer.was_real_done = True

@@ -13,7 +13,7 @@ from zoo.agents.transfer import Transfer, transfer_statistics, transfer_weights
 from zoo.checkpoint.findings import missing_statistics
 from zoo.checkpoint.read import Checkpoint
 from zoo.errors import ZooError
-from zoo.evaluation.scores import play
+from zoo.evaluation.play import play
 from zoo.notes import note, say
 from zoo.recipes.values import Recipe
 from zoo.sources.source import Source
