@@ -120,7 +120,7 @@ def _checkpoints_of(sources: list[Any]) -> list[Any]:
 
 
 def _on_one_env(sources: list[Any], statistics: list[Any], request: EvalRequest) -> list[Player]:
-    """Each agent keeps its own wrappers and statistics, around the env, the arguments and the time limit of the first."""
+    """Each agent keeps its own wrappers and statistics, around the env, arguments and time limit of the first."""
     first = find_player(sources[0], replace(request, statistics=statistics[0]))
     env = next(env for env in (request.env, first.spec.target, first.spec.id) if env is not None)
     shared = replace(request, env=env, gym_packages=(*request.gym_packages, *first.spec.packages))

@@ -141,7 +141,7 @@ class Player:
             yield venv
 
     def _require_masks(self, venv: "VecEnv") -> None:
-        """A masked agent never learnt to avoid forbidden actions. Only one that trained without masks can do without."""
+        """A masked agent never learnt to avoid forbidden actions. Only one that trained without masks needs none."""
         from zoo.agents.describe import NO_MASKS, lacks_masks
 
         if not lacks_masks(self.model, venv):
