@@ -124,7 +124,7 @@ def train(
         `eval_freq` (in steps; -1 for never), `eval_episodes`, `stop_at_reward`, `stop_at_success`;
         `save_freq`, `video_freq`, `save_replay_buffer`, `resume_buffer` (False leaves it out of resume points);
         `tensorboard_log`, `tb_log_name`, `log_interval`, `progress` (show the bar);
-        `push_to` (a Hub repo for the resume points and the agent) and `private`;
+        `push_to` (a Hub repo for the resume points and the agent), `private`, `force` (replace its run);
         `track` ("wandb", "mlflow" or "trackio"), `track_project`, `track_entity`, `track_group`, `track_tags`.
     """
     what: dict[str, Any] = {"conf_file": conf_file, "preset": preset, "like": like, "hyperparams": hyperparams}

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from tests.support.repos import stock_zip, until, write_files
+from tests.support.repos import bare_point, steps_of_point, stock_zip, until, write_files
 from zoo.errors import FailureError, ZooError
 from zoo.publishing import repo, uploader
+from zoo.publishing.progress import Claim
 from zoo.publishing.push import push
 
 REPO = "me/agent"
@@ -25,35 +26,39 @@ def points(tmp_path, hub, monkeypatch):
     """An uploader on a clock that stands still. `offer(steps, at)` sets the clock, and waits for what follows."""
     clock = SimpleNamespace(monotonic=lambda: 0.0)
     monkeypatch.setattr(uploader, "time", clock)
-    points = uploader.Uploader(REPO)
+    points = uploader.Uploader(REPO, claim=Claim("run"))
     points.check()
 
     def offer(steps, at):
         with points._changed:
             clock.monotonic = lambda: at
-            points.offer(write_files(tmp_path, {f"{steps}.zip": stock_zip(steps)}) / f"{steps}.zip")
+            points.offer(write_files(tmp_path, {f"resume/{steps}.zip": bare_point(steps)}) / f"resume/{steps}.zip")
         until(lambda: not points._sending and (points._waiting is None or at < points._due))
-        return hub.repos[REPO].files.get("resume/point.zip") == stock_zip(steps)
+        return steps_of_point(hub.repos[REPO].files) == steps
 
-    yield SimpleNamespace(offer=offer, close=points.close)
-    points.close(finished=True)
+    def finish():
+        points.release(is_sent=True)
+        points.close()
+
+    yield SimpleNamespace(offer=offer, close=points.close, finish=finish)
+    finish()
 
 
 def test_points_are_spaced_in_time_and_a_stopped_run_sends_its_last(hub, points):
     assert [points.offer(steps, at) for steps, at in enumerate([0, 1, 299, 300, 301])] == [1, 0, 0, 1, 0]
     points.close()
-    assert hub.repos[REPO].files["resume/point.zip"] == stock_zip(4)
+    assert steps_of_point(hub.repos[REPO].files) == 4
 
 
 def test_a_finished_run_spends_no_commit_on_its_last_point(hub, points):
     assert points.offer(1, 0) is True
     assert points.offer(2, 1) is False
-    points.close(finished=True)
+    points.finish()
     assert len(hub.repos[REPO].commits) == 2
 
 
 def test_large_points_are_spaced_by_all_that_was_sent(points, monkeypatch):
-    monkeypatch.setattr(uploader, "SECONDS_PER_BYTE", 1000 / len(stock_zip(1)))
+    monkeypatch.setattr(uploader, "SECONDS_PER_BYTE", 1000 / len(bare_point(1)))
     assert [points.offer(steps, at) for steps, at in enumerate([0, 990, 1010, 2900, 3100])] == [1, 0, 1, 0, 1]
 
 
@@ -61,7 +66,7 @@ def test_the_end_of_the_allowance_is_kept_for_the_agent(hub, points, agent):
     hub.commits_left = 2
     assert points.offer(1, 0) is True
     assert points.offer(2, 2000) is False
-    points.close(finished=True)
+    points.finish()
     assert push(agent, REPO, episodes=1, video=False)["commit"] == hub.repos[REPO].head
 
 
@@ -83,7 +88,7 @@ def test_where_open_files_cannot_be_deleted_no_point_is_held_open(hub, points, m
     assert points.offer(2, 1) is False
     assert [file.name for file in opened if not file.closed] == []
     points.close()
-    assert hub.repos[REPO].files["resume/point.zip"] == stock_zip(2)
+    assert steps_of_point(hub.repos[REPO].files) == 2
 
 
 @pytest.mark.parametrize("request_", ["/commit/", "/preupload/"])

@@ -1,9 +1,10 @@
 import pytest
 
-from tests.support.repos import huggingface_sb3_repo, stock_zip, until, write_files
+from tests.support.repos import bare_point, huggingface_sb3_repo, steps_of_point, stock_zip, until, write_files
 from zoo.checkpoint.manifest import Manifest
 from zoo.errors import ZooError
 from zoo.publishing import uploader as module
+from zoo.publishing.progress import Claim
 from zoo.publishing.uploader import Uploader
 from zoo.sources.resolve import resolve
 
@@ -16,7 +17,7 @@ def offer(tmp_path):
     """Offer a point and delete it at once, as retention may."""
 
     def offer(uploader, steps):
-        point = write_files(tmp_path, {f"{steps:012}.zip": stock_zip(steps)}) / f"{steps:012}.zip"
+        point = write_files(tmp_path, {f"resume/{steps}.zip": bare_point(steps)}) / f"resume/{steps}.zip"
         uploader.offer(point)
         point.unlink()
 
@@ -24,7 +25,7 @@ def offer(tmp_path):
 
 
 def test_newest_point_wins_while_the_hub_stalls(hub, offer):
-    uploader = Uploader(REPO, private=True)
+    uploader = Uploader(REPO, private=True, claim=Claim("run"))
     uploader.check()
     hub.fail("PUT", "stall", times=1)
     offer(uploader, 1)
@@ -34,8 +35,8 @@ def test_newest_point_wins_while_the_hub_stalls(hub, offer):
     hub.heal()
     uploader.close()
     assert hub.repos[REPO].private
-    assert stock_zip(2) not in hub.lfs.values()
-    assert resolve(REPO, for_training=True).resume_point.read_bytes() == stock_zip(3)
+    assert 2 not in map(steps_of_point, hub.repos[REPO].commits.values())
+    assert resolve(REPO, for_training=True).read().num_timesteps == 3
 
 
 def test_outage_is_one_note_and_uploads_follow(hub, offer, monkeypatch, capsys):
@@ -89,7 +90,7 @@ def test_train_pushes_points_then_the_agent(hub, zoo_cli, tmp_path):
     train = ["train", "--algo", "a2c", "--env", "CartPole", "-n", 256, "-f", tmp_path, "--engine", "sb3"]
     outcome = zoo_cli(*train, "--save-freq", 64, "--eval-freq", -1, "--push-to", REPO, *small)
     assert outcome.status == 0, outcome.stderr
-    assert any(set(files) == {".gitattributes", POINT} for files in hub.repos[REPO].commits.values())
+    assert any(POINT in files and "README.md" not in files for files in hub.repos[REPO].commits.values())
     source = resolve(REPO, for_training=True)
     assert source.path.name == "a2c-CartPole-v1.zip"
     assert source.read().num_timesteps == 256

@@ -2,8 +2,10 @@
 
 import functools
 import io
+import json
 import pickle
 import time
+import zipfile
 
 import gymnasium as gym
 from stable_baselines3 import PPO
@@ -31,6 +33,21 @@ def stock_zip(steps=0):
     model.num_timesteps = steps
     model.save(content := io.BytesIO())
     return content.getvalue()
+
+
+@functools.cache
+def bare_point(steps):
+    """The least that passes for a resume point of one unfinished run."""
+    parts = dict.fromkeys(("logger", "callbacks", "generators", "episodes", "buffer", "round", "objects"))
+    state = {"format": 2, "run": {"id": "run", "has_ended": False}, "logs": {"offsets": {}}, **parts}
+    with zipfile.ZipFile(content := io.BytesIO(stock_zip(steps)), "a") as archive:
+        archive.writestr("resume/state.json", json.dumps(state))
+    return content.getvalue()
+
+
+def steps_of_point(files):
+    """Of the run among a repo's files."""
+    return json.loads(files.get("resume/progress.json", "{}")).get("steps")
 
 
 @functools.cache

@@ -49,6 +49,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
     keep("-tb", "--tensorboard-log", metavar="DIR", help="write TensorBoard logs there")
     keep("--push-to", metavar="REPO_ID", help="upload resume points as training goes, and the agent at the end")
     keep("--private", action="store_true", help="make that repo private")
+    keep("--force", action="store_true", help="replace a run in that repo that is unfinished, or longer than this")
 
     add_tracking(parser)
 

@@ -34,7 +34,7 @@ def live_env_spec(
 
     own = describe_env(model.env)
     if named is None or simulators(named.target) & simulators(model.env):
-        duplicate = _duplicate(model.env, own)
+        duplicate = duplicate_env(model.env, own)
         if duplicate is None and named is None:
             raise ZooError(f"Can't make the model's env again. {' '.join(own.gaps)} {HOW_TO_PASS}")
         if duplicate is None:
@@ -68,7 +68,7 @@ def _wrapper_gaps(venv: VecEnv, own: EnvSpec) -> list[str]:
     return [gap for gap in own.gaps if gap not in of_simulator]
 
 
-def _duplicate(venv: VecEnv, own: EnvSpec) -> EnvSpec | None:
+def duplicate_env(venv: VecEnv, own: EnvSpec) -> EnvSpec | None:
     """Another env like those in `venv`: made from its description, or else a copy where that is safe."""
     envs = getattr(venv.unwrapped, "envs", None)
     if not own.gaps:

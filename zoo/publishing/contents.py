@@ -27,6 +27,7 @@ from zoo.evaluation.player import Player
 from zoo.evaluation.plot import plot
 from zoo.notes import note
 from zoo.publishing import names
+from zoo.publishing.run_files import RunFiles, unpack_history
 from zoo.recipes.parse import ENV_KEYS, names_in
 from zoo.recipes.values import Recipe
 from zoo.recipes.yaml_files import dump_yaml
@@ -150,11 +151,24 @@ def write_history(source: Source | None, folder: Path) -> None:
             note(f"The card has no learning curve: {error}")
 
 
-def resume_state(source: Source, checkpoint: Checkpoint) -> dict[str, Path]:
-    """What `--resumable` adds to a repo."""
+def point_of(source: Source, checkpoint: Checkpoint) -> Path | None:
+    """The resume point that was taken with this very checkpoint."""
     point = source.resume_point
-    if point and (point == source.path or read_checkpoint(point).num_timesteps == checkpoint.num_timesteps):
-        return {layout.REPO_POINT: point}
+    is_in_step = point and (point == source.path or read_checkpoint(point).num_timesteps == checkpoint.num_timesteps)
+    return point if is_in_step else None
+
+
+def run_files(source: Source, point: Path, scratch: Path) -> RunFiles:
+    """What `--resumable` adds to a repo."""
+    folder = source.run_dir or scratch / "run"
+    if not source.run_dir:
+        folder.mkdir(parents=True)
+        unpack_history(point.parents[1], folder)
+    return RunFiles(point, folder, scratch, is_published=True)
+
+
+def buffer_alone(source: Source) -> dict[str, Path]:
+    """What it adds for want of a resume point."""
     if buffer := source.companions.replay_buffer:
         read_replay_buffer(buffer, only_a_buffer=True)
         note(f"{source.name} has no resume point, so only its replay buffer goes with it: a resume won't be exact.")

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import constants
 
@@ -19,22 +19,46 @@ from zoo.files import user_path
 from zoo.notes import note, say
 from zoo.publishing import names, repo
 from zoo.publishing.card import Card, make_card
+from zoo.publishing.progress import Claim, Progress, check_push, progress_of
 from zoo.recipes.parse import ENV_KEYS, parse_recipe
-from zoo.run_folder.layout import REPO_POINT
+from zoo.run_folder.layout import REPO_POINT, is_run_file
 from zoo.sources.client import call, require_token
 from zoo.sources.pull import copy_into
 from zoo.sources.resolve import resolve
 
+if TYPE_CHECKING:
+    from zoo.publishing.run_files import RunFiles
+
+
+@dataclass(frozen=True)
+class _Order:
+    """What `push` was asked for, beyond how to score the agent."""
+
+    repo_id: str
+    private: bool
+    force: bool = False
+    dry_run: str | os.PathLike[str] | None = None
+    resumable: bool = False
+    video: bool = True
+    message: str | None = None
+    hyperparams: Mapping[str, Any] | None = None
+    claim: Claim | None = None  # of a run that pushes itself
+
 
 @dataclass(frozen=True)
 class _Destination:
-    repo_id: str
+    order: _Order
     lineage: Manifest  # decides what the agent may replace
-    private: bool
-    force: bool
+    progress: Progress
 
     def check_target(self) -> repo.RepoState:
-        return repo.check_target(self.repo_id, self.lineage, private=self.private, force=self.force)
+        order = self.order
+        current = repo.check_target(order.repo_id, self.lineage, private=order.private, force=order.force)
+        if order.claim:
+            order.claim.check(order.repo_id, current.progress, self.progress)
+        elif current.run_files and not order.force:
+            check_push(order.repo_id, current.progress, self.progress)
+        return current
 
 
 def push(
@@ -81,7 +105,7 @@ def push(
     :param device: Where a SOURCE's networks run. A live model stays where it is.
     :param load_best: Take a run's best model instead of its last.
     :param statistics: The VecNormalize file to use, where several could be the agent's.
-    :param force: Replace other work, and publish an agent whose statistics are lost.
+    :param force: Replace other work or a run that is further, and publish an agent whose statistics are lost.
     :return: What `evaluate` returns, with `repo`, `files`, and `url` and `commit` or else `folder`.
     """
     repo_id = names.target_repo(repo_id)
@@ -100,45 +124,59 @@ def push(
         require_token(repo_id)
     elif not isinstance(dry_run, str | os.PathLike) or not os.fspath(dry_run):
         raise ZooError("--dry-run takes the folder to write the repo to.")
+    order = _Order(repo_id, private, force, dry_run, resumable, video, commit_message, hyperparams)
+    return _publish(source, request, order)
+
+
+def push_run(
+    folder: Path, repo_id: str, claim: Claim, *, private: bool, env: Any, trust: Collection[str]
+) -> dict[str, Any]:
+    """For `push_to`: the finished agent, with all that its run needs to go on."""
+    request = EvalRequest(env, None, (), trust, "auto", load_best=False, episodes=10, seed=0, deterministic=True)
+    return _publish(folder, request, _Order(names.target_repo(repo_id), private, resumable=True, claim=claim))
+
+
+def _publish(source: Any, request: EvalRequest, order: _Order) -> dict[str, Any]:
     with isolated_evaluation(request), tempfile.TemporaryDirectory(prefix="zoo-push-") as scratch:
-        folder = Path(scratch)
-        if resumable:
-            player = stored_player(resolve(source, for_training=True, statistics=statistics), request)
+        (folder := Path(scratch, "agent")).mkdir()
+        if order.resumable:
+            player = stored_player(resolve(source, for_training=True, statistics=request.statistics), request)
         else:
             player = find_player(source, request)
         from zoo.publishing import contents  # torch takes seconds to import, so refusals come first
 
-        origin = player.source
-        state = contents.resume_state(origin, player.checkpoint) if resumable and origin and player.checkpoint else {}
-        overrides = parse_recipe(hyperparams, "--hyperparams") if hyperparams else None
-        if player.missing_statistics and not force:
+        origin, run, state = player.source, None, {}
+        point = contents.point_of(origin, player.checkpoint) if origin and player.checkpoint else None
+        if order.resumable and origin:
+            run = contents.run_files(origin, point, Path(scratch, "state")) if point else None
+            state = {} if run else contents.buffer_alone(origin)
+        overrides = parse_recipe(order.hyperparams, "--hyperparams") if order.hyperparams else None
+        if player.missing_statistics and not order.force:
             raise ZooError(f"{player.missing_statistics}, or pass --force to publish the agent without them.")
         agent = contents.write_agent(player, folder, overrides=overrides)
         # An agent that goes back to the repo it came from may replace itself there, as its descendants may.
         parents = ({"repo": origin and origin.repo_id}, *manifest_of(agent).parents)
-        to = _Destination(repo_id, replace(manifest_of(agent), parents=parents), private, force)
-        had_no_agent = (
-            dry_run is None and not call(to.check_target, repo_id).agents
-        )  # refuse before the scoring, which takes long
+        steps = agent.num_timesteps or 0
+        progress = run.progress if run else progress_of(point) if point else Progress(None, steps, steps)
+        to = _Destination(order, replace(manifest_of(agent), parents=parents), progress)
+        # This refuses before the scoring, which takes long.
+        had_no_agent = order.dry_run is None and not call(to.check_target, order.repo_id).agents
 
-        score = _score(_as_published(player, agent), request, folder / names.VIDEO if video else None)
+        score = _score(_as_published(player, agent), request, folder / names.VIDEO if order.video else None)
         contents.write_descriptions(agent, score, folder)
         contents.write_history(origin, folder)
         files = {**{path.name: path for path in sorted(folder.iterdir())}, **state}
-        card = make_card(repo_id, agent, score, files)
+        card = make_card(order.repo_id, agent, score, [*files, *[REPO_POINT] * bool(run)])
         files[names.CARD] = folder / names.CARD
 
-        result = {"repo": repo_id, "url": None, "commit": None, "folder": None, "files": sorted(files), **score}
-        if dry_run is not None:
+        result = {"repo": order.repo_id, "url": None, "commit": None, "folder": None, **score}
+        if order.dry_run is not None:
             files[names.CARD].write_text(card.text(), encoding="utf-8", newline="\n")
-            copy_into(files, user_path(dry_run), stale=names.AGENT_FILES, ours={}, force=force)
-            return {**result, "folder": os.fspath(dry_run)}
-        message = (commit_message or "").strip() or f"Upload {to.lineage.algorithm} agent for {to.lineage.env_id}"
-        return {
-            **result,
-            "url": f"{constants.ENDPOINT}/{repo_id}",
-            "commit": _upload(to, files, card, message, had_no_agent),
-        }
+            files |= run.changes(())[0] if run else {}
+            copy_into(files, user_path(order.dry_run), stale=names.AGENT_FILES, ours={}, force=order.force)
+            return {**result, "folder": os.fspath(order.dry_run), "files": sorted(files)}
+        commit, sent = _upload(to, files, run, card, had_no_agent)
+        return {**result, "url": f"{constants.ENDPOINT}/{order.repo_id}", "commit": commit, "files": sorted(sent)}
 
 
 def _as_published(player: Player, agent: Checkpoint) -> Player:
@@ -162,17 +200,21 @@ def _score(player: Player, request: EvalRequest, video: Path | None) -> dict[str
     return score
 
 
-def _upload(to: _Destination, files: dict[str, Path], card: Card, message: str, had_no_agent: bool) -> str:
-    repo_id = to.repo_id
+def _upload(
+    to: _Destination, files: dict[str, Path], run: "RunFiles | None", card: Card, had_no_agent: bool
+) -> tuple[str, list[str]]:
+    """Return the commit, and the names of the files in it."""
+    repo_id = to.order.repo_id
+    message = (to.order.message or "").strip() or f"Upload {to.lineage.algorithm} agent for {to.lineage.env_id}"
 
-    def attempt() -> str:
+    def attempt() -> tuple[str, list[str]]:
         # Each attempt looks again: the repo may have moved on, even by our own commit whose answer was lost.
         if (current := to.check_target()).commit is None:
-            repo.create(repo_id, to.private)
+            repo.create(repo_id, to.order.private)
             current = to.check_target()  # a commit without a parent would land on top of anyone's
         if (
             had_no_agent
-            and not to.force
+            and not to.order.force
             and not all(repo.has_same_file(repo_id, n, files.get(n)) for n in current.agents)
         ):
             raise ZooError(
@@ -181,11 +223,13 @@ def _upload(to: _Destination, files: dict[str, Path], card: Card, message: str, 
             )
         text = card.text(current.card, keep_foreign=not current.agents)
         files[names.CARD].write_text(text, encoding="utf-8", newline="\n")
-        removed = [path for path in current.files if path not in files]
-        commit = repo.commit(repo_id, current.commit, files, removed, message)
-        if commit != current.commit:
+        state, stale = run.changes(current.run_files) if run else ({}, current.run_files)
+        removed = [path for path in current.files if path not in files and not is_run_file(path)] + stale
+        theirs = current.progress if to.order.claim else None
+        commit = repo.commit(repo_id, current.commit, files | state, removed, message)
+        if commit != current.commit and not (theirs and theirs.run == to.progress.run):
             _report(repo_id, current, removed)
-        return commit
+        return commit, [*files, *state]
 
     say(f"Uploading {sum(path.stat().st_size for path in files.values() if path.exists()) / 1e6:,.1f} MB to {repo_id}")
     return call(attempt, repo_id, writing=True)
@@ -195,9 +239,9 @@ def _report(repo_id: str, current: repo.RepoState, removed: list[str]) -> None:
     history = f"hf://{repo_id}@{current.commit}"
     if current.agents:
         note(f"The new agent and its card replace {repo.listing(current.agents)}, which stays at {history}.")
-    if removed and (current.agents or removed != [REPO_POINT]):
+    if removed and (current.agents or not all(map(is_run_file, removed))):
         note(f"Removed {repo.listing(removed)}, left by what the repo held before.")
-    elif removed:
+    elif REPO_POINT in removed:
         note(f"Removed the repo's resume point, which stays at {history}.")
     if current.others:
         note(f"{repo_id} also holds {repo.listing(current.others)}, so a SOURCE has to name the zip that it means.")

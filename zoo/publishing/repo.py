@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, errors
 from huggingface_hub.utils import disable_progress_bars
 
 from zoo.checkpoint.manifest import Manifest
@@ -17,6 +16,7 @@ from zoo.notes import printable
 from zoo.pairing.by_name import find_companions
 from zoo.publishing.card import is_ours
 from zoo.publishing.names import AGENT_FILES, CARD, zip_name
+from zoo.publishing.progress import Progress, progress_in
 from zoo.run_folder import layout
 from zoo.run_folder.listing import entries
 from zoo.sources.client import NoRepoError, NoRevisionError, call
@@ -34,6 +34,15 @@ class RepoState:
     agents: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # the agents, their unzipped copies and their companions
     others: list[str] = field(default_factory=list)  # zips that stay
+    snapshot: Snapshot | None = None
+
+    @property
+    def run_files(self) -> list[str]:
+        return list(filter(layout.is_run_file, self.snapshot.sizes)) if self.snapshot else []
+
+    @property
+    def progress(self) -> Progress | None:
+        return progress_in(self.snapshot) if self.snapshot else None
 
 
 def check_target(repo_id: str, manifest: Manifest | None, *, private: bool, force: bool = False) -> RepoState:
@@ -48,7 +57,7 @@ def check_target(repo_id: str, manifest: Manifest | None, *, private: bool, forc
     if private and snapshot.private is False:
         raise ZooError(f"{repo_id} exists and is public. Make it private in its settings, or choose another name.")
     if manifest is None:
-        return RepoState(snapshot.commit)
+        return RepoState(snapshot.commit, snapshot=snapshot)
     card = decode_text((snapshot.download([CARD]) / CARD).read_bytes()) if CARD in snapshot.sizes else ""
     name = zip_name(manifest.algorithm, manifest.env_id or "")
     zips = [entry.path for entry in layout.zips(snapshot.root)]
@@ -56,12 +65,12 @@ def check_target(repo_id: str, manifest: Manifest | None, *, private: bool, forc
     agents = [name] if update else zips
     files = _files_of(snapshot, agents)
     descends = len(agents) == 1 and any(str(p.get("repo")).lower() == repo_id.lower() for p in manifest.parents)
-    if (lost := [path for path in files if path != layout.REPO_POINT]) and not (update or descends or force):
+    if (lost := [path for path in files if not layout.is_run_file(path)]) and not (update or descends or force):
         raise ZooError(
             f"{repo_id} holds other work, which this agent would replace: {listing(lost)}. "
             "Choose another repo, or use `zoo push --force`; the old files then stay in the repo's history."
         )
-    return RepoState(snapshot.commit, card, agents, files, [path for path in zips if path not in agents])
+    return RepoState(snapshot.commit, card, agents, files, [path for path in zips if path not in agents], snapshot)
 
 
 def _files_of(snapshot: Snapshot, agents: list[str]) -> list[str]:
@@ -69,7 +78,7 @@ def _files_of(snapshot: Snapshot, agents: list[str]) -> list[str]:
     folders = [entry for entry in entries(snapshot.root) if entry.name in stems and entry.is_dir()]
     copies = [entry.path for folder in folders for entry in entries(folder) if not entry.is_dir()]
     lowercase = {name.lower() for name in AGENT_FILES}
-    described = [path for path in snapshot.sizes if path.lower() in lowercase]
+    described = [path for path in snapshot.sizes if path.lower() in lowercase or layout.is_run_file(path)]
     for entry in layout.zips(snapshot.root):
         if entry.path in agents:
             found = find_companions(entry)
@@ -92,11 +101,38 @@ def create(repo_id: str, private: bool) -> None:
     call(lambda: HfApi().create_repo(repo_id, private=private or None, exist_ok=True), repo_id, writing=True)
 
 
+def may_write(repo_id: str) -> bool:
+    """Stop if the Hub denies it. A mirror may lack the route that tells, and then this is False."""
+
+    def ask() -> bool:
+        try:
+            HfApi().auth_check(repo_id, write=True)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code != 404:
+                raise
+            return False
+        return True
+
+    return call(ask, repo_id, writing=True)
+
+
+def require_ownership(repo_id: str) -> None:
+    owner = repo_id.partition("/")[0]
+    if not may_write(repo_id) and call(lambda: HfApi().whoami()["name"], repo_id).lower() != owner.lower():
+        raise ZooError(f"The Hub doesn't confirm that {repo_id} is yours, so its run is not taken. Use another repo.")
+
+
 def commit(
-    repo_id: str, parent: str | None, files: Mapping[str, Path | BinaryIO], removed: Collection[str], message: str
+    repo_id: str,
+    parent: str | None,
+    files: Mapping[str, Path],
+    removed: Collection[str],
+    message: str,
+    *,
+    quiet: bool = False,
 ) -> str:
     """Make one commit, unless the repo has moved on from `parent`, and return its hash."""
-    show_progress = needs_progress_bar(sum(file.stat().st_size for file in files.values() if isinstance(file, Path)))
+    show_progress = not quiet and needs_progress_bar(sum(file.stat().st_size for file in files.values()))
 
     def send() -> str:
         operations: list[CommitOperation] = [CommitOperationAdd(*file) for file in files.items()]

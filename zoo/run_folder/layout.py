@@ -22,6 +22,10 @@ RESUME_FOLDER = "resume"
 ROUNDS = f"{RESUME_FOLDER}/rounds"
 OWN_LOGS = "zoo-logs"  # has a run's monitors or its progress.csv, if the script writes its own in the run's folder
 REPO_POINT = f"{RESUME_FOLDER}/point.zip"
+REPO_PROGRESS = f"{RESUME_FOLDER}/progress.json"
+REPO_LOGS = f"{RESUME_FOLDER}/logs.zip"
+REPO_BEST = f"{RESUME_FOLDER}/{BEST_MODEL}"
+REPO_RUN_FILES = (REPO_POINT, REPO_PROGRESS, REPO_LOGS, REPO_BEST)
 METRICS_ZIP = "train_eval_metrics.zip"
 SEARCH_DEPTH = 6
 
@@ -120,6 +124,11 @@ def log_files(folder: E) -> list[E]:
 def repo_point(folder: E) -> E | None:
     """The resume point of a repo, or of a pulled copy."""
     return child(child(folder, RESUME_FOLDER), "point.zip")
+
+
+def is_run_file(path: str) -> bool:
+    """Whether a file of a repo is among those that let its run go on."""
+    return path in REPO_RUN_FILES or bool(re.fullmatch(rf"{ROUNDS}/\d+-\d+-\w+\.zip", path))
 
 
 def finals(folder: E) -> list[E]:

@@ -12,12 +12,12 @@ from zoo.files import refuse_links, sha256_of, user_path
 from zoo.notes import note, recording
 from zoo.outputs import claim, clear_leftovers
 from zoo.run_folder import peek
-from zoo.run_folder.layout import ARGS, BUFFER, CONFIG, ENV_KWARGS, REPO_POINT, STATISTICS_NAMES
+from zoo.run_folder.layout import ARGS, BUFFER, CONFIG, ENV_KWARGS, REPO_RUN_FILES, STATISTICS_NAMES
 from zoo.sources.address import checked_revision, parse_address
 from zoo.sources.remote import fetch
 from zoo.sources.source import ORIGIN_FILE, Origin, read_origin, write_origin
 
-COMPANION_NAMES = (CONFIG, ARGS, ENV_KWARGS, *STATISTICS_NAMES, BUFFER, REPO_POINT)
+COMPANION_NAMES = (CONFIG, ARGS, ENV_KWARGS, *STATISTICS_NAMES, BUFFER, *REPO_RUN_FILES)
 """The files that would be taken for a new agent's if an earlier one left them behind."""
 
 

@@ -51,6 +51,8 @@ def fetch(
     checkpoint, point = _select(snapshot, address, load_best)
     point = point if with_state or not checkpoint else None
     wanted = {layout.REPO_POINT: point} if point else {}
+    if with_state and point and point.path == layout.REPO_POINT:
+        wanted |= {path: RepoPath(snapshot, path) for path in snapshot.sizes if layout.is_run_file(path)}
     statistics: list[RepoPath] = []
     if checkpoint:
         found = find_companions(checkpoint).map(lambda entry: None if entry.is_dir() else entry)

@@ -7,6 +7,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from zoo.agents import buffers
+from zoo.notes import note
 from zoo.state.packing import Stored, loaded
 
 
@@ -23,6 +24,10 @@ def capture_buffer(buffer: ReplayBuffer) -> dict[str, Any]:
 
 def restore_buffer(buffer: ReplayBuffer, saved: dict[str, Any]) -> str | None:
     """Put the experience back. Unless each row is where it was, return the reason."""
+    if saved.get("lacks_text"):
+        note(
+            "this resume is not exact if compute_reward reads text in `info`, which stayed on the machine that saved it"
+        )
     if saved["layout"] != _layout(buffer):
         buffers.fill_buffer(buffer, buffers.oldest_first(loaded(saved["rows"]), saved["pos"], saved["full"]))
         return "the buffer has changed"

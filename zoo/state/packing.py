@@ -20,7 +20,7 @@ from zoo.run_folder.layout import RESUME_FOLDER
 PREFIX = f"{RESUME_FOLDER}/"
 BUFFER = f"{PREFIX}buffer/"  # the folder of the replay buffer's arrays
 PRIVATE = f"{PREFIX}private.json"  # the member that is never uploaded
-_DOCUMENT = f"{PREFIX}state.json"
+DOCUMENT = f"{PREFIX}state.json"
 _CHUNK = 8 * 2**20
 _MAX_RATIO = 1000  # we store members as they are; a repacked zip may have compressed them
 _INLINE = 64  # arrays with fewer elements go into the document
@@ -81,7 +81,7 @@ def pack(tree: dict[str, Any], path: Path) -> None:
             key: json.dumps(part, default=functools.partial(encode, folder=BUFFER if key == "buffer" else PREFIX))
             for key, part in tree.items()
         }
-        archive.writestr(_DOCUMENT, "{" + ", ".join(f'"{key}": {text}' for key, text in parts.items()) + "}")
+        archive.writestr(DOCUMENT, "{" + ", ".join(f'"{key}": {text}' for key, text in parts.items()) + "}")
         if any(private):
             archive.writestr(PRIVATE, json.dumps(private))
 
@@ -101,7 +101,7 @@ def unpack(path: Path) -> dict[str, Any]:
             return np.array(mapping["$values"], dtype) if "$values" in mapping else dtype.type(mapping["$scalar"])
         return mapping
 
-    with zipfile.ZipFile(path) as archive, _open(archive, _DOCUMENT) as file:
+    with zipfile.ZipFile(path) as archive, _open(archive, DOCUMENT) as file:
         private = json.load(_open(archive, PRIVATE)) if PRIVATE in archive.namelist() else None
         return json.load(file, object_hook=decode)
 

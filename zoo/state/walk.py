@@ -18,7 +18,7 @@ from zoo.state.contents import Content
 from zoo.state.slots import ABSENT, ORDER, OWNERS, Items, Nature, Variable, is_atom
 from zoo.state.values import call_for_value, is_iterator
 
-_NAME = re.compile(r"([A-Za-z]{0,24}\d{0,3}[._/]){0,12}[A-Za-z]{0,24}\d{0,3}")
+_NAME = re.compile(r"(?!/)([A-Za-z]{0,24}\d{0,3}[._/]){0,12}[A-Za-z]{0,24}\d{0,3}")
 _DICTS = (dict, OrderedDict)
 _HOLDING_CODE = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial, property)
 

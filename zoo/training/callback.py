@@ -28,6 +28,7 @@ from zoo.training.points import KEPT, write_point
 from zoo.training.progress import ProgressBar
 from zoo.training.run import Run
 from zoo.training.signals import deferred_signals, leave_by
+from zoo.training.tracking import Tracker
 
 POINT_SECONDS = 120.0  # between resume points, unless that would cost too much
 POINT_SHARE = 0.02  # of the run's time, at most
@@ -60,12 +61,14 @@ class RunCallback(BaseCallback):
     It stands in front of the callback that SB3 has made of the user's, and passes every call on to that.
     """
 
-    def __init__(self, run: Run, folder: RunFolder, stack: ExitStack, on_point: OnPoint | None) -> None:
+    def __init__(
+        self, run: Run, folder: RunFolder, stack: ExitStack, on_point: OnPoint | None, tracker: Tracker | None
+    ) -> None:
         super().__init__()
         self.run, self.folder, self.model, self.on_point = run, folder, run.model, on_point
         self.users: BaseCallback | None = None
         self.signals = stack.enter_context(deferred_signals(passed_on=run.script is not None))
-        self.logs = RunLogger(run, folder.path, stack)
+        self.logs = RunLogger(run, folder.path, stack, tracker)
         self.evaluator = stack.enter_context(closing(PeriodicEvaluator(run, folder, self.save)))
         self.guard = Guard(run.model)
         self.bar: ProgressBar | None = None

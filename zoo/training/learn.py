@@ -5,7 +5,7 @@ import inspect
 import shlex
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,14 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from zoo.agents.checks import store_normalized_as_floats
 from zoo.agents.describe import NO_MASKS
 from zoo.envs.vec.serial import lean_stepping
-from zoo.errors import FailureError, ZooError
+from zoo.errors import FailureError
 from zoo.fast.engine import use_engine
 from zoo.notes import note, say
 from zoo.patching import patched
-from zoo.run_folder.folder import RunFolder, read_status, write_status
+from zoo.run_folder.folder import RunFolder
 from zoo.state.restore import OtherSettingsError, explain, restore
 from zoo.training.callback import OnPoint, RunCallback, StopError
+from zoo.training.delivery import Delivery
 from zoo.training.description import mismatch
 from zoo.training.opening import open_folder
 from zoo.training.run import Run
@@ -32,32 +33,36 @@ from zoo.training.signals import lasting_output, leave_by
 
 
 def learn_run(
-    run: Run, on_point: OnPoint | None = None, on_start: Callable[[RunCallback], None] | None = None
+    run: Run,
+    on_point: OnPoint | None = None,
+    on_start: Callable[[RunCallback], None] | None = None,
+    delivery: Delivery | None = None,
 ) -> dict[str, Any]:
-    """Train `run` to its stop, publish it on request, and return what `--json` prints."""
+    """Train `run` to its stop, and return what `--json` prints. Whoever passes a `delivery` ends its round."""
+    is_whole_run, delivery = delivery is None, delivery or Delivery()
     with lasting_output():
-        result = _train(run, on_point, on_start)
-        if run.options.push_to:
-            result["push"] = publish(run, Path(result["run"]), run.options.push_to)
-    return result
+        try:
+            delivery.begin_round(run)
+            result = _train(run, delivery.offer if run.options.push_to else on_point, on_start, delivery)
+        except BaseException:
+            delivery.abandon()
+            raise
+        pushed = delivery.end_round(run, Path(result["run"])) if is_whole_run else None
+    return result | ({"push": pushed} if run.options.push_to else {})
 
 
-def _train(run: Run, on_point: OnPoint | None, on_start: Callable[[RunCallback], None] | None) -> dict[str, Any]:
+def _train(
+    run: Run, on_point: OnPoint | None, on_start: Callable[[RunCallback], None] | None, delivery: Delivery
+) -> dict[str, Any]:
     model, options = run.model, run.options
     with ExitStack() as stack:
-        uploader = None
-        if options.push_to:
-            from zoo.publishing.uploader import Uploader
-
-            uploader = stack.enter_context(closing(Uploader(options.push_to, options.private)))
-            uploader.check(run.manifest)
         store_normalized_as_floats(model)
         stack.enter_context(lean_stepping(run.venv))
         engine = stack.enter_context(use_engine(model, options.engine or "auto", options.threads))
         if _lacks_masks(run):
             note(f"{run.spec.id} {NO_MASKS}")
         folder = open_folder(run, stack)
-        callback = RunCallback(run, folder, stack, uploader.offer if uploader else on_point)
+        callback = RunCallback(run, folder, stack, on_point, delivery.tracker(run, folder.path))
         if on_start:
             on_start(callback)
         first, last = run.first_step + run.step_offset, run.stop + run.step_offset
@@ -74,8 +79,6 @@ def _train(run: Run, on_point: OnPoint | None, on_start: Callable[[RunCallback],
             leave_by(callback.signals[0])
         if isinstance(model, OffPolicyAlgorithm) and model.num_timesteps <= (warm_up := model.learning_starts):
             note(f"the agent has made no update, since learning_starts is {warm_up:,}. Train longer, or lower that.")
-        if uploader:
-            uploader.close(finished=True)
     return {
         "run": str(folder.path),
         "checkpoint": str(folder.final),
@@ -191,23 +194,3 @@ def _how_to_go_on(run: Run, folder: RunFolder) -> str:
     flags = ["--device", options.device] * (options.device != "auto")
     flags += ["--push-to", options.push_to, *["--private"] * options.private] if options.push_to else []
     return shlex.join(["zoo", "resume", str(folder.path), *flags])
-
-
-def publish(run: Run, folder: Path, repo_id: str) -> dict[str, Any] | None:
-    from zoo.publishing.push import push
-
-    status, private = read_status(folder), run.options.private
-    if run.resumption and not run.resumption.goes_on and status.get("pushed_to") == repo_id:
-        return None
-    env: Any = run.eval_spec and run.eval_spec.target
-    if env is None:
-        env = run.venv if run.script and (run.spec.gaps or ":" in run.spec.id) else run.spec.target
-    try:
-        pushed = push(folder, repo_id, private=private, env=env, trust=run.spec.trust.names)
-    except ZooError as error:
-        command = shlex.join(["zoo", "push", str(folder), repo_id, *["--private"] * private])
-        remedy = "run this again." if run.script and run.options.folder else f"run: {command}"
-        message = f"The run is finished and saved in {folder}, but not pushed. {error} To push it, {remedy}"
-        raise (FailureError if isinstance(error, FailureError) else ZooError)(message) from error
-    write_status(folder, status | {"pushed_to": repo_id})
-    return pushed

@@ -29,7 +29,7 @@ from zoo.run_folder.writers import MonitorFiles, ProgressCsv, has_other_monitors
 from zoo.state.recorder import UnmonitoredEpisode
 from zoo.training.run import Run
 from zoo.training.tensorboard import TensorBoardEvents, rewind_events
-from zoo.training.tracking import open_tracker
+from zoo.training.tracking import Tracker
 
 _DIAGNOSTICS = ("train/grad_norm", "train/grad_max", "train/td_error", "train/entropy")  # which SB3 doesn't log
 _STEPS = "time/total_timesteps"
@@ -38,7 +38,7 @@ _STEPS = "time/total_timesteps"
 class RunLogger:
     """Opens the run's logs, rewound to its resume point if it has been here before."""
 
-    def __init__(self, run: Run, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, run: Run, folder: Path, stack: ExitStack, tracker: Tracker | None) -> None:
         offsets, model = run.logs.get("offsets", {}), run.model
         self.run, self.model, self._stack = run, model, stack
         self._began = time.perf_counter() - offsets.get("seconds", 0.0)
@@ -58,12 +58,10 @@ class RunLogger:
         monitors, progress = (folder / OWN_LOGS if is_taken else folder for is_taken in self._taken)
         keywords = (run.spec.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())
         extra = list(dict.fromkeys([*keywords, *["is_success"] * is_goal_space(model.observation_space)]))
-        header = {"env_id": run.spec.id, "start_steps": run.start_steps + run.step_offset}
+        header = {"env_id": run.spec.id, "start_steps": run.first_step + run.step_offset}
         self.monitor = MonitorFiles(monitors, model.n_envs, header, extra, offsets.get("monitor") or ())
         self.progress = ProgressCsv(progress, offsets.get("progress") or 0, offsets.get("progress_size"))
-        self.tracker = open_tracker(run, folder)
-        if self.tracker:
-            stack.callback(self.tracker.close)
+        self.tracker = tracker
         self._stays: TensorBoardEvents | None = None  # in the logger, after the run
         self.events = self._open_events(folder, offsets.get("events"))
 

@@ -45,6 +45,10 @@ def open_folder(run: Run, stack: ExitStack) -> RunFolder:
         except OSError as error:
             raise ZooError(f"Can't use {folder.path} as a run's folder: {error.strerror}. Pass another.") from None
         _refuse_occupied(run, folder)
+        if run.history:
+            from zoo.publishing.run_files import unpack_history  # which needs the Hub's client
+
+            unpack_history(run.history, folder.path)
     elif run.evaluates and not (run.logs.get("evaluates", True) or run.logs.get("evaluations")):
         for path in filter(Path.exists, (folder.best, folder.path / EVALUATIONS)):
             raise ZooError(
@@ -96,7 +100,7 @@ def _refuse_occupied(run: Run, folder: RunFolder) -> None:
             + "."
         )
     files = [folder.final, *resume_points(folder.path)]
-    files += [folder.best, folder.path / EVALUATIONS] if run.evaluates else []
+    files += [folder.best, folder.path / EVALUATIONS] if run.evaluates or run.history else []
     files += [folder.buffer] if run.options.save_replay_buffer else []
     files += folder.path.glob(folder.checkpoint("*").name) if (run.options.save_freq or 0) > 0 else []
     if not status.get("state"):  # with one, these are left by a start that died before its first resume point

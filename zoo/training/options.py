@@ -102,6 +102,7 @@ class Options:
     tb_log_name: str | None = None
     push_to: str | None = None
     private: bool = False
+    force: bool = False  # replace the run in the repo of `push_to`
     progress: bool = True
 
     def __post_init__(self) -> None:
@@ -138,6 +139,8 @@ class Options:
             raise ZooError("--eval-episodes must be 1 or more. To turn evaluation off, pass --eval-freq -1.")
         if self.private and not self.push_to:
             raise ZooError("--private is about the repo of --push-to. Pass that too, or leave --private out.")
+        if self.force and not self.push_to:
+            raise ZooError("--force replaces the run in the repo of --push-to. Pass that too, or leave --force out.")
 
     @property
     def has_goal(self) -> bool:

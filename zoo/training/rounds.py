@@ -13,12 +13,15 @@ from zoo.agents.describe import algorithm_of
 from zoo.errors import ZooError
 from zoo.fast.engine import on_training_device
 from zoo.notes import recording
+from zoo.run_folder.folder import read_status
 from zoo.training.callback import RunCallback
+from zoo.training.delivery import Delivery
 from zoo.training.description import describe_live
-from zoo.training.learn import learn_run, publish, restore_finished
+from zoo.training.learn import learn_run, restore_finished
 from zoo.training.options import Options, Request
 from zoo.training.prepare.script import prepare_script
 from zoo.training.session import Interruption, Session, interruption_of, set_interruption
+from zoo.training.signals import lasting_output
 
 # A model that has been trained stays an ordinary SB3 object, so it can't carry this itself.
 _SESSIONS = WeakKeyDictionary[BaseAlgorithm, dict[Path | None, Session]]()
@@ -36,7 +39,9 @@ def learn_round(
     sessions, key = _SESSIONS.setdefault(model, {}), Path(options.folder).resolve() if options.folder else None
     session = sessions.get(key)
     if session is None or (force and not session.has_replaced):
-        session = Session(replaces=force)
+        if session:
+            session.delivery.abandon()
+        session = Session(replaces=force, delivery=Delivery(force))
     if key is None and session.folder:
         options = replace(options, folder=session.folder)
     started: list[RunCallback] = []
@@ -45,14 +50,16 @@ def learn_round(
             notes += session.notes
             stack.callback(lambda: session.notes.extend(notes[len(session.notes) :]))
             stack.enter_context(on_training_device(model, options.engine or "auto"))  # before its state is read
+            if options.push_to and not (session.folder or force):
+                from zoo.training.home import bring_run  # which needs the Hub's client
+
+                options = bring_run(model, options)
             run = prepare_script(stack, model, steps, request, options, arguments, session)
             if run.resumption and not run.resumption.goes_on:
                 folder = restore_finished(run)
                 session.folder, session.run_id = folder, run.id
-                if run.options.push_to and session.is_at_newest:
-                    publish(run, folder, run.options.push_to)
             else:
-                folder = Path(learn_run(run, on_start=started.append)["run"])
+                folder = Path(learn_run(run, on_start=started.append, delivery=session.delivery)["run"])
     except BaseException:
         if started and started[0].has_started:
             _interrupt(session, started[0])
@@ -65,6 +72,11 @@ def learn_round(
     if interruption_of(model, session):
         set_interruption(model, None)
     session.next_round += 1
+    if started or (session.is_at_newest and options.push_to not in (None, read_status(folder).get("pushed_to"))):
+        with recording() as notes, lasting_output():
+            notes += session.notes
+            session.delivery.end_round(run, folder)
+            session.notes += notes[len(session.notes) :]
     return folder
 
 

@@ -56,6 +56,7 @@ class Run:
     logs: dict[str, Any] = field(default_factory=dict)  # how far that folder's logs had got
     resumption: Resumption | None = None  # is put back once the callbacks have started
     extends: tuple[str, Path] | None = None  # the id and the folder of a finished run that this one only makes longer
+    history: Path | None = None  # a downloaded repo, with the logs of this run so far
     code: dict[str, Any] = field(default_factory=code_version)
     round: Round | None = None  # of a run that a script began
     script: Script | None = None  # if a script is running it now

@@ -8,6 +8,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from zoo.patching import patched
+from zoo.training.delivery import Delivery
 from zoo.training.provenance import code_version
 from zoo.training.run import Run
 
@@ -27,6 +28,7 @@ class Session:
     has_trained: bool = False
     newest: tuple[Path, int, dict[str, Any]] | None = None  # the folder's point, when it was written, and its state
     code: dict[str, Any] = field(default_factory=code_version)
+    delivery: Delivery = field(default_factory=Delivery)
     notes: list[str] = field(default_factory=list)  # each is said once for all rounds
 
 

@@ -23,6 +23,7 @@ from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.training.run import Run
 
 CLOSE_SECONDS = 60.0  # that a tracker gets to take the rest, once the run has ended
+_LAST = ("agent", "end")
 
 
 class Tracker(KVWriter):
@@ -30,6 +31,7 @@ class Tracker(KVWriter):
 
     def __init__(self, record: Path, name: str) -> None:
         self._name, self._lines = name, queue.SimpleQueue[str | None]()
+        self._last: dict[str, str] = {}  # the agent and the end, which wait in case another round follows
         command = [sys.executable, "-m", "zoo.run_folder.trackers", str(record)]
         with safe_children():  # in a session of its own, it outlives a Ctrl-C and sends what is left
             self._process = subprocess.Popen(
@@ -38,13 +40,19 @@ class Tracker(KVWriter):
         threading.Thread(target=self._feed, name="zoo-tracker", daemon=True).start()
 
     def send(self, kind: str, value: Any, step: int) -> None:
-        self._lines.put(json.dumps([kind, value, int(step)]))
+        line = json.dumps([kind, value, int(step)])
+        if kind in _LAST:
+            self._last[kind] = line
+        else:
+            self._last.clear()
+            self._lines.put(line)
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         self.send("metrics", {key: float(value) for key, value in key_values.items() if isinstance(value, Real)}, step)
 
     def close(self) -> None:
-        self._lines.put(None)
+        for line in (*(self._last[kind] for kind in _LAST if kind in self._last), None):
+            self._lines.put(line)
         try:
             self._process.wait(CLOSE_SECONDS)
         except subprocess.TimeoutExpired:

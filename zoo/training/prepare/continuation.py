@@ -23,6 +23,7 @@ from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.env_settings import MAX_PROCESSES, env_trust_names
 from zoo.recipes.parse import ENV_KEYS
 from zoo.run_folder.folder import is_writable
+from zoo.run_folder.layout import REPO_POINT
 from zoo.sources.own_runs import is_own
 from zoo.state.capture import follow_users_code
 from zoo.state.restore import Resumption
@@ -109,6 +110,11 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     parents = (parent_record(start.source, checkpoint), *parent.parents)
     manifest = Manifest(algorithm.name, spec.id, spec.kwargs, spec.packages, recipe, seed, parents)
     extends = (point["run"]["id"], folder) if point and folder and same_rng and same_envs and not overrides else None
+    if point and unchanged and start.point_path.match(REPO_POINT):  # the repo's run itself, in a folder on this machine
+        repo = start.point_path.parents[1]
+        run = in_its_folder(run, repo, start.point_path, point)
+        logs = run.logs | {"offsets": run.logs["offsets"] | {"events": None}}
+        run = replace(run, options=options, in_place=False, name_in_folder=None, logs=logs, history=repo)
     return replace(run, manifest=replace(manifest, env_gaps=spec.gaps), extends=extends)
 
 
