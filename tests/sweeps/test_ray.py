@@ -7,7 +7,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -33,6 +35,37 @@ def test_an_address_where_nothing_listens_is_refused_without_starting_ray(zoo_cl
         outcome = zoo_cli("sweep", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, "--ray", address)
     assert outcome.status == 2
     assert f"Can't join the Ray cluster at {address}" in outcome.stderr
+
+
+@pytest.fixture
+def nodes(monkeypatch):
+    """The resources of each node of a cluster that is never started, and that runs nothing."""
+    from zoo.sweeps import ray_pool
+
+    resources = []
+    ray = Mock(nodes=lambda: [{"Alive": True, "Resources": each} for each in resources], wait=lambda *_, **__: ([], []))
+    ray.cluster_resources = lambda: sum(map(Counter, resources), Counter())
+    queue = Mock(return_value=Mock(get_nowait_batch=lambda _: []))
+    stand_ins = {"ray": ray, "Queue": queue, "NodeAffinitySchedulingStrategy": Mock(), "_connect": Mock()}
+    for name, value in {**stand_ins, "NODE_WAIT_SECONDS": 0}.items():
+        monkeypatch.setattr(ray_pool, name, value)
+    return resources
+
+
+@pytest.mark.parametrize(
+    ("resources", "flags", "status", "cause"),
+    [
+        ([{"CPU": 8}], ["--device", "cuda"], 2, "no node of the Ray cluster has one"),
+        ([{"CPU": 8}, {"CPU": 1, "GPU": 1}], ["--device", "cuda", "--num-threads", 2], 2, "node with a GPU has 1"),
+        ([{"CPU": 2}, {"CPU": 2}], ["--num-threads", 4], 2, "largest node has 2"),
+        ([{}], [], 1, "for such a node to join"),
+    ],
+)
+def test_a_job_that_no_node_can_take_is_not_waited_for(zoo_cli, tmp_path, nodes, resources, flags, status, cause):
+    nodes += resources
+    outcome = zoo_cli("sweep", "--algo", "a2c", "--env", "CartPole", "-f", tmp_path, "--ray", "stand-in", *flags)
+    assert outcome.status == status
+    assert cause in outcome.stderr
 
 
 @pytest.mark.slow

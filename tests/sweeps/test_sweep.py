@@ -43,7 +43,8 @@ def test_the_summary_is_printed_stored_and_drawn(plain):
     assert result["env"] == "CartPole-v1"
     assert result["seeds"] == [1, 2]
     assert result["iqm"] == pytest.approx(sum(result["scores"]) / 2)
-    assert [result["ci_low"], result["ci_high"]] == sorted(result["scores"])
+    assert result["ci_low"] <= min(result["scores"])
+    assert result["ci_high"] >= max(result["scores"])
     assert json.loads(Path(plain["folder"], "summary.json").read_text()) == {**plain, "format": 1}
     assert Image.open(plain["plot"]).width > 1000
 

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from scipy import special
 
 from zoo.evaluation.plot import METRICS, STYLE, line_style, literal_text
 from zoo.files import atomic
@@ -26,7 +27,7 @@ def interquartile_mean(scores: np.ndarray) -> np.ndarray:
 
 
 def estimate(*strata: Sequence[float]) -> dict[str, Any]:
-    """The IQM of all scores and its percentile interval. Each stratum, an env's seeds, is resampled by itself."""
+    """The IQM of all scores and its bootstrap interval. Each stratum, an env's seeds, is resampled by itself."""
     if not any(map(len, strata)):
         return {"iqm": None, "ci_low": None, "ci_high": None}
     iqm = float(interquartile_mean(np.concatenate(strata)))
@@ -35,7 +36,15 @@ def estimate(*strata: Sequence[float]) -> dict[str, Any]:
     generator = np.random.default_rng(0)
     resamples = np.hstack([generator.choice(np.sort(scores), (RESAMPLES, len(scores))) for scores in strata])
     low, high = np.quantile(interquartile_mean(resamples), [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-    return {"iqm": iqm, "ci_low": float(low), "ci_high": float(high)}
+    factor = _widening(strata)
+    return {"iqm": iqm, "ci_low": iqm + factor * float(low - iqm), "ci_high": iqm + factor * float(high - iqm)}
+
+
+def _widening(strata: Sequence[Sequence[float]]) -> float:
+    """How much wider Student's interval is than a percentile bootstrap's, which takes the seeds' spread as known."""
+    count, tail = sum(map(len, strata)), (1 + CONFIDENCE) / 2
+    freedom = count - len(strata)
+    return math.sqrt(count / freedom) * float(special.stdtrit(freedom, tail) / special.ndtri(tail))
 
 
 def across_envs(scores: Mapping[tuple[str, str], Sequence[float]]) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ import re
 import socket
 import sys
 import tempfile
+import time
 import zipfile
 from contextlib import chdir
 from pathlib import Path
@@ -41,12 +42,15 @@ _LOSSES = (
     exceptions.TaskCancelledError,
 )
 _POLL_SECONDS = 0.5
+NODE_WAIT_SECONDS = 600
 
 
 class RayPool:
     def __init__(self, folder: Path, workers: int | None, threads: int, address: str) -> None:
         self.folder, self._workers, self._threads = folder, workers, threads
         self._running: dict[Any, Job] = {}
+        self._patience_ends: float | None = None
+        self._has_started = False
         _connect(address)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._mailbox = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
@@ -60,7 +64,11 @@ class RayPool:
         return len(self._running) < size
 
     def start(self, job: Job) -> None:
-        task = self._on_gpu if job.options.get("device", "").startswith("cuda") else self._on_cpu
+        may_scale_up = not _needs_gpu(job) and not ray.cluster_resources().get("CPU")  # a head that takes no jobs
+        if not (self._has_started or may_scale_up) and (lack := self._lack(job)):
+            raise ZooError(lack)
+        self._has_started = True
+        task = self._on_gpu if _needs_gpu(job) else self._on_cpu
         packed = _pack(self.folder / job.name)
         self._running[task.remote(job, packed, self._mailbox, __version__, str(Path.cwd()))] = job
 
@@ -71,6 +79,8 @@ class RayPool:
                 ended, _ = ray.wait(list(self._running), timeout=_POLL_SECONDS)
                 for name, packed in self._mailbox.get_nowait_batch(self._mailbox.size()):
                     _unpack(packed, self.folder / name)
+                if not ended:
+                    self._await_node()
         except (exceptions.RayError, ConnectionError) as error:
             self._running.clear()
             raise FailureError("The Ray cluster is gone. Start it again, then run the same command.") from error
@@ -83,6 +93,30 @@ class RayPool:
             cause = str(error).strip().splitlines()[-1]
             return job, Report(f"{cause}. Every node needs zoo, and the env's packages.")
 
+    def _lack(self, job: Job) -> str | None:
+        """Why no node could ever take `job`, and the remedy. Ray itself would wait for such a node for ever."""
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if _needs_gpu(job) and not (nodes := [node for node in nodes if node.get("GPU", 0) >= 1]):
+            return "--device cuda needs a GPU, and no node of the Ray cluster has one. Add one, or use --device cpu."
+        if (most := int(max((node.get("CPU", 0) for node in nodes), default=0))) < self._threads:
+            node, remedy = "node with a GPU" if _needs_gpu(job) else "node", ", or lower --num-threads" * bool(most)
+            return (
+                f"Each run needs {self._threads} of a node's CPUs, and the Ray cluster's largest {node} has {most}. "
+                f"Add a larger one{remedy}."
+            )
+        return None
+
+    def _await_node(self) -> None:
+        """A lost node may come back, and an autoscaler may add one, but not at any time."""
+        if not (lack := self._lack(next(iter(self._running.values())))):
+            self._patience_ends = None
+        elif self._patience_ends is None:
+            say(f"{lack} Waiting {NODE_WAIT_SECONDS // 60} minutes for such a node to join.")
+            self._patience_ends = time.monotonic() + NODE_WAIT_SECONDS
+        elif time.monotonic() > self._patience_ends:
+            self._running.clear()  # none of them has a worker
+            raise FailureError(f"{lack} Then run the same command again.")
+
     def close(self) -> None:
         try:
             if self._running:
@@ -93,6 +127,10 @@ class RayPool:
                 self.wait()
         finally:
             ray.shutdown()
+
+
+def _needs_gpu(job: Job) -> bool:
+    return job.options.get("device", "").startswith("cuda")
 
 
 def _connect(address: str) -> None:
