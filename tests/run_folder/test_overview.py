@@ -91,6 +91,15 @@ def test_folders_without_a_status(tmp_path):
     assert rows == [("sac", "stopped", 130), ("ppo", "finished", 1000), ("ppo", "stopped", 300)]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows which files are open")
+def test_a_run_of_rl_zoo_is_running_while_it_writes_its_monitor(tmp_path):
+    write_files(tmp_path / "run", {**rl_zoo_run(), "CartPole-v1.zip": stock_zip(300)})
+    with (tmp_path / "run/0.monitor.csv").open("a"):
+        assert column(zoo.runs(tmp_path), "state") == {"run": "running"}
+    with (tmp_path / "run/0.monitor.csv").open():
+        assert column(zoo.runs(tmp_path), "state") == {"run": "stopped"}
+
+
 def test_rl_zoos_runs(shared):
     rows = zoo.runs(shared / "checkpoints/rl-zoo")
     assert len(rows) > 10

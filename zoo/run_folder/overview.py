@@ -1,8 +1,10 @@
 """`zoo.runs`: what is running, stopped or finished in a folder, how well it did, and what can be deleted."""
 
 import functools
+import glob
 import os
 import re
+import stat
 import time
 import zipfile
 from collections import defaultdict
@@ -64,7 +66,8 @@ def runs(
     with recording():
         found = {path.resolve(): describe_run(path) for path in search(top, _is_run)}.values()
         trial_states = functools.cache(_trial_states)
-        rows = [_row(about, trial_states) for about in found]
+        monitored = functools.cache(_monitored_folders)
+        rows = [_row(about, trial_states, monitored) for about in found]
         _keep_differences(rows)
         rows = _sorted(rows, sort, reverse)
         if clean and remove(deletable_files(top, rows)):
@@ -114,14 +117,16 @@ def _is_run(folder: Path) -> bool:
     return logged or bool(layout.resume_points(folder)) or bool(settings and folder.name.startswith(settings.name))
 
 
-def _row(about: RunDescription, trial_states: Callable[[Path], dict[str, str]]) -> Row:
+def _row(
+    about: RunDescription, trial_states: Callable[[Path], dict[str, str]], monitored: Callable[[], set[Path]]
+) -> Row:
     folder, status = about.folder, about.status
     best, last = _evaluations(folder)
     if status.get("state") in STATES:
         state, steps, total = status["state"], _count(status.get("num_timesteps")), status.get("total_timesteps")
     else:
         state, steps, total = _without_status(about, last["num_timesteps"] if last else 0)
-    if is_locked(folder):
+    if is_locked(folder) or (state == "stopped" and not status.get("state") and folder.resolve() in monitored()):
         state = "running"
     else:
         state = "stopped" if state == "running" else state  # it was killed
@@ -162,6 +167,17 @@ def _without_status(about: RunDescription, evaluated: int) -> tuple[str, int, in
     progress = read_progress(path, "total_timesteps") if (path := child(folder, layout.PROGRESS)) else None
     logged = progress.series.steps[-1:].tolist() if progress and progress.series else []
     return "stopped", max([evaluated, *saved, *map(_count, logged)]), total
+
+
+def _monitored_folders() -> set[Path]:
+    """Where a process has a monitor file open, as far as Linux shows. RL Zoo takes no lock, but does that all along."""
+    folders = set()
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):  # noqa: PTH207 (Path.glob raises when a process ends meanwhile)
+        with suppress(OSError):
+            path = Path(link).readlink()
+            if path.name.endswith(layout.MONITOR) and os.lstat(link).st_mode & stat.S_IWUSR:  # open for writing
+                folders.add(path.parent)
+    return folders
 
 
 def _trial_states(study: Path) -> dict[str, str]:
