@@ -5,12 +5,18 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from stable_baselines3 import SAC
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize
 
 import zoo
-from tests.support.checkpoints import OLD, PPO, changed, members_of, old, pickled
+from tests.support.checkpoints import OLD, PPO, changed, members_of, old, pickled, write_zip
 
 
 def codes(source):
@@ -106,6 +112,48 @@ def test_one_bad_file_does_not_stop_a_table(tmp_path, zoo_cli):
     assert [row.get("algorithm") for row in zoo_cli("inspect", tmp_path, "--json").json] == ["ppo", None, "sac"]
 
 
+def test_every_damaged_zip_of_a_run_is_named(ppo_run, tmp_path, zoo_cli):
+    run = shutil.copytree(ppo_run, tmp_path / "ppo/CartPole-v1_1")
+    (point,) = run.glob("resume/*.zip")
+    damaged = {run / "best_model.zip", run / "kept/rl_model_64_steps.zip", point}
+    (run / "best_model.zip").write_bytes(PPO.read_bytes()[:999])
+    changed(run / "kept/rl_model_64_steps.zip", members={"data": "{"})
+    write_zip(point, {**members_of(point), "resume/more": "sound"})
+    point.write_bytes(point.read_bytes().replace(b"sound", b"round"))
+    write_zip(run / "code.zip", {"train.py": ""})
+    assert {Path(finding["file"]) for finding in zoo.inspect(run)["findings"]} == damaged
+    shutil.copy(PPO, tmp_path / "other.zip")
+    rows = zoo_cli("inspect", tmp_path, "--json").json
+    assert {Path(row["source"]) for row in rows if "error" in row} == damaged
+    (run / "CartPole-v1.zip").write_bytes(b"")
+    assert "best_model.zip" in zoo_cli("inspect", run).stderr
+
+
+@pytest.mark.parametrize(
+    ("learnt", "section", "name"),
+    [
+        (lambda model: model.log_ent_coef, "weights", "log_ent_coef"),
+        (lambda model: model.critic_target.qf0[0].bias, "weights", "critic_target.qf0.0.bias"),
+        (lambda model: model.multiplier, "weights", "multiplier"),
+        (lambda model: model.ent_coef_optimizer.state[model.log_ent_coef]["exp_avg"], "optimizers", "0.exp_avg"),
+        (lambda model: model.env.ret_rms.var, "statistics", "ret_rms.var"),
+        (lambda model: model.visits.mean, "attributes", "visits.mean"),
+    ],
+)
+def test_diff_sees_all_that_was_learnt(tmp_path, zoo_cli, learnt, section, name):
+    env = VecNormalize(make_vec_env("Pendulum-v1"))
+    model = SAC("MlpPolicy", env, learning_starts=1, buffer_size=9, policy_kwargs={"net_arch": [4]}, seed=0).learn(2)
+    model.multiplier, model.visits, env.ret_rms.var = torch.ones(1), RunningMeanStd(shape=(99,)), np.ones(())
+    before = zoo.save(model, tmp_path / "a")
+    with torch.no_grad():
+        learnt(model)[...] += 1
+    after = zoo.save(model, tmp_path / "b")
+    difference = zoo_cli("diff", before, after, "--json").json
+    found = {key: difference[key]["changed"] for key in ("weights", "optimizers", "statistics")}
+    assert [key for key, changes in {**found, "attributes": difference["attributes"]}.items() if changes] == [section]
+    assert name in zoo_cli("diff", before, after).stdout
+
+
 def test_diff_shows_what_changed(tmp_path, zoo_cli):
     other = changed(tmp_path / "m.zip", old("2.5.0-closures"), gamma=0.9)
     difference = zoo_cli("diff", old("1.8.0-closures"), other, "--json").json
@@ -122,6 +170,8 @@ def test_diff_finds_a_migrated_copy_the_same(tmp_path, zoo_cli):
         out = zoo.migrate(old(case), tmp_path / case / "new.zip")["out"]
         difference = zoo_cli("diff", old(case), out, "--json").json
         assert difference["weights"]["identical"]
+        assert difference["optimizers"]["identical"]
+        assert not difference["attributes"]
         assert difference["same_statistics"] is not False
         assert not (difference["spaces"] or difference["progress"] or difference["agent"])
         assert all(pair["a"] is None for pair in difference["hyperparameters"].values())  # arguments added since

@@ -26,6 +26,7 @@ class Finding:
     message: str
     remedy: str
     field: str | None = None  # the attribute that it is about, if there is one
+    file: str | None = None  # the file that it is about, if that is not the checkpoint itself
 
 
 def findings_of(checkpoint: Checkpoint) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""Compare two checkpoints: hyperparameters, spaces, versions and weights."""
+"""Compare two checkpoints: their settings, and all that they have learnt."""
 
 import argparse
 from typing import Any
@@ -7,7 +7,7 @@ from zoo.cli.options import add_json, add_statistics_of_each
 from zoo.cli.output import print_json
 from zoo.cli.text import Line, fields, heading, show, table, text_of
 
-_SECTIONS = ("agent", "hyperparameters", "spaces", "progress", "versions")
+_SECTIONS = ("agent", "hyperparameters", "spaces", "progress", "attributes", "versions")
 _SHOWN = 12
 
 
@@ -36,11 +36,11 @@ def _report(difference: dict[str, Any]) -> list[Line]:
         if rows := [[key, _cell(pair["a"]), "→", _cell(pair["b"])] for key, pair in difference[section].items()]:
             lines += [*heading(section.capitalize()), *table(rows, indent="  ")]
     if not any(difference[section] for section in _SECTIONS):
-        lines += [("", ""), ("", "No differences in settings, spaces, progress or versions.")]
+        lines += [("", ""), ("", "No differences in settings, spaces, progress, attributes or versions.")]
     lines += [*heading("Weights"), *_weights(difference["weights"])]
-    if difference["same_statistics"] is not None:
-        verdict = "are identical" if difference["same_statistics"] else "differ"
-        lines.append(("", f"  the normalisation statistics {verdict}"))
+    for title, key in (("Optimizer state", "optimizers"), ("Normalisation statistics", "statistics")):
+        if (part := difference[key]) and (part["unchanged"] or not part["identical"]):
+            lines += [*heading(title), *_weights(part, shown=_SHOWN // 2)]
     return lines
 
 
@@ -49,19 +49,24 @@ def _cell(value: Any) -> str:
     return text if len(text) <= 48 else f"{text[:45]}..."
 
 
-def _weights(weights: dict[str, Any] | None) -> list[Line]:
+def _weights(weights: dict[str, Any] | None, shown: int = _SHOWN) -> list[Line]:
     if weights is None:
         return [("", "  not compared: a source has no weights")]
     if weights["identical"]:
         return [("", f"  identical ({weights['unchanged']} tensors)")]
-    changed = sorted(weights["changed"].items(), key=lambda item: -item[1]["relative_change"])
+    # Lone variables, such as log_ent_coef, come first, so that the layers don't crowd them out.
+    changed = sorted(weights["changed"].items(), key=lambda item: ("." in item[0], -item[1]["relative_change"]))
     rows = [[name, f"{d['relative_change']:.2%} of its norm, at most {d['max_change']:.3g}"] for name, d in changed]
     shapes = [[name, f"{text_of(pair['a'])} → {text_of(pair['b'])}"] for name, pair in weights["reshaped"].items()]
     counts = f"  {len(rows)} tensors changed, {len(shapes)} changed shape, {weights['unchanged']} are the same"
-    hidden = len(rows[_SHOWN:] + shapes[_SHOWN:])
+    hidden = len(rows[shown:] + shapes[shown:])
     return [
         ("", counts),
-        *table(shapes[:_SHOWN] + rows[:_SHOWN], indent="    "),
+        *table(shapes[:shown] + rows[:shown], indent="    "),
         *([("", f"    and {hidden} more; --json lists them all")] if hidden else []),
-        *fields((f"only in {side.upper()}", ", ".join(weights[f"only_in_{side}"]) or None) for side in "ab"),
+        *fields((f"only in {side.upper()}", _listed(weights[f"only_in_{side}"], shown)) for side in "ab"),
     ]
+
+
+def _listed(names: list[str], shown: int) -> str | None:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "") or None

@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from zoo.sources.resolve import inspect
+    from zoo.sources.damaged import damaged_zips
+    from zoo.sources.resolve import describe, find_folder, inspect
 
     sources = [found for source in args.sources for found in _expand(source)]
     if len(sources) == 1:
@@ -36,9 +37,12 @@ def run(args: argparse.Namespace) -> None:
     summaries: list[dict[str, Any]] = []
     for source in sources:
         try:
-            summaries.append(inspect(source, load_best=args.load_best))
+            summaries.append(describe(source, load_best=args.load_best))
         except ZooError as error:
             summaries.append({"source": source, "error": str(error)})
+    for folder in filter(None, map(find_folder, args.sources)):
+        damaged = damaged_zips(folder, known={summary["source"] for summary in summaries})
+        summaries += [{"source": each.file, "error": each.message} for each in damaged]
     print_json(summaries) if args.json else _show(summaries)
     if all("error" in summary for summary in summaries):
         raise ZooError(f"None of the {len(sources)} sources could be read. Each one's cause is listed with it.")
@@ -52,8 +56,8 @@ def _show(summaries: list[dict[str, Any]]) -> None:
 
 
 def _expand(source: str) -> list[str]:
-    from zoo.sources.local import find_path, find_sources
+    from zoo.sources.local import find_sources
+    from zoo.sources.resolve import find_folder
 
-    path = find_path(source) if source.strip() and "\0" not in source else None
-    found = find_sources(path) if path and path.is_dir() else []
+    found = find_sources(folder) if (folder := find_folder(source)) else []
     return [str(each) for each in found] if len(found) > 1 else [source]

@@ -1,6 +1,7 @@
 """The one place where a SOURCE becomes files on disk, and `zoo.inspect`, which says what those are."""
 
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ from zoo.checkpoint.findings import ambiguous_statistics
 from zoo.checkpoint.summary import summarize
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import recording
-from zoo.run_folder.listing import entries
+from zoo.run_folder.listing import entries, is_folder
 from zoo.sources.address import is_explicit, is_repo_id, parse_address
+from zoo.sources.damaged import damaged_zips
 from zoo.sources.local import find_path, resolve_path
 from zoo.sources.source import Source
 
@@ -84,6 +86,29 @@ def inspect(
     :param statistics: the VecNormalize file to use, where several could be the agent's
     """
     with recording():
+        folder = find_folder(source)
+        damaged = damaged_zips(folder) if folder else []
+        try:
+            summary = describe(source, load_best=load_best, statistics=statistics)
+        except ZooError as error:
+            if others := [str(each.file) for each in damaged if str(each.file) not in str(error)]:
+                raise type(error)(f"{error}\nThese zips are damaged: {', '.join(others)}.") from error
+            raise
+        return summary | {"findings": [*summary["findings"], *map(asdict, damaged)]}
+
+
+def describe(
+    source: str | os.PathLike[str], *, load_best: bool = False, statistics: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
+    """What `inspect` says of the agent itself, without looking at the other zips in its folder."""
+    with recording():
         resolved = resolve(source, load_best=load_best, statistics=statistics, to_describe=True)
         origin = {"source": resolved.name, "repo": resolved.repo_id, "commit": resolved.commit}
         return origin | summarize(resolved.read())
+
+
+def find_folder(source: object) -> Path | None:
+    """The folder on disk that a SOURCE names, if it names one."""
+    text = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    path = find_path(text) if text.strip() and "\0" not in text else None
+    return path if path and is_folder(path) else None
