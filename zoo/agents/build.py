@@ -17,10 +17,12 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from zoo.agents.classes import accepted_keys, algorithm_class
 from zoo.agents.global_state import torch_threads
 from zoo.agents.instantiate import instantiate
-from zoo.envs.build.checks import check_spaces
+from zoo.agents.raw_replay import raw_replay_patches
+from zoo.envs.build.checks import check_frame_stack, check_spaces
 from zoo.envs.spaces import parts_of, shape_of
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
+from zoo.patching import patch_for_life
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.checks import check_keys, check_values
 from zoo.recipes.parse import RUN_KEYS
@@ -50,17 +52,12 @@ def check_recipe(algorithm: Algorithm, recipe: Recipe) -> None:
     check_keys(recipe.get("monitor_kwargs") or {}, ["info_keywords"], "monitor_kwargs")
     if recipe.get("noise_type") and "noise_std" not in recipe:
         raise ZooError("noise_type needs its noise_std. Add one, such as noise_std: 0.1.")
-    stacked_after = (recipe.get("frame_stack") or 0) > 0 and not recipe.get("stack_before_normalize")
-    if algorithm.off_policy and recipe.get("normalize") and stacked_after:
-        raise ZooError(
-            "SB3's replay buffers can't hold frames that are normalised and then stacked. Drop one, or set "
-            "stack_before_normalize to true."
-        )
 
 
 def build_model(
     algorithm: Algorithm, recipe: Recipe, env: VecEnv, *, seed: int, device: str, trust: Trust
 ) -> BaseAlgorithm:
+    check_frame_stack(env)
     check_spaces(env.observation_space, env.action_space, off_policy=algorithm.off_policy)
     if not isinstance(env.action_space, tuple(getattr(spaces, kind) for kind in algorithm.actions)):
         raise ZooError(
@@ -88,6 +85,8 @@ def build_model(
     except (AssertionError, ValueError, TypeError, AttributeError, KeyError, RuntimeError, MemoryError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise ZooError(f"{algorithm.name} can't be built for this env: {cause}. Check the recipe.") from None
+    if patches := raw_replay_patches(model):
+        patch_for_life(model, **patches)
     for warning in advice:
         note(f"SB3 warns: {' '.join(str(warning.message).split())}")
     return model

@@ -20,6 +20,7 @@ from zoo.agents.build import recipe_noise
 from zoo.agents.classes import algorithm_class
 from zoo.agents.instantiate import MissingSchedule, instantiate, instantiate_noise
 from zoo.agents.loadable import inert_arguments, loadable_algorithm
+from zoo.agents.raw_replay import raw_replay_patches
 from zoo.agents.weights import load_weights, no_larger_than
 from zoo.checkpoint.formats.damage import MB, cause_of, size_text
 from zoo.checkpoint.formats.inert import Instance, Unknown
@@ -30,6 +31,7 @@ from zoo.checkpoint.upgrades.attributes import SPACES
 from zoo.envs.spaces import build_space, shape_of
 from zoo.errors import ZooError
 from zoo.notes import note
+from zoo.patching import patch_for_life
 from zoo.recipes.allow_list import trust_flags
 from zoo.recipes.parse import RUN_KEYS
 from zoo.recipes.values import Recipe, is_number, is_plain
@@ -94,6 +96,8 @@ def _build(
         load_weights(model, checkpoint, own)
         if model.use_sde:
             model.policy.reset_noise()
+    if patches := raw_replay_patches(model):
+        patch_for_life(model, **patches)
     for key in missing:
         for attribute in {"learning_rate": [key, "lr_schedule"], "delta_std": ["delta_std_schedule"]}.get(key, [key]):
             setattr(model, attribute, MissingSchedule(key))

@@ -294,8 +294,8 @@ def _add_from_companions(checkpoint: Checkpoint) -> None:
     if not checkpoint.has_own_manifest or checkpoint.statistics_file not in (None, checkpoint.path):
         if not recipe.get("normalize") and (normalize := _normalization(checkpoint)):
             recipe["normalize"] = normalize
-        recipe |= _stacking(checkpoint, recipe)
         _restore_reward_normalization(checkpoint, recipe.get("normalize"))
+    recipe |= _stacking(checkpoint, recipe)
     _check_recorded(checkpoint, recipe)
     checkpoint.manifest = replace(manifest, recipe=recipe)
 
@@ -306,7 +306,10 @@ def _stacking(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
     if frames == 1 and (recipe.get("frame_stack") or 1) > 1 and not recipe.get("stack_before_normalize"):
         checkpoint.changes.append("the statistics span all stacked frames, so frames are stacked before normalising")
         return {"stack_before_normalize": True}
-    if frames and frames > 1 and not recipe.get("frame_stack"):
+    if frames and frames > 1 and recipe.get("stack_before_normalize"):
+        checkpoint.changes.append("the statistics span one frame, so frames are stacked after normalising")
+        return {"frame_stack": frames, "stack_before_normalize": False}
+    if frames and frames > 1 and not recipe.get("frame_stack") and not recipe.get("vec_env_wrapper"):
         checkpoint.changes.append(
             f"the observation is {frames} times as wide as its statistics: frame_stack is {frames}"
         )

@@ -158,7 +158,9 @@ def _with_unrecorded(spec: EnvSpec, checkpoint: Checkpoint, manifest: Manifest) 
     records_nothing = recipe.keys() <= {"normalize"} and "n_timesteps" not in manifest.recipe
     if records_nothing and (frames := _frames_in_statistics(checkpoint, spec)) > 1:
         note(f"the agent and its statistics take {frames} of {spec.id}'s observations, so they are stacked first")
-        return replace(spec, recipe=recipe | {"frame_stack": frames, "stack_before_normalize": True})
+        stacking = {"frame_stack": frames, "stack_before_normalize": True}
+        checkpoint.manifest = replace(manifest, recipe=manifest.recipe | stacking)  # a run goes on from that recipe
+        return replace(spec, recipe=recipe | stacking)
     return spec
 
 

@@ -3,19 +3,22 @@
 import copy
 import traceback
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.envs.build.base import ANY_ENV, make_base_env, returns_existing_env
+from zoo.envs.build.vectorize import build_env
 from zoo.envs.build.wrap import add_wrapper, apply_recipe_wrappers
 from zoo.envs.families.atari import avoid_double_frame_skip
 from zoo.envs.families.table import families_of
 from zoo.envs.spec import FLATTEN, EnvSpec, Wrappers, with_own_wrappers
+from zoo.envs.vec.normalize import cuts_normalized_frames
 from zoo.envs.wrappers import leaf_spaces, starts_elsewhere
 from zoo.errors import ZooError
 from zoo.notes import note
@@ -30,7 +33,29 @@ _TRIAL_STEPS = 2_000  # at most, when only an episode's end can show the mistake
 
 def checked_spec(spec: EnvSpec) -> EnvSpec:
     """Try the env of a new run, and return the spec to train on and to record, with the wrappers that SB3 needs."""
-    spec = avoid_double_frame_skip(with_own_wrappers(spec))
+    return _with_integers_stacked_first(_with_needed_wrappers(avoid_double_frame_skip(with_own_wrappers(spec))))
+
+
+def _with_integers_stacked_first(spec: EnvSpec) -> EnvSpec:
+    recipe = spec.recipe
+    if not (recipe.get("normalize") and recipe.get("frame_stack")) or recipe.get("stack_before_normalize"):
+        return spec
+    with closing(build_env(spec, training=True)) as venv:
+        if not cuts_normalized_frames(venv):
+            return spec
+    note("frames are stacked before they are normalised, since a stack of integers can't hold the normalised values")
+    return replace(spec, recipe=recipe | {"stack_before_normalize": True})
+
+
+def check_frame_stack(venv: VecEnv) -> None:
+    if cuts_normalized_frames(venv):
+        raise ZooError(
+            "VecFrameStack would cut the normalised observations back to the env's whole numbers. Stack the frames "
+            "first: VecNormalize(VecFrameStack(env, n))."
+        )
+
+
+def _with_needed_wrappers(spec: EnvSpec) -> EnvSpec:
     plain = not (spec.kwargs or spec.recipe.get("env_wrapper") or spec.recipe.get("monitor_kwargs"))
     if spec.target is None and spec.id in SPACES and plain:
         return spec

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from zoo.checkpoint.formats.statistics import SETTINGS, Moments, Statistics
+from zoo.envs.layers import find_wrapper
 from zoo.envs.spaces import build_space, inert_space, parts_of
 from zoo.errors import ZooError
 from zoo.files import atomic
@@ -41,6 +42,32 @@ def statistics_of(vec_normalize: VecNormalize) -> Statistics:
         **{key: kind(getattr(vec_normalize, key)) for key, kind in SETTINGS.items()},
         observation_space=inert_space(vec_normalize.observation_space),
     )
+
+
+def running_by_key(vec_normalize: VecNormalize) -> dict[Any, RunningMeanStd]:
+    """The statistics of each part of an observation that is normalised, under None when it is not a Dict."""
+    if not vec_normalize.norm_obs:
+        return {}
+    return vec_normalize.obs_rms if isinstance(vec_normalize.obs_rms, dict) else {None: vec_normalize.obs_rms}
+
+
+def normalizes_integers(vec_normalize: VecNormalize) -> bool:
+    """Whether any raw values are whole numbers. VecNormalize has overwritten the type of a Dict's images."""
+    raw = parts_of(vec_normalize.venv.observation_space)
+    return any(
+        not np.issubdtype(raw[key].dtype, np.floating) or (key is not None and running.mean.ndim == 3)
+        for key, running in running_by_key(vec_normalize).items()
+    )
+
+
+def cuts_normalized_frames(venv: VecEnv) -> bool:
+    """Whether a frame stack holds normalised values in an array of integers, as it does for any that are no image."""
+    stack = find_wrapper(venv, VecFrameStack)
+    vec_normalize = stack and find_wrapper(stack, VecNormalize)
+    if stack is None or vec_normalize is None:
+        return False
+    stacked = parts_of(stack.observation_space)
+    return any(not np.issubdtype(stacked[key].dtype, np.floating) for key in running_by_key(vec_normalize))
 
 
 def standalone_vecnormalize(

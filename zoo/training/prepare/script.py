@@ -10,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from zoo.agents.checks import check_model, store_normalized_as_floats
 from zoo.agents.describe import trust_of
+from zoo.agents.raw_replay import raw_replay_patches
 from zoo.envs.families.table import shortcuts
 from zoo.envs.layers import local_envs
 from zoo.envs.spec import EnvSpec
@@ -66,6 +67,8 @@ def prepare_script(
     for env in local_envs(run.venv):
         if methods := shortcuts(env):
             stack.enter_context(patched(env.unwrapped, **methods))
+    if patches := raw_replay_patches(model, keep_results=True):
+        stack.enter_context(patched(model, **patches))
     stack.enter_context(recorded(run.venv, follow=True))
     for rank, record in enumerate(earlier["episodes"]["records"] if earlier and has_recorders(run.venv) else ()):
         ask(run.venv, "set_tally", record["tally"], rank=rank)
