@@ -178,6 +178,11 @@ class Objects:
         self._compare_constants(decoder, document["constants"], report)
         return report
 
+    def take_back_envs(self) -> None:
+        """Make the envs as they were built, for a point of format 1, which holds what differs from that."""
+        others = {id(node.value) for node in self._walk.nodes.values() if not node.is_in_env}
+        self._take_back({slot for slot in self._changed_slots() if slot[0] in others}, Report())
+
     def _take_back(self, stored: set[Slot], report: Report) -> None:
         """Undo what a start, a replay or the training after the point has done to slots that were then as built."""
         is_first, spared = self._spared is None, self._spared or set()
