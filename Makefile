@@ -35,7 +35,14 @@ demo: install
 test: $(VENV)/$(if $(filter true,$(CI)),.extras,.dev)
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
-test-slow: $(VENV)/.extras
+# The source packages of the installed SB3 and sb3-contrib, whose tests run through zoo.learn.
+build/upstream/.downloaded: constraints.txt | $(VENV)/.installed
+	rm -rf $(@D)
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary stable-baselines3,sb3-contrib --dest $(@D) \
+		--constraint constraints.txt stable-baselines3 sb3-contrib
+	touch $@
+
+test-slow: $(VENV)/.extras build/upstream/.downloaded
 	$(BIN)/pytest -m slow
 	$(MAKE) test-lowest
 

@@ -3,7 +3,6 @@
 import errno
 import inspect
 import shlex
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any
 from sb3_contrib import ARS
 from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import HumanOutputFormat, Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.checks import store_normalized_as_floats
@@ -27,6 +25,7 @@ from zoo.state.restore import OtherSettingsError, explain, restore
 from zoo.training.callback import OnPoint, RunCallback, StopError
 from zoo.training.delivery import Delivery
 from zoo.training.description import mismatch
+from zoo.training.logger import default_logger
 from zoo.training.opening import open_folder
 from zoo.training.run import Run
 from zoo.training.signals import lasting_output, leave_by
@@ -97,7 +96,7 @@ def restore_finished(run: Run) -> Path:
     assert run.resumption and run.round and run.options.folder
     model, folder = run.model, Path(run.options.folder)
     if not model._custom_logger:
-        model._logger = Logger(str(folder), [HumanOutputFormat(sys.stdout)] if model.verbose else [])
+        model._logger = default_logger(model, folder)
     if not run.resumption.point["objects"]:  # which would bring back all that this sets up
         with patched(model, _custom_logger=True):
             model._setup_learn(0, None, reset_num_timesteps=False)
@@ -114,8 +113,8 @@ def restore_finished(run: Run) -> Path:
 
 
 def _lacks_masks(run: Run) -> bool:
-    is_chosen = run.script is not None and "use_masking" in run.script.arguments
-    return run.algorithm.masked and not is_chosen and not is_masking_supported(run.venv)
+    """A script says `use_masking=False` itself, or gets SB3's error."""
+    return run.algorithm.masked and not run.script and not is_masking_supported(run.venv)
 
 
 def _arguments(run: Run, ours: RunCallback) -> dict[str, Any]:

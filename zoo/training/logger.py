@@ -5,6 +5,7 @@ run adds is made from a look at it.
 """
 
 import inspect
+import os
 import sys
 import time
 from collections import deque
@@ -33,6 +34,13 @@ from zoo.training.tracking import Tracker
 
 _DIAGNOSTICS = ("train/grad_norm", "train/grad_max", "train/td_error", "train/entropy")  # which SB3 doesn't log
 _STEPS = "time/total_timesteps"
+
+
+def default_logger(model: BaseAlgorithm, folder: Path, events: TensorBoardEvents | None = None) -> Logger:
+    """The one that SB3 would make, but with the run's folder in the place of a temporary one."""
+    place = Path(events.folder if events else os.environ.get("SB3_LOGDIR") or folder)
+    place.mkdir(parents=True, exist_ok=True)
+    return Logger(str(place), [HumanOutputFormat(sys.stdout)] if model.verbose else [])
 
 
 class RunLogger:
@@ -74,8 +82,7 @@ class RunLogger:
             self._iterations = max(run.first_step - run.start_steps, 0) // (model.n_envs * model.n_steps)
         self._period = interval if interval and self._iterations % interval else 1
         if not model._custom_logger:
-            place = self.events.folder if self.events and run.script else folder
-            model._logger = Logger(str(place), [HumanOutputFormat(sys.stdout)] if model.verbose else [])
+            model._logger = default_logger(model, folder, self.events if run.script else None)
         self._output, self._dump_logs = _Output(self), model.dump_logs
         stack.enter_context(patched(model, dump_logs=self.dump_logs))
 
