@@ -25,12 +25,13 @@ def simulators(env: Any) -> set[int]:
 
 def local_envs(venv: VecEnv) -> list[gym.Env]:
     """The Gymnasium envs that `venv` steps in this process."""
-    return venv.unwrapped.envs if isinstance(venv.unwrapped, DummyVecEnv) else []
+    base = base_of(venv)
+    return base.envs if isinstance(base, DummyVecEnv) else []
 
 
 def on_each_env(venv: VecEnv, function: Callable[..., Any], *args: Any) -> list[Any]:
     """`function(env, *args)` for each Gymnasium env inside `venv`. Other kinds of VecEnv have none."""
-    base = venv.unwrapped
+    base = base_of(venv)
     if isinstance(base, DummyVecEnv):
         return [function(env, *args) for env in base.envs]
     if not isinstance(base, SubprocVecEnv):
@@ -81,6 +82,20 @@ def vec_layers(venv: VecEnv) -> list[VecEnv]:
 def vector_layers(env: gym.vector.VectorEnv) -> list[gym.vector.VectorEnv]:
     """A Gymnasium vector env itself, then its wrappers from the inside out."""
     return [*vector_layers(env.env), env] if isinstance(env, gym.vector.VectorWrapper) else [env]
+
+
+def base_of(venv: VecEnv) -> VecEnv:
+    """The innermost VecEnv. `venv.unwrapped` may be none: SuperSuit puts a VecEnvWrapper around Gymnasium's kind."""
+    return vec_layers(venv)[-1]
+
+
+def seed_envs(venv: VecEnv, seed: int | None) -> None:
+    """For the next reset. SuperSuit's `seed` fails, since it passes the call on to an env that only `reset` seeds."""
+    base: Any = base_of(venv)
+    if type(base).seed is VecEnvWrapper.seed and not hasattr(base.venv, "seed"):
+        base.venv.reset(seed=seed)
+    else:
+        venv.seed(seed)
 
 
 def find_wrapper(venv: VecEnv, kind: type[Layer]) -> Layer | None:

@@ -12,7 +12,7 @@ from zoo.checkpoint.formats.statistics import Statistics
 from zoo.envs.build.borrowed import with_copies
 from zoo.envs.build.vectorize import build_env
 from zoo.envs.from_user import named_spec
-from zoo.envs.layers import find_wrapper, simulators
+from zoo.envs.layers import base_of, find_wrapper, simulators
 from zoo.envs.record.describe import describe_env, describe_single
 from zoo.envs.spec import HOW_TO_PASS, EnvSpec, with_own_wrappers
 from zoo.envs.vec.normalize import statistics_of
@@ -63,14 +63,14 @@ def statistics_in(spec: EnvSpec) -> Statistics | None:
 def _wrapper_gaps(venv: VecEnv, own: EnvSpec) -> list[str]:
     """Those that remain when the user names the env itself."""
     of_simulator = [
-        gap for env in getattr(venv.unwrapped, "envs", ())[:1] for gap in describe_single(env.unwrapped).gaps
+        gap for env in getattr(base_of(venv), "envs", ())[:1] for gap in describe_single(env.unwrapped).gaps
     ]
     return [gap for gap in own.gaps if gap not in of_simulator]
 
 
 def duplicate_env(venv: VecEnv, own: EnvSpec) -> EnvSpec | None:
     """Another env like those in `venv`: made from its description, or else a copy where that is safe."""
-    envs = getattr(venv.unwrapped, "envs", None)
+    envs = getattr(base_of(venv), "envs", None)
     if not own.gaps:
         return (
             replace(own, target=type(envs[0].unwrapped)) if envs and ":" in own.id else named_spec(own.id, own.packages)

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.global_state import fork_generators, torch_threads
 from zoo.envs.families.atari import end_game, game_goes_on
-from zoo.envs.layers import local_envs, on_each_env, on_each_vector_env
+from zoo.envs.layers import base_of, local_envs, on_each_env, on_each_vector_env, seed_envs
 from zoo.envs.record.describe import split_layers
 from zoo.envs.vec.gym_vector import GymVecEnv
 from zoo.patching import patched, set_until
@@ -57,7 +57,7 @@ def play(
     masked = isinstance(model, MaskablePPO) and is_masking_supported(venv)
     batches, rows = _batches(seed, count) if deterministic else ([np.arange(count)], np.arange(count))
     rows = np.resize(rows, venv.num_envs)
-    venv.seed(seed)
+    seed_envs(venv, seed)
     observations: Any = venv.reset()
     states: list[Any] = [None] * len(batches)
     starts = np.ones(venv.num_envs, dtype=bool)
@@ -105,8 +105,8 @@ def play_episodes(
     The caller seeds the global generators, with `predicting`.
     """
     on_each_env(venv, end_game)
-    if isinstance(venv.unwrapped, GymVecEnv):
-        on_each_vector_env(venv.unwrapped.vector_env, end_game)
+    if isinstance(base := base_of(venv), GymVecEnv):
+        on_each_vector_env(base.vector_env, end_game)
     with ExitStack() as undo:
         if model.use_sde and not deterministic:
             _resample_noise(model, undo)

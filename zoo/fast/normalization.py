@@ -102,7 +102,7 @@ class _NormalizedStep:
         for index in dones.nonzero()[0]:
             if "terminal_observation" in infos[index]:
                 infos[index]["terminal_observation"] = env.normalize_obs(infos[index]["terminal_observation"])
-            env.returns[index] = 0
+        env.returns[dones] = 0  # as in SB3, also where `dones` are integers, as SuperSuit's are
         return self._like(raw), self._rewards.copy(), dones, infos
 
     def _like(self, raw: Any) -> Any:

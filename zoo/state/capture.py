@@ -16,8 +16,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
+from zoo.checkpoint.read import read_checkpoint
 from zoo.envs.build.borrowed import Borrowed
-from zoo.envs.layers import env_layers, local_envs, on_each_env, vec_layers
+from zoo.envs.layers import base_of, env_layers, local_envs, on_each_env, vec_layers
 from zoo.errors import ZooError
 from zoo.state import format1
 from zoo.state.buffers import capture_buffer, tables_of
@@ -93,7 +94,7 @@ def _has_users_class(layers: Sequence[Any]) -> bool:
 
 
 def _workers(venv: VecEnv) -> list[Any]:
-    base = venv.unwrapped
+    base = base_of(venv)
     return [base.remotes, base.work_remotes, base.processes] if isinstance(base, SubprocVecEnv) else []
 
 
@@ -154,7 +155,7 @@ def read_point(path: Path) -> dict[str, Any]:
         if tree["format"] > FORMAT:
             raise ZooError(f"{path} has resume format {tree['format']}, from a newer zoo. Upgrade zoo to resume it.")
         if tree["format"] == 1:
-            tree = format1.upgrade(tree, int(path.stem) if path.stem.isdecimal() else 0, encode_data)
+            tree = format1.upgrade(tree, int(read_checkpoint(path).data["num_timesteps"]), encode_data)
         if not (re.fullmatch(r"\w{1,32}", tree["run"]["id"], re.ASCII) and tree.keys() >= _PARTS):
             raise ValueError("a part is missing")
         return tree

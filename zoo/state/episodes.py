@@ -14,7 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor
 
 from zoo.envs.build.borrowed import Borrowed
-from zoo.envs.layers import find_wrapper, vec_layers
+from zoo.envs.layers import base_of, find_wrapper, seed_envs, vec_layers
 from zoo.envs.vec.envpool import EnvPoolVecEnv
 from zoo.envs.vec.episodes import FallbackMonitor
 from zoo.state.recorder import ask, has_recorders
@@ -54,8 +54,8 @@ def capture_around(model: BaseAlgorithm, venv: VecEnv) -> dict[str, Any]:
 
 def restore_around(model: BaseAlgorithm, venv: VecEnv, document: dict[str, Any]) -> None:
     saved = decode_data(document)
-    venv.unwrapped._reset_seeds()  # they were for a first reset, and ARS resets for every candidate
-    venv.unwrapped._reset_options()
+    base_of(venv)._reset_seeds()  # they were for a first reset, and ARS resets for every candidate
+    base_of(venv)._reset_options()
     for name in _LAST:
         setattr(model, name, saved["last"][name])
     if normalize := model.get_vec_normalize_env():
@@ -75,7 +75,7 @@ def vec_obstacle(venv: VecEnv, *, are_followed: bool) -> str | None:
     for each in vec_layers(venv):
         if isinstance(each, EnvPoolVecEnv):
             return "the state of EnvPool's simulators can't be saved or rebuilt"
-        is_recorded = each is venv.unwrapped and has_recorders(each)
+        is_recorded = each is base_of(venv) and has_recorders(each)
         if not (are_followed or is_recorded or type(each) in _KNOWN or is_stateful(each)):
             return f"{type(each).__name__} has no state_dict() and load_state_dict(), and its state can't be saved"
     return None
@@ -85,8 +85,7 @@ def start_afresh(model: BaseAlgorithm, venv: VecEnv, seed: int) -> None:
     """Give up the open episodes, as the start of `learn` would."""
     if has_recorders(venv):
         ask(venv, "allow_reset")
-    if isinstance(venv.unwrapped, VecEnv):
-        venv.seed((seed + model.num_timesteps) % 2**31)  # not the run's first episodes again
+    seed_envs(venv, (seed + model.num_timesteps) % 2**31)  # not the run's first episodes again
     model._last_obs = venv.reset()  # type: ignore[assignment]
     model._last_episode_starts = np.ones(venv.num_envs, bool)
     if normalize := model.get_vec_normalize_env():

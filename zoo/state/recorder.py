@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 
 from zoo.agents.global_state import capture_generators, restore_generators
 from zoo.envs.families.table import families_of
-from zoo.envs.layers import env_layers, find_wrapper, on_each_env
+from zoo.envs.layers import base_of, env_layers, find_wrapper, on_each_env
 from zoo.envs.vec.wrapper_statistics import running_states
 from zoo.errors import FailureError
 from zoo.patching import patched
@@ -45,13 +45,13 @@ class Replay:
 
 
 def has_recorders(venv: VecEnv) -> bool:
-    return isinstance(venv.unwrapped, DummyVecEnv | SubprocVecEnv)
+    return isinstance(base_of(venv), DummyVecEnv | SubprocVecEnv)
 
 
 @contextmanager
 def recorded(venv: VecEnv, *, follow: bool = False) -> Iterator[None]:
     """Give each Gymnasium env in `venv` a recorder for the block. With `follow`, a worker follows its objects too."""
-    workers = venv.unwrapped if isinstance(venv.unwrapped, SubprocVecEnv) else None
+    workers = find_wrapper(venv, SubprocVecEnv)
     on_each_env(venv, _attach, workers is not None, follow, find_wrapper(venv, VecMonitor) is not None)
     try:
         yield
@@ -68,7 +68,7 @@ def recorded(venv: VecEnv, *, follow: bool = False) -> Iterator[None]:
 
 def ask(venv: VecEnv, method: str, *args: Any, rank: int | None = None) -> list[Any]:
     """Call a method of each env's recorder, in whichever process that is."""
-    base = venv.unwrapped
+    base = base_of(venv)
     if isinstance(base, DummyVecEnv):
         envs = base.envs if rank is None else [base.envs[rank]]
         return [getattr(vars(env)[_ATTRIBUTE], method)(*args) for env in envs]
@@ -178,6 +178,8 @@ class Recorder:
         if self._objects and record.get("objects"):
             report = self._objects.restore(record["objects"], circumstances)
         elif "attributes" in record:
+            if self._objects:
+                self._objects.take_back_envs()
             report.lost |= format1.restore_attributes(self.env, record["attributes"])
             self.restore_states(record)
         return report

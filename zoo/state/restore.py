@@ -15,7 +15,7 @@ from zoo.agents.buffers import close_open_episodes, refill
 from zoo.agents.global_state import restore_generators
 from zoo.agents.instantiate import instantiate
 from zoo.checkpoint.read import read_checkpoint
-from zoo.envs.layers import vec_layers
+from zoo.envs.layers import base_of, vec_layers
 from zoo.envs.vec.normalize import normalized
 from zoo.notes import note
 from zoo.state import buffers, format1
@@ -25,6 +25,7 @@ from zoo.state.generators import restore_randomness
 from zoo.state.objects import Circumstances, Report
 from zoo.state.packing import blamed_on, loaded
 from zoo.state.recorder import Replay, ask, has_recorders
+from zoo.state.slots import is_stateful
 from zoo.state.state_dicts import decode_data, load_state_dicts
 
 _NAMED = 3  # in one note
@@ -140,6 +141,8 @@ class _Episodes:
             return None
         if self._saved.get("has_other_env") and not (self.is_followed and not self._hidden(None)):
             return "the model was given another env as it trained"
+        if self.is_followed and not (self._records or is_stateful(base_of(self._live.venv))) and self._hidden(None):
+            return f"{self._hidden(None)} can't be saved"  # and with no recorder, no replay brings it back
         obstacles = (record.get("obstacle") for record in self._records)
         if not self.is_followed and any(map(_continues, self._records)):
             return "an episode began before its round did, and only the script can rebuild that"
@@ -151,6 +154,8 @@ class _Episodes:
     def _restore_objects(self, *, is_last: bool = False) -> Report:
         live, point, report = self._live, self._point, Report()
         circumstances = Circumstances(self._resumption.goes_on, self._resumption.is_extended, is_last)
+        if live.objects and self.is_followed and point.get("format1"):
+            live.objects.take_back_envs()
         for rank, record in enumerate(self._records):
             self._ask(rank, "restore_states", record)
         load_state_dicts(vec_layers(live.venv), self._saved["states"])
@@ -188,6 +193,9 @@ class _Episodes:
         record = {} if rank is None else self._records[rank]
         if "attributes" in record:  # of format 1
             return next(iter(record["attributes"]["lost"]), None)
+        if script := self._point.get("format1"):
+            base = script["attributes"].get(f"vec {len(vec_layers(self._live.venv)) - 1}", {})
+            return next(iter(base.get("lost", ())), None)
         document = record.get("objects") or self._point["objects"]
         return next(iter(document["hidden"]), None) if document else None
 

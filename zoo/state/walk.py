@@ -12,7 +12,9 @@ import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from zoo.envs.layers import base_of
 from zoo.state import code, slots
 from zoo.state.contents import Content
 from zoo.state.slots import ABSENT, ORDER, OWNERS, Items, Nature, Variable, is_atom
@@ -62,7 +64,7 @@ class Node:
     def is_in_env(self) -> bool:
         """Whether an env that trains holds it."""
         nodes = list(self.ancestry())
-        return not nodes[-1].label.startswith("callback") and any(isinstance(node.value, gym.Env) for node in nodes)
+        return not nodes[-1].label.startswith("callback") and any(_simulates(node.value) for node in nodes)
 
     def needs_no_note(self, label: str = "") -> bool:
         """A `state_dict()` answers for all of its object, and SB3 fills a callback's `locals` again at each step."""
@@ -242,6 +244,13 @@ def texts_in(node: Node) -> Iterator[tuple[str, str]]:
             yield label, value
         elif type(value) in (Items, tuple) and str in set(map(type, value)):
             yield from ((f"{label} {index}", item) for index, item in enumerate(value) if type(item) is str)
+
+
+def _simulates(value: Any) -> bool:
+    """Whether it is an env, or a vector env that does more than step envs or wrap another."""
+    if isinstance(value, VecEnv):
+        return base_of(value) is value and not isinstance(value, DummyVecEnv | SubprocVecEnv)
+    return isinstance(value, gym.Env | gym.vector.VectorEnv)
 
 
 def _holds(slot: Any, value: Any) -> bool:

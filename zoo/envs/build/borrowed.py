@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from zoo.envs.layers import env_layers, on_each_env
+from zoo.envs.layers import base_of, env_layers, on_each_env
 from zoo.errors import ZooError
 from zoo.patching import set_until
 
@@ -84,7 +84,7 @@ def _is_safe_to_copy(value: object, depth: int = 8) -> bool:
 
 def switch_render_mode(venv: VecEnv, mode: str | None, undo: ExitStack) -> None:
     """Let the envs of a VecEnv draw in `mode`, until `undo` closes."""
-    base = venv.unwrapped
+    base = base_of(venv)
     before = base.render_mode
     if mode and mode != before and on_each_env(base, _set_render_mode, mode):
         undo.callback(on_each_env, base, _set_render_mode, before)

@@ -10,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from zoo.envs.build.vectorize import build_env
+from zoo.envs.layers import base_of
 from zoo.envs.spaces import check_agent_fits_env
 from zoo.envs.spec import EnvSpec
 from zoo.envs.vec.wrapper_statistics import as_identity
@@ -25,7 +26,7 @@ def single_env(spec: EnvSpec, model: BaseAlgorithm, render_mode: str | None) -> 
     with ExitStack() as stack:
         venv = build_env(spec, render_mode=render_mode)
         stack.callback(venv.close)
-        if not isinstance(venv.unwrapped, DummyVecEnv) or venv.num_envs != 1:
+        if not isinstance(base_of(venv), DummyVecEnv) or venv.num_envs != 1:
             raise ZooError(
                 "make_env gives one Gymnasium env. Pass an id, a class, an env or a function that makes one."
             )
@@ -38,7 +39,7 @@ class SingleEnv(gym.Wrapper):
     """Gymnasium's interface to a VecEnv of one env, so that vec wrappers act exactly as they did in training."""
 
     def __init__(self, venv: VecEnv) -> None:
-        self._venv, self._base = venv, venv.unwrapped
+        self._venv, self._base = venv, base_of(venv)
         assert isinstance(self._base, DummyVecEnv)
         super().__init__(self._base.envs[0])
         self.observation_space, self.action_space = venv.observation_space, venv.action_space

@@ -21,7 +21,7 @@ from zoo.cores import safe_children
 from zoo.envs.build.base import ANY_ENV, make_base_env, returns_existing_env, with_mode_and_limit
 from zoo.envs.build.borrowed import Borrowed, switch_render_mode, with_copies, with_inner_env
 from zoo.envs.build.wrap import add_wrapper, wrap_env
-from zoo.envs.layers import vec_layers
+from zoo.envs.layers import find_wrapper, seed_envs, vec_layers
 from zoo.envs.record.describe import describe_env
 from zoo.envs.spaces import parts_of
 from zoo.envs.spec import EnvSpec, missing_wrappers
@@ -85,7 +85,7 @@ def build_env(
         elif spec.wrapper_statistics:
             load_wrapper_statistics(venv, spec.wrapper_statistics, training=True)
         if first is None or seed is not None:
-            venv.seed(seed)
+            seed_envs(venv, seed)
         venv = _vec_wrapped(venv, spec, training, statistics, given=first is not None)
         return Borrowed(venv, undo.pop_all()) if borrowed else venv
 
@@ -208,7 +208,7 @@ def close_env(venv: VecEnv) -> None:
     """Close an env, even when one of its worker processes has died. One that a user has lent keeps its workers."""
     if isinstance(venv, Borrowed):
         return venv.close()
-    workers = venv.unwrapped if isinstance(venv.unwrapped, SubprocVecEnv) else None
+    workers = find_wrapper(venv, SubprocVecEnv)
     if not (workers and workers.waiting):  # in mid-step, `close` would wait for answers that never come
         with suppress(EOFError, OSError):
             venv.close()

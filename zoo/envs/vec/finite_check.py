@@ -13,7 +13,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from zoo.envs.layers import find_wrapper, vec_layers
+from zoo.envs.layers import base_of, find_wrapper, vec_layers
 from zoo.patching import late_bound, patched
 
 OnEpisode = Callable[[int, dict[str, Any]], None]
@@ -162,7 +162,7 @@ def finite_checked(model: BaseAlgorithm, on_episode: OnEpisode) -> Iterator[Step
     Steps are timed right above the simulators, or above the VecMonitor that reports their episodes.
     """
     assert model.env is not None
-    monitored = find_wrapper(model.env, VecMonitor) or model.env.unwrapped
+    monitored = find_wrapper(model.env, VecMonitor) or base_of(model.env)
     monitor = StepMonitor(monitored, on_episode)
     with patched(monitored, step_async=monitor.step_async, step_wait=monitor.step_wait, step_monitor=monitor):
         check = _FiniteCheck(model, model.env, monitor)

@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.util import dict_to_obs
 
+from zoo.envs.layers import base_of
 from zoo.patching import late_bound, patched
 from zoo.stock.audit import foreign_code
 from zoo.stock.snapshot import ModelSnapshot, Snapshot
@@ -74,7 +75,7 @@ class _LeanStep:
 
 def lean_stepping(venv: VecEnv) -> AbstractContextManager[None]:
     """Inside the block, a plain DummyVecEnv at the bottom of `venv` takes the leaner step."""
-    base = venv.unwrapped
+    base = base_of(venv)
     if type(base) is not DummyVecEnv or "step_wait" in vars(base):
         return nullcontext()
     return patched(base, step_wait=_LeanStep(base))

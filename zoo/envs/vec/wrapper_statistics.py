@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.checkpoint.formats.statistics import Moments
 from zoo.checkpoint.formats.wrapper_statistics import WrapperStatistics
-from zoo.envs.layers import env_layers, on_each_env, on_each_vector_env, vec_layers, vector_layers
+from zoo.envs.layers import base_of, env_layers, on_each_env, on_each_vector_env, vec_layers, vector_layers
 from zoo.envs.vec.gym_vector import GymVecEnv
 from zoo.errors import ZooError
 
@@ -106,7 +106,7 @@ def running_states(layers: Sequence[gym.Env]) -> list[RunningState]:
 
 def _on_single_envs(venv: VecEnv, function: Callable[[list[Any]], Any]) -> list[Any]:
     """`function` of the layers of each Gymnasium env. Workers are only sent it if they have statistics."""
-    base = venv.unwrapped
+    base = base_of(venv)
     if isinstance(base, vec.SubprocVecEnv) and (base.closed or base.waiting or not base.has_attr("obs_rms")):
         return []
     if not isinstance(base, GymVecEnv):
@@ -119,7 +119,7 @@ def _with_layers(env: gym.Env, function: Callable[[list[Any]], Any]) -> Any:
 
 
 def _vector_wrappers(venv: VecEnv) -> list[Any]:
-    base = venv.unwrapped
+    base = base_of(venv)
     return vector_layers(base.vector_env)[1:] if isinstance(base, GymVecEnv) else []
 
 

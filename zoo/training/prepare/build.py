@@ -21,7 +21,7 @@ from zoo.envs.build.base import ANY_ENV
 from zoo.envs.build.checks import checked_spec
 from zoo.envs.build.vectorize import build_env, close_env
 from zoo.envs.from_user import named_spec, with_factory_described
-from zoo.envs.layers import simulators
+from zoo.envs.layers import base_of, simulators
 from zoo.envs.record.describe import describe_env
 from zoo.envs.spaces import shape_of
 from zoo.envs.spec import EnvSpec, Wrappers, missing_wrappers, with_own_wrappers
@@ -150,7 +150,7 @@ def _wrappers_to_add(given: EnvSpec, wanted: Wrappers, trained: VecEnv) -> Wrapp
     with fork_generators(0), closing(build_env(given)) as venv:
         own = describe_env(venv).recipe.get("env_wrapper")
         ours, theirs = (
-            [shape_of(env.observation_space), shape_of(env.action_space)] for env in (venv.unwrapped, trained.unwrapped)
+            [shape_of(env.observation_space), shape_of(env.action_space)] for env in (base_of(venv), base_of(trained))
         )
     names = [class_name(name) for name, _ in missing_wrappers(wanted, own)]
     is_enough = ours == theirs and "NormalizeObservation" not in names

@@ -12,6 +12,7 @@ from zoo.agents.load import load_model
 from zoo.agents.transfer import Transfer, transfer_statistics, transfer_weights
 from zoo.checkpoint.findings import missing_statistics
 from zoo.checkpoint.read import Checkpoint
+from zoo.envs.layers import seed_envs
 from zoo.errors import ZooError
 from zoo.evaluation.play import play
 from zoo.notes import note, say
@@ -63,7 +64,7 @@ def _transfer_statistics(parent: Checkpoint, run: Run, changed: bool) -> None:
                 play(run.model, run.venv, seed, False), _MEASURING_STEPS // run.venv.num_envs + 1
             ):
                 pass
-        run.venv.seed(seed)
+        seed_envs(run.venv, seed)
     recipes = (parent.manifest.recipe, run.manifest.recipe)
     stacked = [recipe if recipe.get("stack_before_normalize") else {} for recipe in recipes]
     transfer_statistics(old, new, _frames(*stacked))
