@@ -71,6 +71,7 @@ PATCHES = {
     "a module's function": (PPO, lambda _: on_policy_algorithm, "obs_as_tensor"),
     "a function further down": (PPO, lambda _: policies, "preprocess_obs"),
     "clipping": (PPO, lambda _: nn.utils, "clip_grad_norm_"),
+    "the backward pass": (TD3, lambda _: torch.Tensor, "backward"),
     "a loss": (SAC, lambda _: nn.functional, "mse_loss"),
     "an activation function": (SAC, lambda _: nn.functional, "relu"),
     "the target update": (SAC, lambda _: sac, "polyak_update"),

@@ -16,7 +16,7 @@ _HOLDERS = (torch.nn.Module, BaseBuffer, Distribution, MaskableDistribution, tor
 def _parts(value: Any, found: dict[int, Any]) -> dict[int, Any]:
     """Add to `found`, by identity, all that leads from `value` to a tensor. A model's env and logger don't."""
     if isinstance(value, torch.optim.Optimizer):
-        on_device = any(group.get("capturable") or group.get("fused") for group in value.param_groups)
+        on_device = any(group.get("fused") for group in value.param_groups)
         states = value.state.values()  # otherwise torch keeps its step counts on the CPU
         members: Any = [part for state in states for key, part in state.items() if on_device or key != "step"]
     elif isinstance(value, torch.Tensor):

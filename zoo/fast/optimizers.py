@@ -21,7 +21,7 @@ MOMENTS: dict[type, dict[str, int]] = {
     RMSpropTFLike: {"square_avg": 1},
 }
 """The optimizers that the engine has, with the value that each of their moments starts at."""
-UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "differentiable", "momentum", "centered")
+UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "differentiable", "capturable", "momentum", "centered")
 
 
 def has_uneven_steps(optimizer: torch.optim.Optimizer, tensors: list[torch.Tensor]) -> bool:

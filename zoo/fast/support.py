@@ -66,6 +66,8 @@ def lasting_obstacle(model: BaseAlgorithm) -> str | None:
     """One that is there before the engine takes the place of the model's loops, and so can't go away."""
     if library_class(model) not in _ENGINES:
         return f"it has no {type(model).__name__} update"
+    if "policy" not in vars(model):
+        return "the model has not been set up"
     return next(
         (f"{type(model).__name__} has its own {name}()" for name in _LOOPS if has_own_method(model, name)), None
     )
@@ -147,6 +149,7 @@ def _code_obstacles(model: Any, snapshot: ModelSnapshot) -> Iterator[str | None]
     yield foreign_code(acting, ["collect_rollouts", "__call__", "forward"], snapshot.per_step, called | rare, ours)
     parts = _stock_parts(model, model.policy.modules()) + _optimizers(model)
     yield foreign_code(parts, [*_LOOPS, "__call__", "forward"], snapshot, called, ours)
+    yield foreign_code([next(model.policy.parameters())], ["backward"], snapshot)
     users = [module for module in model.policy.modules() if is_users_layer(module)]
     yield foreign_code(users, ["__call__", "train"], snapshot)
 

@@ -22,7 +22,7 @@ from zoo.stock.sources import VERSION, is_checked_constant, is_checked_definitio
 _SB3 = frozenset({"stable_baselines3", "sb3_contrib"})
 _FOLLOWED = _SB3 | {"zoo"}
 _LIBRARIES = _FOLLOWED | {"torch", "numpy", "gymnasium"} | sys.stdlib_module_names - {"unittest"}
-_FOLLOWED_IN_TORCH = ("forward", "step")  # the rest of torch's own code differs too much between its releases
+_FOLLOWED_IN_TORCH = ("forward", "backward", "step")  # the rest differs too much between its releases
 # What training calls of a module's own methods. It shares names such as `float` and `zero_grad` with other classes.
 _OF_MODULES = frozenset({"__call__", "forward", "train", "parameters"})
 
