@@ -135,6 +135,7 @@ class _Audit:
         self._kinds = dict.fromkeys(map(type, self._objects))
         self._names, self._called, self._snapshot = set(methods), set(called), snapshot
         self._followed: set[FunctionType] = set()
+        self._paths: set[tuple[str, tuple[str, ...]]] = set()  # each with the module that it was followed from
 
     def _follow(self, value: object) -> Iterator[str]:
         function = unwrapped(value)[-1]
@@ -149,10 +150,13 @@ class _Audit:
         for path in paths:
             if path[0] not in function.__globals__ or path[0] == "warnings":  # a builtin, or what scripts like to mute
                 continue
+            if (function.__module__, path) in self._paths:
+                continue
+            self._paths.add((function.__module__, path))
             namespace, name = (links := resolve(function.__globals__, path))[-1]
             if not (isinstance(namespace[name], type) or namespace["__name__"].startswith(("numpy", "gymnasium"))):
                 self._snapshot.entries(namespace, [name])
-            for outer, link in links:  # nobody replaces a module, a class or a part of NumPy for a few steps
+            for outer, link in links:  # these are too seldom replaced to look at after each step
                 self._snapshot.whole.entries(outer, [link])
             if not _is_stock_global(namespace, name, by_name=not in_torch):
                 yield _not_checked(f"{namespace['__name__']}.{name}")

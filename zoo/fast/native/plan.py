@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import operator
 import struct
 import sys
@@ -24,7 +25,7 @@ _POLLS_BEFORE_SLEEP = 1000  # times that the worker looks for work before it sle
 
 def aligned(*shape: int) -> np.ndarray:
     """Float32 zeros that begin a cache line, and may be read up to a whole vector past their end."""
-    size = int(np.prod(shape))
+    size = int(math.prod(shape))
     memory = np.zeros(size + _ALIGNMENT // 2, np.float32)
     start = -memory.ctypes.data % _ALIGNMENT // 4
     return memory[start : start + size].reshape(shape)
