@@ -378,5 +378,7 @@ def assert_close(actual, expected, tolerance, where=""):
             assert_close(actual[key], expected[key], tolerance, f"{where}/{key}")
         return
     assert np.shape(actual) == np.shape(expected), where
+    if np.array_equal(actual, expected):  # which is far quicker than the assertion
+        return
     scale = max(np.abs(np.nan_to_num(np.asarray(expected, float))).max(initial=0), 0.1)
     np.testing.assert_allclose(np.asarray(actual, float), expected, rtol=0, atol=tolerance * scale, err_msg=where)

@@ -133,7 +133,8 @@ class Critics:
 
         If `observed`, also find its gradient for the critics' weights, which nothing learns from.
         """
-        d_x = tile.new(len(x) if self._owns_extractor else self.action_size)
+        reaches_extractor = self._owns_extractor and not first_only  # SB3's `q1_forward` detaches the features
+        d_x = tile.new(len(x) if reaches_extractor else self.action_size)
         with tile.scope():
             q, passes = self._forward(tile, x, 1 if first_only else len(self.online))
             d_q = tile.new(len(q))
@@ -142,7 +143,7 @@ class Critics:
             for index, d_block in reversed(list(enumerate(np.split(d_q, len(passes))))):
                 done = replace(passes[index], network=replace(self.online[index], parameters=self._from_actor))
                 done.backward(d_block, d_x, add=index < len(passes) - 1, learn=observed)
-            if observed and self._owns_extractor:
+            if observed and reaches_extractor:
                 extractor = replace(self._extractor, parameters=self._from_actor)
                 extractor.forward(tile, observations).backward(d_x[: -self.action_size])
         return d_x[-self.action_size :]
