@@ -86,6 +86,8 @@ class FastTD3(OffPolicy):
         if observed:
             self._critics.publish_gradients(with_actor)
             self._actor.publish_gradients()
+            if model.critic.share_features_extractor and not with_actor:  # the critics' optimizer has cleared these
+                model.critic.features_extractor.zero_grad()
 
         critic_loss, actor_loss, td_error, _ = self.batch.take_sums()
         record("train/n_updates", model._n_updates, exclude="tensorboard")
