@@ -191,6 +191,58 @@ def test_a_callbacks_checkpoints_take_their_own_or_the_nearest(algorithm):
     assert chosen("run") == "run/vecnormalize.pkl"
 
 
+@functools.cache
+def whole_run(algorithm, seed, steps, normalize):
+    """The bytes of its periodic checkpoints, of the statistics saved with each, of its final zip and statistics."""
+    venv = make_vec_env("Pendulum-v1", seed=seed)
+    venv, early = VecNormalize(venv) if normalize else venv, {}
+
+    def save(*_):
+        if model.num_timesteps % 48 == 0:
+            early[model.num_timesteps] = saved(model), normalize and pickle.dumps(venv)
+        return True
+
+    model = tiny(algorithm, venv, seed)
+    return early, saved(model.learn(steps, save)), normalize and pickle.dumps(venv)
+
+
+def verdict(files):
+    """What becomes of the first file, an agent, among the others."""
+    folder = write_files(Path(f"project{len(list(Path().iterdir()))}/run"), files)
+    try:
+        return "used" if chosen(folder / next(iter(files))) else "ignored"
+    except zoo.ZooError as error:
+        return "asked" if "--statistics none" in str(error) else error
+
+
+@pytest.mark.parametrize("length", [256, 400])
+def test_no_early_checkpoint_that_was_never_normalised_takes_a_stray_file(length):
+    (early, final, _), stray = whole_run(SAC, 0, 256, False), whole_run(SAC, 3, length, True)
+    for steps, (agent, _) in early.items():
+        periodic, own_name = f"m_{steps}_steps.zip", f"m_vecnormalize_{steps}_steps.pkl"
+        assert verdict({periodic: agent, "vecnormalize.pkl": stray[2]}) == "asked"
+        assert verdict({"best_model/best_model.zip": agent, "vecnormalize.pkl": stray[2]}) == "asked"
+        assert verdict({periodic: agent, "final.zip": final, "vecnormalize.pkl": stray[2]}) == "ignored"
+        assert verdict({periodic: agent, own_name: stray[0][steps][1]}) == "ignored"
+
+
+@pytest.mark.parametrize("algorithm", [PPO, SAC])
+def test_an_early_checkpoint_takes_its_runs_file_by_layout_or_evidence(algorithm):
+    (early, final, own), other = whole_run(algorithm, 0, 256, True), whole_run(algorithm, 3, 400, True)[2]
+    best = {"best_model/best_model.zip": early[192][0]}
+    assert verdict(best | {"vecnormalize.pkl": own}) == "used"
+    assert verdict(best | {"walker_norm.pkl": own}) == "used"
+    assert verdict(best | {"walker_norm.pkl": other}) == "asked"
+    same_length = whole_run(algorithm, 3, 256, True)[2]
+    assert verdict(best | {"final.zip": final, "vecnormalize.pkl": same_length}) == "ignored"
+
+
+def test_statistics_that_a_callback_saved_with_an_off_policy_agent_are_proven(capsys):
+    agent, own = whole_run(SAC, 0, 256, True)[0][48]
+    assert verdict({"a.zip": agent, "b.zip": trained(SAC)[0], "b_norm.pkl": own}) == "used"
+    assert "it gives the agent's last observation" in capsys.readouterr().err
+
+
 def test_an_off_policy_zip_can_show_that_its_statistics_are_missing():
     venv = VecNormalize(make_vec_env("MountainCar-v0", seed=0))
     tiny(DQN, venv).learn(64).save(write_files(Path("a"), {"notes": ""}) / "m")

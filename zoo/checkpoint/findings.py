@@ -102,8 +102,8 @@ def missing_statistics(checkpoint: Checkpoint) -> str:
 def ambiguous_statistics(candidates: Collection[Path]) -> Finding:
     return Finding(
         "ambiguous-statistics",
-        f"It seems to have been trained with VecNormalize. Its statistics may be {' or '.join(map(str, candidates))}, "
-        "but neither names nor content settle that.",
+        f"Its normalisation statistics may be {' or '.join(map(str, candidates))}, but neither names nor content "
+        "settle that.",
         "Name its own with --statistics FILE, or pass --statistics none to go without.",
     )
 

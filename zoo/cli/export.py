@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(result)
         return
-    print_text(f"Wrote {result['path']}{', with its observation normalisation' * result['normalized']}")
+    print_text(f"Wrote {result['path']}{', with its normalisation statistics' * result['normalized']}")
     if "function" in result:
         print_text(f"  {result['function']}")
     else:

@@ -221,7 +221,8 @@ def _match(checkpoint: E, entry: E, others: list[E], near: bool) -> NameMatch:
         return NameMatch.SIMILAR
     if other_runs:
         return NameMatch.AMBIGUOUS
-    return NameMatch.SHARED if _is_intermediate(checkpoint) or (near and not _words(entry.name)) else NameMatch.WEAK
+    is_plain = _words(entry.name) <= _STAGE_WORDS if _is_intermediate(checkpoint) else near and not _words(entry.name)
+    return NameMatch.SHARED if is_plain else NameMatch.WEAK
 
 
 def _other_runs(checkpoint: E, others: list[E]) -> list[E]:

@@ -1,6 +1,8 @@
 """Choosing a checkpoint's normalisation statistics, by what its files' names say and what their content shows."""
 
+import functools
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,18 +15,20 @@ from zoo.checkpoint.formats.statistics import MEMBER, Statistics, read_statistic
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
-from zoo.pairing.by_content import Fit, fit_of, reproduces_last_observation
+from zoo.pairing.by_content import Fit, fit_of
 from zoo.pairing.by_name import NameMatch
+from zoo.recipes.values import is_number
 from zoo.run_folder import peek
-from zoo.run_folder.layout import is_snapshot
+from zoo.run_folder.layout import finals, is_snapshot
 
 NONE, AUTO = "none", "auto"
 _NEEDED = {
     NameMatch.OTHER_AGENT: Fit.PROVEN,
     NameMatch.AMBIGUOUS: Fit.PROVEN,
-    NameMatch.WEAK: Fit.SAME_STEP,
+    NameMatch.WEAK: Fit.SAME_RUN,
 }  # else Fit.POSSIBLE
 _NOTED = 3
+_MAX_FINALS = 4
 MAX_GUESSED_BYTES = 8 * MB  # of a pickle that may or may not be the statistics
 
 
@@ -56,20 +60,16 @@ def with_statistics(
         except ZooError:  # it needs its statistics to be read, or it or they are damaged, which the reader reports
             return companions
         best = _best(checkpoint, found)
-        plausible = [each for each in found if each.match > NameMatch.OTHER_AGENT]
-        possible = [each for each in plausible if each.fit >= Fit.POSSIBLE]
-        needs_one = checkpoint.lacks_statistics or any(
-            reproduces_last_observation(checkpoint, each.statistics) for each in possible
-        )
+    plausible = [each for each in found if each.match > NameMatch.OTHER_AGENT]
+    possible = [each for each in plausible if each.fit >= Fit.DOUBTFUL]
     if len(best) == 1:
         _say_which(checkpoint, best[0], found)
         return replace(companions, statistics=best[0].path)
-    if best or (possible and needs_one):
+    if best or possible:
         return replace(without, ambiguous_statistics=tuple(_relative(each.path) for each in best or possible))
     for each in plausible[:_NOTED]:
-        reason = each.reason if each.fit < Fit.POSSIBLE else "nothing shows that it is this agent's"
         remedy = f" --statistics {_relative(each.path)} would use it." if each.fit > Fit.IMPOSSIBLE else ""
-        note(f"The normalisation file {each.path.name} is ignored for {path.name}, since {reason}.{remedy}")
+        note(f"The normalisation file {each.path.name} is ignored for {path.name}, since {each.reason}.{remedy}")
     return without
 
 
@@ -86,7 +86,7 @@ def one_for_each(named: object, count: int) -> list[Any]:
 
 def _candidates(checkpoint: Checkpoint, matches: dict[Path, NameMatch]) -> list[_Candidate]:
     """Those of the files that hold statistics, by falling name match."""
-    found = []
+    found, final = [], functools.cache(lambda: _final_of(checkpoint))
     for path, match in sorted(matches.items(), key=lambda pair: -pair[1]):
         expected = match is NameMatch.OWN or (match >= NameMatch.SHARED and "norm" in path.name.lower())
         if not (expected or _may_hold_statistics(path)):
@@ -99,8 +99,21 @@ def _candidates(checkpoint: Checkpoint, matches: dict[Path, NameMatch]) -> list[
             if expected:
                 note(str(error))
         else:
-            found.append(_Candidate(path, match, statistics, *fit_of(checkpoint, statistics)))
+            found.append(_Candidate(path, match, statistics, *fit_of(checkpoint, statistics, final())))
     return found
+
+
+def _final_of(checkpoint: Checkpoint) -> Checkpoint | None:
+    """The checkpoint nearby with which the same call of `learn` ended. Both hold the instant at which that began."""
+    start, folder = checkpoint.data.get("start_time"), checkpoint.path.parent
+    if not is_number(start) or (checkpoint.num_timesteps or 0) >= (checkpoint.total_timesteps or 0):
+        return None
+    for path in [*finals(folder), *finals(folder.parent)][:_MAX_FINALS]:
+        if path != checkpoint.path and not path.is_symlink():
+            with suppress(ZooError):
+                if (other := read_checkpoint(path)).data.get("start_time") == start:
+                    return other
+    return None
 
 
 def _may_hold_statistics(path: Path) -> bool:
@@ -117,7 +130,8 @@ def _best(checkpoint: Checkpoint, found: list[_Candidate]) -> list[_Candidate]:
 
     def rank(each: _Candidate) -> tuple[object, ...]:
         agrees = (each.statistics.gamma == data.get("gamma")) + (each.statistics.n_envs == data.get("n_envs"))
-        return each.fit is Fit.PROVEN, each.match is NameMatch.OWN, each.fit, max(each.match, NameMatch.SHARED), agrees
+        fit = max(each.fit, Fit.SAME_RUN) if each.match is NameMatch.SIBLING else each.fit
+        return fit is Fit.PROVEN, each.match is NameMatch.OWN, fit, max(each.match, NameMatch.SHARED), agrees
 
     usable = [each for each in found if each.fit >= _NEEDED.get(each.match, Fit.POSSIBLE)]
     first = max(map(rank, usable), default=None)
@@ -131,11 +145,11 @@ def _best(checkpoint: Checkpoint, found: list[_Candidate]) -> list[_Candidate]:
 
 
 def _say_which(checkpoint: Checkpoint, chosen: _Candidate, found: list[_Candidate]) -> None:
-    if chosen.match is NameMatch.OWN and (chosen.fit > Fit.POSSIBLE or checkpoint.lacks_statistics):
+    if chosen.match is NameMatch.OWN and (chosen.fit > Fit.SAME_RUN or checkpoint.lacks_statistics):
         return  # the file is where it belongs, and more than its name speaks for it
     name, path = checkpoint.path.name, _relative(chosen.path)
     passed_over = "".join(f", not {each.path.name}" for each in found if chosen.match < each.match == NameMatch.OWN)
-    if chosen.fit is Fit.POSSIBLE and is_snapshot(checkpoint.path) and chosen.match < NameMatch.SIMILAR:
+    if chosen.fit <= Fit.SAME_RUN and is_snapshot(checkpoint.path) and chosen.match < NameMatch.SIMILAR:
         note(f"{name} has no normalisation statistics of its own, so its run's {path} is used: {chosen.reason}.")
     else:
         note(f"{name} takes its normalisation statistics from {path}{passed_over}: {chosen.reason}.")

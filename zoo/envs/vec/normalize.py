@@ -63,7 +63,7 @@ def normalizes_integers(vec_normalize: VecNormalize) -> bool:
 def cuts_normalized_frames(venv: VecEnv) -> bool:
     """Whether a frame stack holds normalised values in an array of integers, as it does for any that are no image."""
     stack = find_wrapper(venv, VecFrameStack)
-    vec_normalize = stack and find_wrapper(stack, VecNormalize)
+    vec_normalize = find_wrapper(stack, VecNormalize) if stack else None
     if stack is None or vec_normalize is None:
         return False
     stacked = parts_of(stack.observation_space)
