@@ -10,6 +10,9 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
+import unittest.mock
+import weakref
 from pathlib import Path
 
 import gymnasium as gym
@@ -250,3 +253,16 @@ def test_zoo_resume_brings_back_the_users_objects_only_from_their_own_point(tmp_
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
     zoo.resume(tmp_path / "download", env=Harder)
     assert "no other attribute of your envs" in capsys.readouterr().err
+
+
+def test_objects_that_cannot_be_looked_at_stop_no_run(tmp_path, capsys):
+    class Touchy:
+        def __getattribute__(self, name):
+            raise RuntimeError(name)
+
+    def build():
+        env = Restful()
+        env.odd = [Touchy(), weakref.proxy(Restful()), unittest.mock.Mock(), {Touchy(), Touchy()}, threading.local()]
+        return ppo(env)
+
+    assert_resumes_exactly(build, tmp_path, capsys, 256)

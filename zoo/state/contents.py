@@ -22,7 +22,6 @@ from zoo.state import tables
 
 RANDOM_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random, torch.Generator)
 _MOST_ADVANCES = 2_000_000  # of a generator, to find its position
-_COPIED_BYTES = 2**20
 
 
 class LostError(Exception):
@@ -46,10 +45,9 @@ class Content:
         self._digest = self._digest or digest_of(self.part)
         return self._digest
 
-    def frozen(self) -> "Content":
-        """As it is now. Of anything but a small array, only the digest is kept."""
-        is_small = isinstance(self.part, np.ndarray) and self.part.nbytes <= _COPIED_BYTES
-        return Content(self.part.copy("K") if is_small else Unreadable(self.digest), self.digest)
+    def frozen(self, is_copied: bool) -> "Content":
+        """As it is now: a copy, or only the digest."""
+        return Content(self.part.copy("K") if is_copied else Unreadable(self.digest), self.digest)
 
 
 @dataclass(frozen=True)

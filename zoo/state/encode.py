@@ -27,6 +27,7 @@ CLOCK, SETUP = "clock", "setup"  # marks of a slot: it holds a reading of a cloc
 
 _NUMBERS = frozenset({type(None), bool, int, float})
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc, type(np.mean))
+_MARKED = slots.ATOMS - {type(None), bool} | {datetime}
 _OWN_MEMBER = 2**20  # bytes; smaller arrays share one
 _HOUR, _WEEK, _STARTED = 3600, 7 * 86_400, time.time()
 
@@ -40,6 +41,7 @@ class Encoder:
         self.texts: dict[str, int] = {}
         self.atoms: Atoms = {}
         self.borrowed: list[Node] = []
+        self.unreadable: list[Node] = []  # their content has changed, and can only be compared
         self._kept: list[Any] = []  # so that no id is used twice
         self._waiting = deque[tuple[dict[str, Any], Node]]()
         self._arrays: dict[str, Any] = {}
@@ -52,7 +54,7 @@ class Encoder:
             record, node = self._waiting.popleft()
             state = slots.read(node.value)
             state.pop(ORDER, None)
-            if isinstance(node.value, np.ndarray) and self.walk.is_apart(node.value):
+            if node.is_a(np.ndarray) and self.walk.is_apart(node.value):
                 state.clear()
             record["slots"] = [self.slot(node, key, value) for key, value in state.items()]
 
@@ -77,7 +79,7 @@ class Encoder:
         else:
             encoded = self.value(value, node, label)
         entry = [key if type(key) is str else ["entry", self._key(key[0], node, "key")], encoded]
-        if type(value) in (int, float, str, bytes, datetime) or isinstance(value, np.generic):
+        if type(value) in _MARKED:
             self.atoms[id(node.value), key] = node.value, value
             is_setup = self._at_start.get((id(node.value), key), (None, ABSENT))[1] is value
             entry += [CLOCK] if _is_clock(value, is_setup) else [SETUP] * is_setup
@@ -137,7 +139,10 @@ class Encoder:
         self._kept.append(node)
         if name := self._name(value):
             return self._finish(index, name=name)
-        call = self._call(node)
+        try:
+            call = self._call(node)
+        except Exception:  # taking it apart runs its library's code
+            call = None
         if call is None:
             self.borrowed.append(node)
             self._finish(index, borrow=node.nature.name.lower())
@@ -146,7 +151,7 @@ class Encoder:
         if tables.is_table(type(value)):
             return self._finish(index, digest=digest_of(value))
         is_view = call is not None and call[0] in ("view", "detached")
-        is_ordinary = not isinstance(value, type) and not (call is None and isinstance(value, types.FunctionType))
+        is_ordinary = not node.is_a(type) and not (call is None and node.is_a(types.FunctionType))
         if node.nature is Nature.MUTABLE and is_ordinary and not is_view:
             self._waiting.append((record, node))
         return index
@@ -157,7 +162,7 @@ class Encoder:
 
     def _name(self, value: Any) -> list[str] | None:
         """Of a class or a function that a loaded module has."""
-        if not isinstance(value, _NAMED):
+        if not issubclass(type(value), _NAMED):
             return None
         module = code.module_name(getattr(value, "__module__", None) or "numpy")
         for name in (getattr(value, "__qualname__", ""), value.__name__):
@@ -220,6 +225,7 @@ class Encoder:
     def _content(self, content: Content, node: Node, label: str) -> Any:
         part = content.part
         if isinstance(part, Unreadable):
+            self.unreadable.append(node)
             return ["unreadable", part.digest]
         if not isinstance(part, np.ndarray):
             was_public, self._is_public = self._is_public, self._is_public or label == "=state_dict"

@@ -18,7 +18,7 @@ from zoo.state import slots
 from zoo.state.contents import RANDOM_GENERATORS, Content, LostError, Unreadable, digest_of
 from zoo.state.decode import Decoder, QuietlyLostError
 from zoo.state.encode import CLOCK, Atoms, Encoder
-from zoo.state.slots import ABSENT, ORDER, Items, Nature
+from zoo.state.slots import ABSENT, ITEMS, ORDER, Items, Nature
 from zoo.state.walk import Node, Walk, label_of
 
 Slot = tuple[int, Any]  # an object's id, and a key
@@ -77,7 +77,7 @@ class Objects:
         encoder = Encoder(self._walk)
         for node, now, changed in self._walk.changes(tensors=False):
             for key in changed:
-                if type(value := now.get(key)) is not Content and not isinstance(value, torch.Tensor):
+                if not issubclass(type(value := now.get(key)), Content | torch.Tensor):
                     encoder.slot(node, key, value)
         encoder.drain()
         self._at_start, self._built_at_start = encoder.atoms, {id(node.value): node.value for node in encoder.borrowed}
@@ -100,6 +100,7 @@ class Objects:
         document = encoder.document(constants=constants)
         unread = [node for node in self._walk.nodes.values() if node.nature in (Nature.OPAQUE, Nature.SIMULATOR)]
         unread += [node for node in encoder.borrowed if self._is_unsavable(node)]
+        unread += [node for node in encoder.unreadable if self._walk.known(node.value)]
         unread = [node for node in unread if not (node.parent and node.parent.needs_no_note(node.label))]
         self.unsavable = {
             node.parent.name(node.label): type(node.value).__name__
@@ -128,17 +129,17 @@ class Objects:
         constants: list[Any] = []
         for node, now, changed in self._walk.changes():
             identity = id(node.value)
-            if identity in self._always or isinstance(node.value, RANDOM_GENERATORS):
+            if identity in self._always or node.is_a(RANDOM_GENERATORS):
                 changed += [key for key, value in now.items() if type(value) is Content]
             if keys := dict.fromkeys([*changed, *by_object.get(identity, ())]):
                 stored = []
                 for key in sorted(keys, key=lambda key: key == ORDER):
                     value, start = now.get(key, ABSENT), 0
-                    if type(value) is Items:
+                    if type(value) is Items and not node.is_a(set):
                         start = slots.common_prefix(node.slots.get(key, ()), value)
                     stored.append(encoder.slot(node, key, value, min(start, starts.get((identity, key), start))))
                 encoder.records[encoder.index_of(node)]["slots"] = stored
-            if isinstance(node.value, torch.Tensor) or node in self._compared:
+            if node.is_a(torch.Tensor) or node in self._compared:
                 constants += self._constants(encoder, node, [key for key in now if key not in keys])
         return constants
 
@@ -146,7 +147,7 @@ class Objects:
         """Numbers are stored, so that a replay can try them. Of anything else there is only a digest."""
         for key in keys[:200]:
             value = node.slots[key]
-            if isinstance(node.value, torch.Tensor) and type(value) is not Content:
+            if node.is_a(torch.Tensor) and type(value) is not Content:
                 continue
             if type(value) in (bool, int, float) or (type(value) in slots.ATOMS and isinstance(value, np.generic)):
                 encoded_key, encoded, *marks = encoder.slot(node, key, value)
@@ -238,6 +239,9 @@ class Objects:
                     is_met = now[key].digest == decoder.records[encoded[1]]["digest"]
                 else:
                     again = encoder.slot(node, key, now.get(key, ABSENT), start)[1]
+                    if key == ITEMS and isinstance(value, set):  # whose objects have no order
+                        again[2].sort(key=repr)
+                        encoded = ["items", start, sorted(encoded[2], key=repr)]
                     is_met = key == "=state_dict" or again == encoded or _is_equal(again, encoded, objects)
                 if not is_met and not node.needs_no_note(label_of(key)):
                     report.lost[node.name(label_of(key))] = "came back with another value"
@@ -272,7 +276,7 @@ def _settings_of(walk: Walk, envs: Collection[Any]) -> set[Node]:
     """The objects that these envs lead to, bar their spaces and other envs."""
     found = {node for env in envs if (node := walk.known(env))}
     for node in walk.nodes.values():  # a parent comes before its children
-        if node.parent in found and not isinstance(node.value, gym.Env | gym.Space):
+        if node.parent in found and not node.is_a(gym.Env | gym.Space):
             found.add(node)
     return found
 

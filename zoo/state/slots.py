@@ -13,6 +13,7 @@ import sys
 import threading
 import types
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -145,6 +146,13 @@ def _layout(kind: Any) -> _Layout:
 
 
 def nature_of(value: Any) -> Nature:
+    try:
+        return _nature_of(value)
+    except Exception:  # a proxy can raise anything
+        return Nature.OPAQUE
+
+
+def _nature_of(value: Any) -> Nature:
     kind: Any = type(value)
     if issubclass(kind, type):
         is_users = is_users_module(value.__module__) and not issubclass(value, Enum)
@@ -207,12 +215,17 @@ def read(holder: Any) -> dict[Any, Any]:
             slots[ORDER] = Items(key for key, _ in entries)
     elif layout.container:
         members = _builtin(holder).__iter__(holder)
-        slots[ITEMS] = Items(sorted(members, key=repr) if layout.container is set else members)
+        slots[ITEMS] = Items(in_fixed_order(members) if layout.container is set else members)
     elif isinstance(holder, np.ndarray) and not contents.is_numeric(holder.dtype):
         slots[ITEMS] = Items(holder.ravel().tolist())
     elif layout.content:
         slots |= {f"={name}": Content(part) for name, part in layout.content.read(holder).items()}
     return slots
+
+
+def in_fixed_order(members: Iterable[Any]) -> list[Any]:
+    """A set's own order differs from one process to the next."""
+    return sorted(members, key=lambda member: (type(member).__name__, repr(member) if is_atom(member) else ""))
 
 
 def write(holder: Any, key: Any, value: Any) -> None:

@@ -1,6 +1,7 @@
 """Finding every object that is reachable from some roots, each with a path that another process can follow."""
 
 import functools
+import math
 import re
 import types
 from collections import OrderedDict, deque
@@ -21,6 +22,7 @@ from zoo.state.slots import ABSENT, ORDER, OWNERS, Items, Nature, Variable, is_a
 from zoo.state.values import call_for_value, is_iterator
 
 _NAME = re.compile(r"(?!/)([A-Za-z]{0,24}\d{0,3}[._/]){0,12}[A-Za-z]{0,24}\d{0,3}")
+_COPIED_BYTES = 2**20  # an array up to this size is copied, so that a replay's change to it can be taken back
 _DICTS = (dict, OrderedDict)
 _HOLDING_CODE = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial, property)
 
@@ -40,6 +42,10 @@ class Node:
     slots: dict[Any, Any] = field(default_factory=dict)  # as they were when it was found
     children: dict[str, "Node"] = field(default_factory=dict)
 
+    def is_a(self, kinds: Any) -> bool:
+        """`isinstance` would ask a proxy for its class."""
+        return issubclass(type(self.value), kinds)
+
     def ancestry(self) -> Iterator["Node"]:
         node: Node | None = self
         while node:
@@ -50,10 +56,10 @@ class Node:
         """As the user would say it: `Walk's config.wind`, or `the global LEVEL`."""
         path = [label for label in labels if label and label[0] not in "=["]
         for node in self.ancestry():
-            if isinstance(node.value, Variable | types.CellType):
-                kind = "global" if isinstance(node.value, Variable) else "variable"
+            if node.is_a(Variable | types.CellType):
+                kind = "global" if node.is_a(Variable) else "variable"
                 return f"the {kind} {'.'.join([node.label, *path[1:]])}"
-            if isinstance(node.value, (type, *OWNERS)) or node.parent is None:
+            if node.is_a((type, *OWNERS)) or node.parent is None:
                 owner = getattr(node.value, "__name__", None) if callable(node.value) else None
                 owner = owner or type(node.value).__name__
                 return f"{owner}'s {'.'.join(path)}" if path else owner
@@ -69,11 +75,11 @@ class Node:
     def needs_no_note(self, label: str = "") -> bool:
         """A `state_dict()` answers for all of its object, and SB3 fills a callback's `locals` again at each step."""
         for node in self.ancestry():
-            is_owner = isinstance(node.value, OWNERS)
+            is_owner = node.is_a(OWNERS)
             if slots.is_stateful(node.value) and not type(node.value).state_dict.__module__.startswith("torch."):
                 return True
             if is_owner:
-                return isinstance(node.value, BaseCallback) and label in ("locals", "globals")
+                return node.is_a(BaseCallback) and label in ("locals", "globals")
             label = node.label
         return False
 
@@ -95,6 +101,7 @@ class Walk:
         self.by_value: set[int] = set()  # those iterators, and the values that hold them
         self._apart = {id(each): each for each in apart}
         self._variables: dict[tuple[int, str], Variable] = {}
+        self._room: float = 64 * _COPIED_BYTES
         self.set_roots(roots)
 
     def set_roots(self, roots: Mapping[str, Any]) -> None:
@@ -107,8 +114,12 @@ class Walk:
             waiting = deque[Node]()
             self.roots[label] = self._find(root, None, label, waiting)
             while waiting:
-                self._look_into(waiting.popleft(), waiting)
-        for node in [node for node in self.nodes.values() if isinstance(node.value, np.ndarray)]:
+                node = waiting.popleft()
+                try:
+                    self._look_into(node, waiting)
+                except Exception:  # a proxy, or a method of the user's such as __repr__, can raise anything
+                    node.nature, node.slots = Nature.OPAQUE, {}
+        for node in [node for node in self.nodes.values() if node.is_a(np.ndarray)]:
             if isinstance(base := node.value.base, np.ndarray):  # so that a later view of it can be saved as one
                 anchor = Node(base, node, "base", Nature.FIXED)
                 node.children["base"] = self.nodes.setdefault(id(base), anchor)
@@ -130,7 +141,10 @@ class Walk:
             node.slots = slots.read(node.value)
         for rank, (key, value) in enumerate(node.slots.items()):
             if type(value) is Content:
-                node.slots[key] = value.frozen()
+                size = value.part.nbytes if isinstance(value.part, np.ndarray) else math.inf
+                is_copied = size <= min(_COPIED_BYTES, self._room)
+                self._room -= size if is_copied else 0
+                node.slots[key] = value.frozen(is_copied)
             elif type(value) is Items:
                 if not slots.ATOMS.issuperset(map(type, value)):
                     prefix = "key " * (key == ORDER)
@@ -164,7 +178,7 @@ class Walk:
         elif kind is types.GeneratorType:
             yield from value.gi_frame.f_locals.items() if value.gi_frame else ()
         elif isinstance(value, tuple | frozenset):
-            members = value if isinstance(value, tuple) else sorted(value, key=repr)
+            members = value if isinstance(value, tuple) else slots.in_fixed_order(value)
             yield from ((str(index), member) for index, member in enumerate(members))
         elif isinstance(value, (*_HOLDING_CODE, staticmethod, classmethod)) or is_iterator(kind):
             _, arguments = call_for_value(value) or ("", [])
@@ -200,7 +214,7 @@ class Walk:
             if is_atom(value := waiting.pop()) or id(value) in self.nodes or id(value) in seen or value is ABSENT:
                 continue
             seen[id(value)] = value
-            if isinstance(value, Items | tuple):
+            if issubclass(type(value), Items | tuple):
                 waiting += value
             elif (nature := slots.nature_of(value)) in (Nature.OPAQUE, Nature.SIMULATOR):
                 return True

@@ -47,8 +47,8 @@ def learn_round(
     started: list[RunCallback] = []
     try:
         with recording() as notes, ExitStack() as stack:
-            notes += session.notes
-            stack.callback(lambda: session.notes.extend(notes[len(session.notes) :]))
+            notes += [text for text in session.notes if text not in notes]
+            session.notes = notes
             stack.enter_context(on_training_device(model, options.engine or "auto"))  # before its state is read
             if options.push_to and not (session.folder or force):
                 from zoo.training.home import bring_run  # which needs the Hub's client
