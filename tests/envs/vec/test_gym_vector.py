@@ -116,6 +116,26 @@ def test_the_returns_that_an_env_reports_are_the_ones_logged(reporter, mode):
         assert len(ends) > 1
 
 
+class Lives(gym.Wrapper):
+    """Ends an episode at every third step, but goes on with the game."""
+
+    last = None
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.last = None if terminated or truncated else observation
+        return observation, reward, terminated or self.env.episode_lengths % 3 == 0, truncated, info
+
+    def reset(self, **arguments):
+        return self.env.reset(**arguments) if self.last is None else (self.last, {})
+
+
+def test_a_lost_life_is_not_logged_as_an_episode():
+    env = SyncVectorEnv([lambda: Lives(gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1")))])
+    logged = [info["episode"]["r"] for *_, (info,) in play(GymVecEnv(env))[1:] if "episode" in info]
+    assert logged == list(env.envs[0].env.return_queue) != []
+
+
 @pytest.mark.parametrize("env", [clipped, clipped(), DummyVecEnv([clipped])], ids=["factory", "env", "VecEnv"])
 def test_a_score_is_in_the_returns_that_the_env_reports(env):
     result = zoo.evaluate(PPO("MlpPolicy", "CartPole-v1", seed=0), env=env, episodes=2)

@@ -119,6 +119,11 @@ def test_under_another_observation_wrapper_they_stay_with_the_env():
     assert f"mean={inner.obs_rms.mean.tolist()}" in zoo.export("agent.zip", "policy.h")["wrappers"][0]
 
 
+def test_a_wrapper_that_neither_steps_nor_resets_leaves_them_to_predict():
+    zoo.save(tiny(gym.Wrapper(normalizing())), "agent.zip")
+    assert resolve("agent.zip").read().input_statistics is not None
+
+
 def vector_wrapped():
     return zoo.GymVecEnv(wrappers.vector.NormalizeObservation(gym.vector.SyncVectorEnv([pendulum] * 2)))
 
@@ -146,7 +151,8 @@ def test_those_of_several_envs_are_pooled(make):
     np.testing.assert_allclose(stored.moments.mean, np.mean(seen, (0, 1)), atol=1e-4)
     np.testing.assert_allclose(stored.moments.var, np.var(seen, (0, 1)), atol=1e-4)
     assert stored.is_last
-    assert np.isfinite(rewards("agent.zip", env=venv))
+    assert rewards("agent.zip", env=venv) == pytest.approx(rewards("agent.zip"))
+    assert rewards(model) == rewards("agent.zip")
     venv.close()
 
 

@@ -32,6 +32,10 @@ _PASSIVE_WRAPPERS = (
     vec.VecCheckNan,
     vec.VecVideoRecorder,
 )
+_FOR_ONE_ENV: dict[type, type] = {
+    gym.wrappers.vector.NormalizeObservation: gym.wrappers.NormalizeObservation,
+    gym.wrappers.vector.NormalizeReward: gym.wrappers.NormalizeReward,
+}
 _NORMALIZE_SETTINGS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
 
 
@@ -106,8 +110,11 @@ def _text(value: object) -> str:
 def _describe_vectorised(base: VecEnv) -> list[EnvSpec]:
     """A VecEnv that holds no Gymnasium envs of its own: an adapter, or a simulator of many envs at once."""
     unwrapped, gaps = base.vector_env if isinstance(base, GymVecEnv) else base, []
+    outer: Wrappers = []
     while isinstance(unwrapped, gym.vector.VectorWrapper):
-        if not isinstance(unwrapped, gym.wrappers.vector.RecordEpisodeStatistics):
+        if single := _FOR_ONE_ENV.get(type(unwrapped)):
+            outer.insert(0, (recorded_name(single), constructor_arguments(unwrapped, wrapper=True)))
+        elif not isinstance(unwrapped, gym.wrappers.vector.RecordEpisodeStatistics):
             gaps.append(f"The vector wrapper {type(unwrapped).__name__} can't be recorded.")
         unwrapped = unwrapped.env
     registration = getattr(unwrapped, "spec", None)
@@ -122,6 +129,9 @@ def _describe_vectorised(base: VecEnv) -> list[EnvSpec]:
         ]
     else:
         specs = [_describe_class(unwrapped)]
+    if outer:
+        wrappers = [{"env_wrapper": [*spec.recipe.get("env_wrapper", ()), *outer]} for spec in specs]
+        specs = [replace(spec, recipe=spec.recipe | added) for spec, added in zip(specs, wrappers, strict=True)]
     return [replace(spec, gaps=(*spec.gaps, *gaps)) for spec in specs]
 
 

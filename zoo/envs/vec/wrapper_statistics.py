@@ -132,11 +132,13 @@ def _normalizers(layers: list[Any]) -> list[Any]:
     return [layer for layer in layers if isinstance(layer, _NORMALIZERS)]
 
 
-def _keeps_observations(layer: object) -> bool:
+def _keeps_observations(layer: Any) -> bool:
     if isinstance(layer, vec.VecNormalize):
         return not layer.norm_obs
     if type(layer) is vec.VecFrameStack:  # each frame is normalised by itself
         return isinstance(layer.observation_space, gym.spaces.Box) and not layer.stacked_obs.channels_first
+    if type(layer).step is gym.Wrapper.step and type(layer).reset is gym.Wrapper.reset:  # such as an ActionMasker
+        return True
     return isinstance(layer, _KEEP_OBSERVATIONS) or getattr(type(layer), "added_by_zoo", False)
 
 
