@@ -1,7 +1,9 @@
 """Every command writes its result whole, and a run outlasts what other people's file systems do."""
 
 import errno
+import io
 import os
+import re
 import shutil
 import stat
 from pathlib import Path
@@ -31,8 +33,8 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def before_each(monkeypatch, names, action):
-    """Call `action` before each use of these functions of `os`, other than its own."""
+def before_each(monkeypatch, names, action, module=os):
+    """Call `action` before each use of these functions of `module`, other than its own."""
     busy = []
 
     def watched(function):
@@ -48,12 +50,13 @@ def before_each(monkeypatch, names, action):
         return call
 
     for name in names:
-        monkeypatch.setattr(os, name, watched(getattr(os, name)))
+        monkeypatch.setattr(module, name, watched(getattr(module, name)))
 
 
 def as_if_killed(command, folder, monkeypatch):
     """Copies of `folder` as a kill would have left it, before each of the command's changes."""
     copies = []
+    monkeypatch.setattr("zoo.outputs._LOCKING_SECONDS", 0)
 
     def copy(*_):
         if folder.exists() and not (copies and contents(copies[-1]) == contents(folder)):
@@ -157,7 +160,7 @@ def test_a_staging_folder_from_elsewhere_reaches_nothing_outside(tmp_path):
     with output.writing() as partial:
         partial.touch()
     staging = partial.parent.parent
-    staging.mkdir()
+    (staging / "new").mkdir(parents=True)
     (staging / "journal.json").write_text(f'{{"../mine": [4, {status.st_mtime_ns}], "out": [1, 1]}}')
     with pytest.raises(zoo.ZooError, match="leads out of"):
         claim(output.path, True)
@@ -174,6 +177,8 @@ def test_a_run_waits_for_every_file_that_a_scanner_holds(zoo_cli, home, monkeypa
     tried, refused = set(), set()
 
     def hold(function, *args):
+        if function == "open" and args[1:2] not in (("a",), ("r+b",)):
+            return
         path = Path(args[-1] if function == "replace" else args[0])
         if path.is_relative_to(home) and path.exists() and path.name != ".lock":
             tried.symmetric_difference_update([path])
@@ -183,12 +188,20 @@ def test_a_run_waits_for_every_file_that_a_scanner_holds(zoo_cli, home, monkeypa
 
     monkeypatch.setattr(files, "_WAITS", (0,))
     before_each(monkeypatch, ("replace", "unlink"), hold)
+    before_each(monkeypatch, ["open"], hold, io)
     outcome = zoo_cli(*TRAIN, "-f", "~/logs", "--save-freq", 32, "--eval-freq", 32, *TINY)
     assert outcome.status == 0, outcome.stderr
     assert zoo_cli("resume", only_run(home / "logs"), "-n", 32).status == 0
     assert zoo_cli("runs", "~/logs", "--clean", "--yes").status == 0
-    assert refused == {"replace", "unlink"}
+    assert refused == {"replace", "unlink", "open"}
     assert not tried
+
+
+def test_only_one_module_renames_deletes_and_reopens_files():
+    """Anywhere else, these would not wait for a file that is held."""
+    call = re.compile(r"\.(unlink|rename|rmtree)\(|\bos\.(replace|remove)\(|shutil\.move|ZipFile\(\w+, .a")
+    package = Path(zoo.__file__).parent
+    assert [path.name for path in package.rglob("*.py") if call.search(path.read_text("utf-8"))] == ["files.py"]
 
 
 def test_a_run_needs_no_folder_sync_and_no_route_to_tensorboard(zoo_cli, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import time
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -134,6 +135,13 @@ def atomic(path: Path, within: Path | None = None) -> Iterator[Path]:
             delete(partial)
         raise
     sync(path.parent)
+
+
+@contextmanager
+def appending_to_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Given a path that it can't open at once, zipfile would silently start an empty zip in its place."""
+    with when_released(path, lambda: path.open("r+b")) as file, zipfile.ZipFile(file, "a") as archive:
+        yield archive
 
 
 def write_text(path: Path, text: str) -> None:

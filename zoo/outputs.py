@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from zoo.files import PARTIAL, delete, delete_tree, refuse_links, rename, sync, 
 from zoo.notes import printable
 
 _NEW, _OLD, _JOURNAL, _LOCK = "new", "old", "journal.json", "lock"
+_LOCKING_SECONDS = 2  # the most that a live command takes from making its staging folder to locking it and making _NEW
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,22 @@ class Output:
         staging = self.path.with_name(f"{_staging_prefix(self.path)}{secrets.token_hex(4)}")
         try:
             with _blamed_on(self.path):
-                (staging / _NEW).mkdir(parents=True)
+                staging.mkdir(parents=True)
                 lock = FileLock(staging / _LOCK).acquire()
             with lock:
-                with _blamed_on(self.path, only_if_full=True):
-                    yield staging / _NEW / self.path.name
-                with _blamed_on(self.path):
-                    self._commit(staging)
+                try:
+                    with _blamed_on(self.path, only_if_full=True):
+                        (staging / _NEW).mkdir()
+                        yield staging / _NEW / self.path.name
+                    with _blamed_on(self.path):
+                        self._commit(staging)
+                finally:
+                    with suppress(OSError):  # the journal then stays, for the next command
+                        _settle(staging)
         finally:
-            with suppress(OSError):  # what stays is left to the next command
-                _discard(staging)
+            with suppress(OSError):
+                if not (staging / _JOURNAL).exists():
+                    delete_tree(staging)
                 for folder in missing:  # only if they are empty
                     folder.rmdir()
 
@@ -76,12 +84,13 @@ class Output:
 
     def _commit(self, staging: Path) -> None:
         folder = self.path.parent
-        stamps = {name: _stamp(staging / _NEW / name) for name in self._names}
-        written = [name for name in self._names if stamps[name]]
+        written = [name for name in self._names if (staging / _NEW / name).exists()]
         for name in written:
+            with suppress(OSError):  # the file system's own clock may give a rival's file the same time
+                os.utime(staging / _NEW / name, ns=(time.time_ns(),) * 2)
             sync(staging / _NEW / name)
         if self.companions:
-            write_text(staging / _JOURNAL, json.dumps(stamps))
+            write_text(staging / _JOURNAL, json.dumps({name: _stamp(staging / _NEW / name) for name in self._names}))
             self._refuse_taken(self._names)
             for name in reversed(self._names):
                 if os.path.lexists(folder / name):
@@ -135,13 +144,16 @@ def clear_leftovers(path: Path) -> None:
         with suppress(OSError):  # a lock that is held raises one too
             if staging.is_dir() and not staging.is_symlink():
                 refuse_links(staging, [staging / _LOCK])
+                deadline = time.monotonic() + _LOCKING_SECONDS
+                while staging.exists() and not (staging / _NEW).exists() and time.monotonic() < deadline:
+                    time.sleep(0.01)
                 with FileLock(staging / _LOCK, timeout=0):
-                    pass
-                _discard(staging)
+                    _settle(staging)
+                delete_tree(staging)
 
 
-def _discard(staging: Path) -> None:
-    """Remove a staging folder. If only a part of its result is in place, first put back what was there before."""
+def _settle(staging: Path) -> None:
+    """If only a part of a result is in place, put back what was there before."""
     folder, stamps = staging.parent, _journal(staging)
     if stamps and _stamp(folder / (last := list(stamps)[-1])) != stamps[last]:
         refuse_links(folder, [(place / name).parent for place in (folder, staging / _OLD) for name in stamps])
@@ -151,7 +163,6 @@ def _discard(staging: Path) -> None:
             if os.path.lexists(staging / _OLD / name) and not os.path.lexists(folder / name):
                 rename(staging / _OLD / name, folder / name)
     delete(staging / _JOURNAL)
-    delete_tree(staging)
 
 
 def _journal(staging: Path) -> dict[str, list[int] | None]:

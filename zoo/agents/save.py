@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -25,7 +24,7 @@ from zoo.checkpoint.manifest import Manifest
 from zoo.envs.vec.normalize import standalone_vecnormalize, statistics_of
 from zoo.envs.vec.wrapper_statistics import wrapper_statistics_of
 from zoo.errors import ZooError
-from zoo.files import atomic
+from zoo.files import appending_to_zip, atomic
 from zoo.notes import note, recording
 from zoo.outputs import claim, zip_path
 from zoo.patching import set_until
@@ -84,7 +83,7 @@ def save_model(
         with partial.open("wb") as file, _storable(model) as (excluded, losses):
             BaseAlgorithm.save(model, file, exclude=excluded)  # a subclass's own may want a path, or write more files
         manifest = replace(manifest, notes=tuple(dict.fromkeys([*manifest.notes, *losses])))
-        with zipfile.ZipFile(partial, "a") as archive:
+        with appending_to_zip(partial) as archive:
             archive.writestr(manifests.MEMBER, manifests.dump_manifest(manifest))
             if statistics is not None:
                 wrapper = standalone_vecnormalize(statistics, model.observation_space, model.action_space)

@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from zoo.errors import ZooError
+from zoo.files import appending_to_zip
 from zoo.run_folder.layout import RESUME_FOLDER
 
 PREFIX = f"{RESUME_FOLDER}/"
@@ -59,7 +60,7 @@ class Stored:
 
 def pack(tree: dict[str, Any], path: Path) -> None:
     """Append `tree` to the zip at `path`."""
-    with zipfile.ZipFile(path, "a", zipfile.ZIP_STORED) as archive:
+    with appending_to_zip(path) as archive:
         private: list[list[str]] = []
 
         def encode(value: Any, folder: str) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from zoo.cores import usable_cores
 from zoo.errors import ZooError
-from zoo.files import refuse_links
+from zoo.files import refuse_links, when_released
 from zoo.notes import note, say
 from zoo.sweeps.jobs import LOG, Job, Report, stored_score
 from zoo.sweeps.work import work
@@ -163,7 +163,7 @@ def _worker(job: Job, folder: Path, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the pool decides what follows
     threading.Thread(target=_stop_when_closed, args=(pipe,), daemon=True).start()
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOG).open("a") as log:  # simulators print from C
+    with when_released(folder / LOG, lambda: (folder / LOG).open("a")) as log:  # simulators print from C
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     with suppress(KeyboardInterrupt):

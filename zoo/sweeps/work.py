@@ -10,6 +10,7 @@ import numpy as np
 
 from zoo.api import execute
 from zoo.errors import ZooError
+from zoo.files import when_released
 from zoo.notes import recording
 from zoo.run_folder.folder import clear
 from zoo.run_folder.layout import EVALUATIONS, finals, resume_points
@@ -23,7 +24,7 @@ def work(job: Job, folder: Path, on_point: OnPoint | None = None) -> Report:
     """Carry `job` out in `folder`. A failure is reported, not raised, and what is printed goes to the run's log."""
     folder.mkdir(parents=True, exist_ok=True)
     failure = None
-    log = (folder / LOG).open("a", buffering=1, encoding="utf-8")
+    log = when_released(folder / LOG, lambda: (folder / LOG).open("a", buffering=1, encoding="utf-8"))
     with log, redirect_stdout(log), redirect_stderr(log), recording() as notes:
         try:
             _train(job, folder, on_point)

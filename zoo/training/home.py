@@ -8,7 +8,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from zoo.agents.describe import trust_of
 from zoo.checkpoint.manifest import Manifest
 from zoo.errors import ZooError
-from zoo.files import atomic, refuse_links
+from zoo.files import atomic, delete, refuse_links
 from zoo.notes import note, say
 from zoo.publishing import repo
 from zoo.publishing.names import target_repo
@@ -105,7 +105,7 @@ def _write(downloaded: Path, folder: RunFolder, manifest: Manifest, trust: Trust
             copy_members(point, partial, lambda name: not name.startswith(PREFIX))
             remember_trust(partial, trust)
     else:
-        folder.final.unlink(missing_ok=True)
+        delete(folder.final)
     with atomic(folder.point(progress.steps)) as partial:
         copy_without_text(point, partial)
         remember_trust(partial, trust)
