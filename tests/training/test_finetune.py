@@ -76,7 +76,7 @@ def test_a_sensor_is_added_to_each_stacked_frame(tmp_path):
 def test_new_actions_get_fresh_outputs(tmp_path, capsys, algo):
     source = trained(tmp_path, algo, sensors=())
     tuned = as_it_starts(source, tmp_path, motors=3)
-    assert "2 outputs kept, 1 new and fresh" in capsys.readouterr().err
+    assert "2 outputs kept, 1 new" in capsys.readouterr().err
     seen = np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)
     np.testing.assert_allclose(act(tuned, seen)[:, :2], act(zoo.load(source), seen), atol=1e-4)
     assert act(tuned, seen)[:, 2].std() > 0

@@ -24,6 +24,7 @@ _TYPES: dict[str, Any] = {
     "parents": list,
     "notes": list,
     "env_gaps": list,
+    "frozen": list,
 }
 
 
@@ -39,6 +40,7 @@ class Manifest:
     notes: tuple[str, ...] = ()
     env_gaps: tuple[str, ...] = ()  # sentences that say what of a live env could not be recorded
     wrapper_statistics: tuple[WrapperStatistics, ...] = field(default=(), compare=False)  # a member of their own
+    frozen: tuple[str, ...] | None = None  # the policy's tensors that don't learn; None where that wasn't recorded
 
 
 def dump_manifest(manifest: Manifest) -> str:
@@ -47,6 +49,8 @@ def dump_manifest(manifest: Manifest) -> str:
     del fields["wrapper_statistics"]
     if not manifest.env_gaps:
         del fields["env_gaps"]
+    if manifest.frozen is None:
+        del fields["frozen"]
     return json.dumps({"format": FORMAT, **fields}, indent=2, default=plain)
 
 

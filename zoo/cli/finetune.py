@@ -13,7 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     add_run_arguments(parser, "steps to train")
     parser.add_argument(
-        "--freeze", nargs="+", action="extend", metavar="LAYER", help="keep these as they are, such as policy_net.0"
+        "--freeze",
+        nargs="+",
+        action="extend",
+        metavar="LAYER",
+        help="keep these as they are, such as policy_net.0; `none` thaws the source's",
     )
     parser.set_defaults(finetune=True)
 

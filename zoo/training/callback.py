@@ -13,6 +13,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.global_state import restore_generators
 from zoo.agents.save import save_model
+from zoo.checkpoint.manifest import Manifest
 from zoo.envs.vec.normalize import statistics_of, write_vecnormalize
 from zoo.files import atomic, delete
 from zoo.notes import recording
@@ -235,11 +236,19 @@ class RunCallback(BaseCallback):
 
     def save(self, path: Path) -> None:
         self.guard.check_weights()
-        save_model(self.model, path, self.manifest, trust=self.run.spec.trust)
+        save_model(self.model, path, self._manifest_now(), trust=self.run.spec.trust)
 
     def save_for_point(self, path: Path) -> None:
         self.guard.check_weights()
-        save_model(self.model, path, self.manifest)
+        save_model(self.model, path, self._manifest_now())
+
+    def _manifest_now(self) -> Manifest:
+        """A script or a callback may have frozen the normalisation statistics, or thawed them."""
+        normalize, recipe = self.model.get_vec_normalize_env(), self.manifest.recipe
+        settings = recipe["normalize"] if isinstance(recipe.get("normalize"), dict) else {}
+        if normalize is None or normalize.training == settings.get("training", True):
+            return self.manifest
+        return replace(self.manifest, recipe=recipe | {"normalize": settings | {"training": bool(normalize.training)}})
 
     def log_state(self) -> dict[str, Any]:
         """How far the logs have got."""

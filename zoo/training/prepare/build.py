@@ -13,8 +13,8 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.build import build_model, check_device, check_recipe
+from zoo.agents.frozen import freeze_matching, require_something_to_learn
 from zoo.agents.global_state import fork_generators, seed_generators
-from zoo.agents.transfer import freeze_layers
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.envs.build.base import ANY_ENV
@@ -55,8 +55,9 @@ def build_run(
     model = on_best_device(
         options, lambda device: build_model(algorithm, recipe, venv, seed=seed, device=device, trust=spec.trust)
     )
-    if options.freeze:
-        note(f"frozen: {', '.join(freeze_layers(model, list(options.freeze)))}")
+    if options.freeze and (frozen := freeze_matching(model, options.freeze)):
+        require_something_to_learn(model)
+        note(f"frozen: {', '.join(frozen)}")
     if not has_recipe:
         settings = ", ".join(f"{key}: {value}" for key, value in serialize_recipe(recipe, brief=True).items())
         note(f"{algorithm.name} has no recipe for {spec.id}; using SB3's defaults with {settings}")

@@ -10,8 +10,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.buffers import fill_buffer, refill
 from zoo.agents.build import check_device
+from zoo.agents.frozen import freeze_matching, frozen_tensors, layers_of
+from zoo.agents.global_state import fork_generators
 from zoo.agents.load import load_model
-from zoo.agents.transfer import freeze_layers
 from zoo.checkpoint.formats.buffers import read_replay_buffer
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint
@@ -22,7 +23,7 @@ from zoo.notes import note
 from zoo.recipes.algorithms import Algorithm
 from zoo.recipes.env_settings import MAX_PROCESSES, env_trust_names
 from zoo.recipes.parse import ENV_KEYS
-from zoo.run_folder.folder import is_writable
+from zoo.run_folder.folder import is_writable, read_status
 from zoo.run_folder.layout import REPO_POINT
 from zoo.sources.own_runs import is_own
 from zoo.state.capture import follow_users_code
@@ -32,8 +33,13 @@ from zoo.training.points import in_its_folder
 from zoo.training.prepare.build import all_callbacks, evaluation_spec, on_best_device, training_env
 from zoo.training.prepare.from_checkpoint import Start, algorithm_of, parent_record, without_defaults
 from zoo.training.prepare.plan import Continuation, plan_continuation
+from zoo.training.prepare.same_agent import Retraining, check_actions, check_last_actions
+from zoo.training.prepare.shared_inputs import shared_inputs
 from zoo.training.provenance import note_changes
 from zoo.training.run import Run
+
+# The recipe's keys that change what a replay buffer would hold. It holds observations and rewards before normalisation.
+_EXPERIENCE = set(ENV_KEYS) - {"normalize", "monitor_kwargs"}
 
 
 def prepare_continuation(stack: ExitStack, start: Start, request: Request, options: Options) -> Run:
@@ -46,12 +52,16 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     spec = recorded_spec(
         checkpoint, env=request.env, env_kwargs=env_kwargs, gym_packages=request.gym_packages, overrides=overrides
     )
-    plan = plan_continuation(name, checkpoint, algorithm, overrides, request.n_timesteps)
+    folder = start.source.run_dir
+    has_ended = bool(
+        point and (point["run"].get("has_ended") or (folder and read_status(folder).get("state") == "finished"))
+    )
+    plan = plan_continuation(name, checkpoint, algorithm, overrides, request.n_timesteps, has_ended)
     spec = replace(spec, recipe=plan.recipe)
     options = replace(options, vec_env=options.vec_env or plan.changes.get("vec_env"))
     if point:
         with start.reading_point():
-            asked, options = options.vec_env, options.inheriting(point["run"]["options"])
+            asked, options = options.vec_env, options.inheriting(_lasting(start, has_ended))
             if options.vec_env == "subproc" != asked and "n_envs" not in {*overrides, *spec.trust.names}:
                 _refuse_many_processes(name, plan.recipe["n_envs"])
             _refuse_stock_class(name, point["run"].get("subclass"), algorithm, request)
@@ -60,12 +70,15 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     parent = checkpoint.manifest
     assert parent is not None
     recorded = ((parent.env_id or "").rpartition(":")[2], parent.env_kwargs)
-    same_envs = (spec.id.rpartition(":")[2], spec.kwargs) == recorded and plan.changes.keys().isdisjoint(ENV_KEYS)
+    same_envs = (spec.id.rpartition(":")[2], spec.kwargs) == recorded and plan.changes.keys().isdisjoint(_EXPERIENCE)
     same_rng = start.in_step and request.seed in (None, -1, parent.seed)
     seed = choose_seed(parent.seed if same_rng else request.seed)
+    with fork_generators(0):
+        trained = load_model(checkpoint, device="cpu", model_class=algorithm.subclass)
     model = _load(stack, checkpoint, algorithm, plan, spec, options, seed)
-    if options.freeze:
-        freeze_layers(model, list(options.freeze))
+    freeze_matching(model, options.freeze or ())
+    if frozen := layers_of(frozen_tensors(model)):
+        note(f"these layers stay frozen: {', '.join(frozen)}")
     spec = replace(spec, trust=spec.trust.plus(env_trust_names(spec.id, spec.kwargs, spec.packages, plan.recipe)))
     callbacks, stop = all_callbacks(spec, request), request.pause_at or plan.stop
     assert model.env is not None
@@ -73,32 +86,41 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
     run = Run(
         follow_users_code(model, callbacks), parent, spec, options, eval_spec, plan.horizon, stop, plan.done, plan.done
     )
+    obstacle = point and _obstacle(start, model, same_rng, same_envs and plan.changes.keys().isdisjoint(ENV_KEYS))
+    retraining = Retraining(name, checkpoint, trained, model, overrides, is_finetune=False)
+    if point and not obstacle and plan.changes.keys().isdisjoint(overrides):
+        check_last_actions(retraining)
+    else:
+        with ExitStack() as simulators:
+            check_actions(retraining, shared_inputs(simulators, run, checkpoint, trained, _env_seed(seed, plan)))
     if point:
         resumption = Resumption(
             start.point_path,
             point,
             spec.name,
             seed,
-            _obstacle(start, model, same_rng, same_envs),
+            obstacle or None,
             same_envs,
             same_rng,
             same_callbacks="callback" not in plan.changes,
-            takes_objects=not (point["round"] or _obstacle(start, model, same_rng, same_envs))
+            takes_objects=not (point["round"] or obstacle)
             and is_own(start.point_path),
         )
         run = replace(run, resumption=resumption)
         with start.reading_point():
             note_changes(point["run"].get("code", {}) if same_rng else {}, run.code)
     elif isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:
-        if path := start.source.companions.replay_buffer:
+        asks_for_other_env = (
+            parent.env_id and not same_envs and (request.env or env_kwargs or overrides.keys() & _EXPERIENCE)
+        )
+        if (path := start.source.companions.replay_buffer) and not asks_for_other_env:
             fill_buffer(buffer, read_replay_buffer(path))
             note(f"loaded {buffer.size() * buffer.n_envs:,} transitions from {path.name}")
         if not buffer.size():
             refill(model, model.num_timesteps)
 
-    folder = start.source.run_dir
     asks_elsewhere = bool(folder and options.folder and Path(options.folder).resolve() != folder.resolve())
-    unchanged = same_rng and same_envs and not plan.changes and not plan.extends
+    unchanged = same_rng and same_envs and not plan.changes and not plan.extends and not has_ended
     if point and folder and unchanged and is_writable(folder) and not asks_elsewhere:
         if point["round"]:  # its script would take such objects for its own
             run = replace(run, live=replace(run.live, objects=None))
@@ -116,6 +138,18 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
         logs = run.logs | {"offsets": run.logs["offsets"] | {"events": None}}
         run = replace(run, options=options, in_place=False, name_in_folder=None, logs=logs, history=repo)
     return replace(run, manifest=replace(manifest, env_gaps=spec.gaps), extends=extends)
+
+
+def _lasting(start: Start, has_ended: bool) -> dict[str, Any]:
+    """The flags that carry over. A goal that ended the run would end the next one too, at its first evaluation."""
+    assert start.point and start.checkpoint.manifest
+    dropped = ["stop_at_reward", "stop_at_success"] if has_ended and start.point["run"].get("ended_early") else []
+    dropped += [] if start.checkpoint.manifest.frozen is None else ["freeze"]  # a callback may have thawed some since
+    return {name: value for name, value in start.point["run"]["options"].items() if name not in dropped}
+
+
+def _env_seed(seed: int, plan: Continuation) -> int:
+    return (seed + plan.done) % 2**31
 
 
 def _obstacle(start: Start, model: BaseAlgorithm, same_rng: bool, same_envs: bool) -> str | None:
@@ -156,6 +190,8 @@ def _load(
     venv = training_env(stack, spec, options, plan.recipe["n_envs"], seed, plan.statistics, plan.done)
     how: dict[str, Any] = {"env": venv, "overrides": plan.changes, "model_class": algorithm.subclass}
     model = on_best_device(options, lambda device: load_model(checkpoint, device=device, for_training=True, **how))
+    if (normalize := model.get_vec_normalize_env()) and isinstance(settings := plan.recipe.get("normalize"), dict):
+        normalize.training = bool(settings.get("training", True))  # statistics that were frozen stay so
     model.seed = seed
-    model.action_space.seed((seed + plan.done) % 2**31)
+    model.action_space.seed(_env_seed(seed, plan))
     return model

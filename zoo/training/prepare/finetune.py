@@ -4,23 +4,28 @@ import itertools
 from contextlib import ExitStack
 from dataclasses import replace
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from zoo.agents.buffers import refill
+from zoo.agents.frozen import THAW, freeze, frozen_tensors, layers_of, require_something_to_learn
 from zoo.agents.global_state import fork_generators
 from zoo.agents.load import load_model
-from zoo.agents.transfer import Transfer, transfer_statistics, transfer_weights
+from zoo.agents.transfer import Layout, Transfer, transfer_statistics, transfer_weights
 from zoo.checkpoint.findings import missing_statistics
-from zoo.checkpoint.read import Checkpoint
+from zoo.checkpoint.read import Checkpoint, manifest_of
 from zoo.envs.layers import seed_envs
 from zoo.errors import ZooError
 from zoo.evaluation.play import play
 from zoo.notes import note, say
-from zoo.recipes.values import Recipe
 from zoo.sources.source import Source
 from zoo.training.options import Options, Request
 from zoo.training.prepare.fresh import prepare_fresh
 from zoo.training.prepare.from_checkpoint import parent_record
+from zoo.training.prepare.same_agent import Retraining, check_actions
+from zoo.training.prepare.shared_inputs import SharedInputs, shared_inputs
+import numpy as np
+from zoo.envs.vec.wrapper_statistics import load_wrapper_statistics, wrapper_statistics_of
 from zoo.training.run import Run
 
 _MEASURING_STEPS = 1000  # in all envs together, for the statistics of new inputs
@@ -32,11 +37,20 @@ def prepare_finetune(stack: ExitStack, source: Source, parent: Checkpoint, reque
         raise ZooError(f"{missing_statistics(parent)}, or start new ones with --hyperparams normalize:true.")
     trained = load_model(parent, device="cpu")
     run = prepare_fresh(stack, request, options, like=parent)
-    model, recipes = run.model, (parent.manifest.recipe, run.manifest.recipe)
-    _report(transfer_weights(trained, model, _frames(*recipes)), source.name)
-    if trained.observation_space.shape != model.observation_space.shape and model.observation_space.shape:
-        note("the observations have another shape, and are taken to have gained or lost values at their end")
-    _transfer_statistics(parent, run, changed=trained.observation_space != model.observation_space)
+    model, seed = run.model, run.manifest.seed or 0
+    with ExitStack() as simulators:
+        inputs = shared_inputs(simulators, run, parent, trained, seed)
+        frames = parent.manifest.recipe.get("frame_stack") or 1, run.manifest.recipe.get("frame_stack") or 1
+        layout = inputs.layout() if inputs else Layout(frames)
+        transfer = transfer_weights(trained, model, layout)
+        _report(transfer, source.name)
+        if inputs and inputs.parent.is_assumed:
+            note("the env's observations have another shape, and are taken to have gained or lost values at their end")
+        _transfer_statistics(parent, run, layout, changed=trained.observation_space != model.observation_space)
+        inputs = inputs and _move_wrapper_statistics(run, inputs, layout)
+        check_actions(Retraining(source.name, parent, trained, model, request.overrides(), is_finetune=True), inputs)
+    if THAW not in (options.freeze or ()):
+        _keep_frozen(trained, model, transfer)
     recipe = run.manifest.recipe
     if isinstance(model, OffPolicyAlgorithm) and parent.num_timesteps:
         refill(model, min(parent.num_timesteps, run.horizon))
@@ -46,15 +60,17 @@ def prepare_finetune(stack: ExitStack, source: Source, parent: Checkpoint, reque
     return replace(run, manifest=replace(run.manifest, recipe=recipe, parents=parents))
 
 
-def _frames(old: Recipe, new: Recipe) -> tuple[int, int]:
-    return old.get("frame_stack") or 1, new.get("frame_stack") or 1
+def _keep_frozen(trained: BaseAlgorithm, model: BaseAlgorithm, transfer: Transfer) -> None:
+    """A layer that starts afresh has to learn."""
+    inherited = [name for name in frozen_tensors(trained) if name in transfer.kept or name in transfer.adapted]
+    if added := [name for name in inherited if name not in frozen_tensors(model)]:
+        freeze(model, added)
+        require_something_to_learn(model)
+        note(f"these layers stay frozen, unless you pass --freeze {THAW}: {', '.join(layers_of(added))}")
 
 
-def _transfer_statistics(parent: Checkpoint, run: Run, changed: bool) -> None:
-    assert parent.manifest is not None
+def _transfer_statistics(parent: Checkpoint, run: Run, layout: Layout, changed: bool) -> None:
     old, new = parent.statistics, run.model.get_vec_normalize_env()
-    if bool(old and old.norm_obs) != bool(new and new.norm_obs):
-        note("only one of the two agents normalises its observations, so the kept weights see other values than before")
     if old is None or new is None:
         return
     if changed:
@@ -65,9 +81,22 @@ def _transfer_statistics(parent: Checkpoint, run: Run, changed: bool) -> None:
             ):
                 pass
         seed_envs(run.venv, seed)
-    recipes = (parent.manifest.recipe, run.manifest.recipe)
-    stacked = [recipe if recipe.get("stack_before_normalize") else {} for recipe in recipes]
-    transfer_statistics(old, new, _frames(*stacked))
+    stacks_first = (each.get("stack_before_normalize") for each in (manifest_of(parent).recipe, run.manifest.recipe))
+    before, after = (count if first else 1 for count, first in zip(layout.frames, stacks_first, strict=True))
+    transfer_statistics(old, new, replace(layout, frames=(before, after)))
+
+
+def _move_wrapper_statistics(run: Run, inputs: SharedInputs, layout: Layout) -> SharedInputs:
+    """Those of a NormalizeObservation that comes last follow their values, as the weights do."""
+    stored, entries = inputs.child.spec.wrapper_statistics, layout.entries.get(None)
+    if not (stored and stored[0].is_last and entries) or entries.is_identity:
+        return inputs
+    old, shape = stored[0].moments, wrapper_statistics_of(run.venv)[0].moments.mean.shape
+    new = replace(old, mean=np.zeros(shape, old.mean.dtype), var=np.ones(shape, old.var.dtype))
+    new.mean.flat[entries.new], new.var.flat[entries.new] = old.mean.flat[entries.old], old.var.flat[entries.old]
+    spec = replace(inputs.child.spec, wrapper_statistics=(replace(stored[0], moments=new),))
+    load_wrapper_statistics(run.venv, spec.wrapper_statistics, training=True)
+    return replace(inputs, child=replace(inputs.child, spec=spec))
 
 
 def _report(transfer: Transfer, name: str) -> None:

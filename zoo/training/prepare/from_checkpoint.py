@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.agents.loadable import loadable_algorithm, require_trust
+from zoo.checkpoint.formats.statistics import Statistics
 from zoo.checkpoint.read import Checkpoint, read_checkpoint
 from zoo.checkpoint.required_trust import missing_trust, own_schedules
 from zoo.envs.from_checkpoint import envs_that_fit, recorded_spec
@@ -154,7 +155,9 @@ def spec_like(checkpoint: Checkpoint, request: Request, overrides: Recipe) -> tu
     if checkpoint.total_timesteps:
         recipe["n_timesteps"] = checkpoint.total_timesteps
     if checkpoint.statistics is not None:
-        recipe.setdefault("normalize", True)
+        recipe["normalize"] = _normalize_settings(checkpoint, recipe)
+        if request.finetune and overrides.get("normalize") is True:  # as on resume, it only turns norm_reward on
+            overrides["normalize"] = {"norm_obs": True, "norm_reward": True}
     if isinstance(recipe.get("policy"), str) and algorithm.name != "ars":
         del recipe["policy"]  # a stock policy follows from the env, which may be another one
     if recorded and split_version(recorded)[0] != split_version(spec.id)[0] and spec.kwargs:
@@ -165,3 +168,17 @@ def spec_like(checkpoint: Checkpoint, request: Request, overrides: Recipe) -> tu
         spec,
         without_defaults(recipe, algorithm, keep=checkpoint.manifest.recipe if checkpoint.manifest else ()),
     )
+
+
+def _normalize_settings(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any] | bool:
+    """Those of the statistics themselves, without what a new VecNormalize would have anyway."""
+    statistics, space = checkpoint.statistics, checkpoint.observation_space
+    assert statistics is not None
+    usual = Statistics(None, statistics.ret_rms, gamma=recipe.get("gamma", Statistics.gamma)).settings
+    recorded = recipe["normalize"] if isinstance(recipe.get("normalize"), dict) else {}
+    settings = recorded | {
+        key: value for key, value in statistics.settings.items() if key in recorded or value != usual.get(key)
+    }
+    if space and set(settings.get("norm_obs_keys", ())) == set(space.spaces):
+        settings.pop("norm_obs_keys", None)  # all of them, and so any new one too
+    return settings or True

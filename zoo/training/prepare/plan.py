@@ -30,7 +30,7 @@ class Continuation:
 
 
 def plan_continuation(
-    name: str, checkpoint: Checkpoint, algorithm: Algorithm, overrides: Recipe, more: int | None
+    name: str, checkpoint: Checkpoint, algorithm: Algorithm, overrides: Recipe, more: int | None, has_ended: bool
 ) -> Continuation:
     """Apply the user's `overrides` and `more` steps, and say what the schedules will do."""
     if checkpoint.lacks_statistics and "normalize" not in overrides:
@@ -50,7 +50,7 @@ def plan_continuation(
         if not isinstance(more, Real) or more < 1:
             raise ZooError(f"-n must be 1 or more, not {more!r}.")
         stop = done + int(more)
-    elif done < total:
+    elif done < total and not (has_ended and total == planned):
         stop = total
     else:
         raise ZooError(
@@ -93,9 +93,11 @@ def _statistics(checkpoint: Checkpoint, changes: Recipe) -> Statistics | None:
             note("the statistics have norm_reward off; if training had it on, pass --hyperparams normalize:true")
         return saved
     settings = wanted if isinstance(wanted, dict) else {"norm_reward": True}
-    if settings.get("norm_obs", saved.norm_obs) != saved.norm_obs or settings.keys() - SETTINGS.keys():
+    if settings.get("norm_obs", saved.norm_obs) != saved.norm_obs or any(
+        settings[key] != saved.settings.get(key) for key in settings.keys() - {*SETTINGS, "training"}
+    ):
         raise ZooError("Which observations are normalised can't change on resume. Leave that out of `normalize`.")
-    return replace(saved, **settings)
+    return replace(saved, **{key: settings[key] for key in settings.keys() & SETTINGS.keys()})
 
 
 def _stretched(recipe: Recipe, *, done: int, planned: int, horizon: int) -> Recipe:
