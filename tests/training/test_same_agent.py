@@ -26,7 +26,6 @@ class Rover(gym.Env):
     """Its two sensors may get a third at `place`, or under the key `place`."""
 
     edited_place = None  # stands for a change to the class's code
-    steps = 0
 
     def __init__(self, place=None, keyed=False, seeded=True, choices=0):
         self.place, self.keyed = Rover.edited_place if place is None else place, keyed
@@ -46,7 +45,7 @@ class Rover(gym.Env):
         return self.look(), {}
 
     def step(self, action):
-        Rover.steps += 1
+        print(end="@")  # a count that no resume can put back
         return self.look(), -abs(float(np.sum(action)) - 0.5), False, False, {}
 
 
@@ -138,7 +137,9 @@ def test_what_is_added_changes_no_action(parent, retrain, tmp_path, capsys, reci
     assert "actions" not in capsys.readouterr().err
     count = 1 if new_recipe.get("env_wrapper") is Repeated else None
     # The first reset moves a NormalizeObservation's statistics a little.
-    np.testing.assert_allclose(actions(tuned)[:count], actions(source)[:count], atol=0.1 if NORMALIZE in str(recipe) else 1e-4)
+    np.testing.assert_allclose(
+        actions(tuned)[:count], actions(source)[:count], atol=0.1 if NORMALIZE in str(recipe) else 1e-4
+    )
 
 
 def test_an_env_whose_code_has_gained_a_sensor(parent, retrain, monkeypatch, capsys):
@@ -196,11 +197,11 @@ def test_an_unavoidable_change_is_measured(parent, retrain, capsys, change, env_
     assert "on average" in line
 
 
-def test_an_exact_resume_takes_no_step_for_the_check(parent, tmp_path):
+def test_an_exact_resume_takes_no_step_for_the_check(parent, tmp_path, capsys):
     source = parent()
-    before = Rover.steps
+    capsys.readouterr()
     zoo.resume(source, 32, log_folder=tmp_path, progress=False)
-    assert Rover.steps - before == 64 % 20 + 32  # the open episode again, and one rollout
+    assert capsys.readouterr().out.count("@") == 64 % 20 + 32  # the open episode again, and one rollout
 
 
 @pytest.mark.parametrize("way", ["script", "callback", "optimizer", "plain SB3"])

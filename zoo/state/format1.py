@@ -111,7 +111,11 @@ def upgrade(tree: dict[str, Any], steps: int, encode_data: Callable[[Any], dict[
     return {
         "format": 1,
         "run": run
-        | {"steps": steps, "ended_early": ended_early, "has_ended": ended_early or steps >= run.get("horizon", steps + 1)},
+        | {
+            "steps": steps,
+            "ended_early": ended_early,
+            "has_ended": ended_early or steps >= run.get("horizon", steps + 1),
+        },
         "logs": {
             "offsets": journal,
             "evaluations": books.get("evaluations", {}),

@@ -103,8 +103,7 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
             same_envs,
             same_rng,
             same_callbacks="callback" not in plan.changes,
-            takes_objects=not (point["round"] or obstacle)
-            and is_own(start.point_path),
+            takes_objects=not (point["round"] or obstacle) and is_own(start.point_path),
         )
         run = replace(run, resumption=resumption)
         with start.reading_point():

@@ -4,6 +4,7 @@ import itertools
 from contextlib import ExitStack
 from dataclasses import replace
 
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
@@ -15,6 +16,7 @@ from zoo.agents.transfer import Layout, Transfer, transfer_statistics, transfer_
 from zoo.checkpoint.findings import missing_statistics
 from zoo.checkpoint.read import Checkpoint, manifest_of
 from zoo.envs.layers import seed_envs
+from zoo.envs.vec.wrapper_statistics import load_wrapper_statistics, wrapper_statistics_of
 from zoo.errors import ZooError
 from zoo.evaluation.play import play
 from zoo.notes import note, say
@@ -24,8 +26,6 @@ from zoo.training.prepare.fresh import prepare_fresh
 from zoo.training.prepare.from_checkpoint import parent_record
 from zoo.training.prepare.same_agent import Retraining, check_actions
 from zoo.training.prepare.shared_inputs import SharedInputs, shared_inputs
-import numpy as np
-from zoo.envs.vec.wrapper_statistics import load_wrapper_statistics, wrapper_statistics_of
 from zoo.training.run import Run
 
 _MEASURING_STEPS = 1000  # in all envs together, for the statistics of new inputs

@@ -99,7 +99,10 @@ def shared_inputs(
             raise ZooError("the parent's don't fit this env")
         except Exception as error:  # the user's wrappers and simulator may raise anything
             note(f"the two agents are compared without their wrappers, and those are not checked ({error!s:.200})")
-    tape, spec = tape_vec_env(_beneath_normalization(run.venv), seed), replace(run.spec, recipe=_only(ours, STACK), wrapper_statistics=())
+    tape, spec = (
+        tape_vec_env(_beneath_normalization(run.venv), seed),
+        replace(run.spec, recipe=_only(ours, STACK), wrapper_statistics=()),
+    )
     child = View(tape, spec)
     found = _parents_view(tape, spec, [_only(recipe, STACK) for recipe in recipes], parent, trained)
     return SharedInputs(found, child) if found and child.fits(run.model) else None
