@@ -95,7 +95,7 @@ def _build(
         with no_larger_than(checkpoint):
             _set_up(model, checkpoint, for_training)
         load_weights(model, checkpoint, own)
-        recorded = checkpoint.manifest and checkpoint.manifest.frozen
+        recorded = checkpoint.manifest.frozen if checkpoint.manifest else None
         freeze(model, never_stepped(model) if recorded is None else recorded)
         if model.use_sde:
             model.policy.reset_noise()

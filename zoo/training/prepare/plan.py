@@ -92,7 +92,7 @@ def _statistics(checkpoint: Checkpoint, changes: Recipe) -> Statistics | None:
         if checkpoint.companions.statistics and not checkpoint.companions.config and not saved.norm_reward:
             note("the statistics have norm_reward off; if training had it on, pass --hyperparams normalize:true")
         return saved
-    settings = wanted if isinstance(wanted, dict) else {"norm_reward": True}
+    settings: Recipe = wanted if isinstance(wanted, dict) else {"norm_reward": True}
     if settings.get("norm_obs", saved.norm_obs) != saved.norm_obs or any(
         settings[key] != saved.settings.get(key) for key in settings.keys() - {*SETTINGS, "training"}
     ):

@@ -42,12 +42,12 @@ def check_actions(retraining: Retraining, inputs: SharedInputs | None) -> None:
         return
     assert inputs is not None
     normalize = child.get_vec_normalize_env()
-    statistics, updates = normalize and statistics_of(normalize), bool(normalize and normalize.training)
+    statistics, updates = statistics_of(normalize) if normalize else None, bool(normalize and normalize.training)
     parent.policy.to(child.device)
     before = _actions(parent, inputs.parent, retraining.parent.statistics, updates)
     after = _actions(child, inputs.child, statistics, updates)
-    pairs = [(action, after[moment]) for moment, action in before.items() if moment in after]
-    if not pairs or not (moved := _movement(*map(np.array, zip(*pairs, strict=True)), parent.action_space)):
+    old, new = (np.array([side[moment] for moment in before if moment in after]) for side in (before, after))
+    if not (len(old) and (moved := _movement(old, new, parent.action_space))):
         return
     if _treatment(retraining.parent.statistics, statistics) != _treatment(statistics, retraining.parent.statistics):
         raise _refusal(
@@ -74,7 +74,7 @@ def check_actions(retraining: Retraining, inputs: SharedInputs | None) -> None:
 def check_last_actions(retraining: Retraining) -> None:
     """For an exact resume, whose envs must not be stepped: on the observations that the parent saw last."""
     parent, child, last = retraining.trained, retraining.child, retraining.parent.data.get("_last_obs")
-    if not (_is_finite(last) and _is_finite(parent.policy.state_dict())):
+    if last is None or not _is_finite([last, parent.policy.state_dict()]):
         return
     parent.policy.to(child.device)
     actions = []

@@ -231,7 +231,7 @@ def _proved_entries(own: Tape, tape: Tape) -> dict[str | None, Matching]:
     """With the same seed and actions, an env that has only gained or lost sensors shows where the others now are."""
     steps = min(len(own.episodes[0]), len(tape.episodes[0]))
     old, new = (_by_key([step.observation for step in each.episodes[0][:steps]], np.array) for each in (own, tape))
-    proved = {}
+    proved: dict[str | None, Matching] = {}
     for before, after in match_keys(parts_of(own.observation_space), parts_of(tape.observation_space)).items():
         if _can_match(old[before], new[after]):
             matching, is_proved = match_values(old[before], new[after])

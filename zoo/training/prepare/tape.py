@@ -1,7 +1,6 @@
 """A tape: a few episodes of an env, which can be played back through any agent's wrappers, stack and normalisation."""
 
 import copy
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -106,15 +105,16 @@ class Playback:
         self.venv = BaseAlgorithm._wrap_env(self.venv, verbose=0)  # images get their channels first
         return self
 
-    def observations(self) -> Iterator[tuple[Moment, Any, np.ndarray]]:
-        """Each observation as a batch of one, after its moment and before whether it begins an episode."""
+    def observations(self) -> list[tuple[Moment, Any, np.ndarray]]:
+        """Each observation as a batch of one, with its moment, and whether it begins an episode."""
         actions, starts = _seeded(self.venv.action_space, self._tape.seed), np.ones(1, bool)
+        seen: list[tuple[Moment, Any, np.ndarray]] = []
         with fork_generators(self._tape.seed):
-            seen, observation = [], self.venv.reset()
+            observation = self.venv.reset()
             while self._player.moment[0] < len(self._tape.episodes) and len(seen) < STEPS:
                 seen.append((self._player.moment, copy.deepcopy(observation), starts))
                 observation, _, starts, _ = self.venv.step(np.array([actions.sample()]))
-        return iter(seen)
+        return seen
 
 
 class _Player(gym.Wrapper):
