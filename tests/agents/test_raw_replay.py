@@ -10,8 +10,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 import zoo
+from zoo.api import train
 from zoo.sources.resolve import resolve
-from zoo.train import train
 
 SMALL = {"buffer_size": 100, "learning_starts": 12, "batch_size": 4, "policy_kwargs": {"net_arch": [4]}}
 QUICK = {"eval_freq": -1, "eval_episodes": 1, "seed": 0}

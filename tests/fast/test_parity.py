@@ -104,7 +104,7 @@ def test_her_samples_follow_sb3s_distribution(strategy):
     theirs = np.column_stack([*parts, batch.rewards]).astype(np.float32)
 
     kinds, kind = np.unique(np.concatenate([ours, theirs]), axis=0, return_inverse=True)
-    mine, others = (np.bincount(half, minlength=len(kinds)) for half in np.split(kind, 2))
+    mine, others = (np.bincount(half, minlength=len(kinds)) for half in np.split(kind.ravel(), 2))
     assert len(kinds) > 20
     assert not np.array_equal(mine, others)
     chi_squared = ((mine - others) ** 2 / (mine + others)).sum()

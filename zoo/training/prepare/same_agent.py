@@ -13,7 +13,7 @@ from zoo.checkpoint.read import Checkpoint
 from zoo.envs.spaces import shape_of
 from zoo.envs.vec.normalize import statistics_of
 from zoo.errors import ZooError
-from zoo.evaluation.scores import predicting
+from zoo.evaluation.play import predicting
 from zoo.notes import note
 from zoo.recipes.values import Recipe, leaves
 from zoo.training.prepare.shared_inputs import STACK, WRAPPERS, SharedInputs, View

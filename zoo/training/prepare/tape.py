@@ -15,6 +15,7 @@ from zoo.agents.global_state import fork_generators
 from zoo.checkpoint.formats.statistics import Statistics
 from zoo.envs.build.vectorize import build_env
 from zoo.envs.build.wrap import add_wrapper
+from zoo.envs.layers import seed_envs
 from zoo.envs.spec import EnvSpec
 from zoo.envs.vec.wrapper_statistics import with_normalizer
 from zoo.state.recorder import ask, has_recorders
@@ -48,7 +49,7 @@ def tape_vec_env(venv: VecEnv, seed: int) -> Tape:
     records = [record for record, _ in ask(venv, "episode_record")] if has_recorders(venv) else []
     actions, is_masked = _seeded(venv.action_space, seed), has_recorders(venv) and is_masking_supported(venv)
     with fork_generators(seed):
-        venv.seed(seed)
+        seed_envs(venv, seed)
         first = venv.reset()
         streams = [[[Step(None, _row(first, rank))]] for rank in range(venv.num_envs)]
         for _ in range(max(STEPS // venv.num_envs, _FEWEST_STEPS)):
@@ -63,7 +64,7 @@ def tape_vec_env(venv: VecEnv, seed: int) -> Tape:
     for rank, record in enumerate(records):
         ask(venv, "restore_states", record, rank=rank)
         ask(venv, "allow_reset", rank=rank)
-    venv.seed(seed)
+    seed_envs(venv, seed)
     episodes = [episode for stream in streams for episode in stream if len(episode) > 1]
     return Tape(episodes, venv.observation_space, venv.action_space, seed)
 
