@@ -94,9 +94,12 @@ def shared_inputs(
     if any(map(_wrappers, (recipes[0], ours))) and not (same_shape and _wrappers(recipes[0]) == _wrappers(ours)):
         try:
             tape = tape_simulator(_simulator(stack, run, seed), seed)
-            if found := _parents_view(tape, run.spec, recipes, parent, trained):
-                return SharedInputs(found, View(tape, run.spec))
-            raise ZooError("the parent's don't fit this env")
+            child, found = View(tape, run.spec), _parents_view(tape, run.spec, recipes, parent, trained)
+            if not (found and child.fits(run.model)):
+                raise ZooError("they can't be built again on this env")
+            for view in (found, child):
+                Playback(view.tape, view.spec).observations()
+            return SharedInputs(found, child)
         except Exception as error:  # the user's wrappers and simulator may raise anything
             note(f"the two agents are compared without their wrappers, and those are not checked ({error!s:.200})")
     tape, spec = (

@@ -123,7 +123,8 @@ class _Player(gym.Wrapper):
 
     def __init__(self, tape: Tape) -> None:
         super().__init__(tape.simulator or gym.Env())
-        self.observation_space, self.action_space = tape.observation_space, tape.action_space
+        # A wrapper may change a space in place, as TimeFeatureWrapper does.
+        self.observation_space, self.action_space = copy.deepcopy((tape.observation_space, tape.action_space))
         self._tape, self.moment, self._steps_along = tape, (-1, 0), False
 
     def reset(self, **_: Any) -> tuple[Any, dict[str, Any]]:
