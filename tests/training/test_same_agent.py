@@ -81,6 +81,10 @@ class Normed(BaseFeaturesExtractor):
 gym.register("SameAgentRover-v0", Rover, max_episode_steps=20)
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 @pytest.fixture
 def parent(tmp_path):
     def make(hyperparams=(), **env_kwargs):
@@ -118,14 +122,14 @@ def unchanged(before, after):
 @pytest.mark.parametrize(
     ("recipe", "env_kwargs", "new_recipe", "new_kwargs"),
     [
-        ({"env_wrapper": TIME}, {}, {}, {"place": 2}),
+        slow({"env_wrapper": TIME}, {}, {}, {"place": 2}),
         ({"env_wrapper": TIME, "frame_stack": 2}, {"seeded": False}, {}, {"place": 2}),
-        ({"env_wrapper": FLATTEN}, {"keyed": True}, {}, {"place": "a"}),
+        slow({"env_wrapper": FLATTEN}, {"keyed": True}, {}, {"place": "a"}),
         ({"frame_stack": 2}, {}, {"frame_stack": 3}, {"place": 0}),
-        ({"env_wrapper": {"gymnasium.wrappers.FrameStackObservation": {"stack_size": 2}}}, {}, {}, {"place": 1}),
-        ({"env_wrapper": [TIME, NORMALIZE]}, {}, {}, {"place": 0}),
-        ({}, {}, {"env_wrapper": TIME}, {}),
-        ({}, {}, {"env_wrapper": Repeated}, {}),
+        slow({"env_wrapper": {"gymnasium.wrappers.FrameStackObservation": {"stack_size": 2}}}, {}, {}, {"place": 1}),
+        slow({"env_wrapper": [TIME, NORMALIZE]}, {}, {}, {"place": 0}),
+        slow({}, {}, {"env_wrapper": TIME}, {}),
+        slow({}, {}, {"env_wrapper": Repeated}, {}),
         ({}, {"choices": 2}, {}, {"choices": 9}),
     ],
 )
@@ -150,7 +154,7 @@ def test_an_env_whose_code_has_gained_a_sensor(parent, retrain, monkeypatch, cap
     assert "taken to have gained or lost values at their end" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("override", [{}, {"normalize": True}])
+@pytest.mark.parametrize("override", [{}, slow({"normalize": True})])
 def test_the_settings_of_the_statistics_carry_over(retrain, tmp_path, override):
     settings = {"clip_obs": 1.0, "clip_reward": 2.0, "epsilon": 0.01, "gamma": 0.9}
     env = VecNormalize(make_vec_env("SameAgentRover-v0", seed=0), **settings)
@@ -166,11 +170,11 @@ def test_the_settings_of_the_statistics_carry_over(retrain, tmp_path, override):
     ("recipe", "change", "cause"),
     [
         ({}, {"normalize": True}, "normalised in another way"),
-        ({"normalize": True}, {"normalize": False}, "normalised in another way"),
-        ({"normalize": True}, {"normalize": {"clip_obs": 0.1}}, "normalised in another way"),
-        ({}, {"env_wrapper": NORMALIZE}, "its wrappers"),
+        slow({"normalize": True}, {"normalize": False}, "normalised in another way"),
+        slow({"normalize": True}, {"normalize": {"clip_obs": 0.1}}, "normalised in another way"),
+        slow({}, {"env_wrapper": NORMALIZE}, "its wrappers"),
         ({"env_wrapper": Doubled}, {"env_wrapper": Repeated}, "its wrappers"),
-        ({"policy_kwargs": {"features_extractor_class": Projected}}, {}, "torch buffers"),
+        slow({"policy_kwargs": {"features_extractor_class": Projected}}, {}, "torch buffers"),
     ],
 )
 def test_another_agent_is_refused(parent, retrain, tmp_path, how, recipe, change, cause):
@@ -179,6 +183,7 @@ def test_another_agent_is_refused(parent, retrain, tmp_path, how, recipe, change
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_the_remedies_of_the_refusals_work(parent, retrain, capsys):
     source = parent()
     rewards_only = retrain(zoo.resume, source, {"normalize.norm_obs": False})
@@ -204,7 +209,7 @@ def test_an_exact_resume_takes_no_step_for_the_check(parent, tmp_path, capsys):
     assert capsys.readouterr().out.count("@") == 64 % 20 + 32  # the open episode again, and one rollout
 
 
-@pytest.mark.parametrize("way", ["script", "callback", "optimizer", "plain SB3"])
+@pytest.mark.parametrize("way", ["callback", slow("script"), slow("optimizer"), slow("plain SB3")])
 def test_what_was_frozen_stays_frozen(tmp_path, way):
     env = VecNormalize(make_vec_env("SameAgentRover-v0", seed=0), training=False)
     model = PPO("MlpPolicy", env, **TINY)
@@ -229,6 +234,7 @@ def test_what_was_frozen_stays_frozen(tmp_path, way):
     assert (zoo.load(tuned)._statistics.obs_rms.count < 1) == (way != "plain SB3")
 
 
+@pytest.mark.slow
 def test_frozen_batch_normalisation_keeps_its_statistics_until_it_is_thawed(parent, tmp_path):
     source, how = parent({"policy_kwargs": {"features_extractor_class": Normed}}), {"log_folder": tmp_path, **QUICK}
     resumed = zoo.resume(zoo.finetune(source, 32, freeze="norm", **how), 32, **how)
@@ -236,7 +242,7 @@ def test_frozen_batch_normalisation_keeps_its_statistics_until_it_is_thawed(pare
     assert unchanged(resumed, zoo.finetune(resumed, 32, freeze="none", **how)) == set()
 
 
-@pytest.mark.parametrize("end", [{"stop_at_reward": -1e9, "eval_freq": 32}, {"callback": lambda *_: False}])
+@pytest.mark.parametrize("end", [{"stop_at_reward": -1e9, "eval_freq": 32}, slow({"callback": lambda *_: False})])
 def test_a_run_that_ended_early_is_not_trained_in_place(tmp_path, end):
     how = {"log_folder": tmp_path, "eval_episodes": 1}
     run = train("ppo", "SameAgentRover-v0", n_timesteps=640, hyperparams=TINY, **how, **QUICK | end)
@@ -250,11 +256,11 @@ def test_a_run_that_ended_early_is_not_trained_in_place(tmp_path, end):
 @pytest.mark.parametrize(
     ("source", "change", "keeps"),
     [
-        ("run", {"seed": 5}, True),
-        ("run", {"hyperparams": {"n_envs": 3}}, True),
+        slow("run", {"seed": 5}, True),
+        slow("run", {"hyperparams": {"n_envs": 3}}, True),
         ("run", {"hyperparams": {"normalize.norm_obs": False}}, True),
-        ("run", {"env_kwargs": {"seeded": False}}, False),
-        ("zip", {}, True),
+        slow("run", {"env_kwargs": {"seeded": False}}, False),
+        slow("zip", {}, True),
         ("zip", {"env_kwargs": {"seeded": False}}, False),
     ],
 )
