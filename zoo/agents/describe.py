@@ -15,7 +15,7 @@ from zoo.agents.schedules import schedules_of
 from zoo.checkpoint.formats.inert import Instance
 from zoo.checkpoint.hyperparameters import NOISES, argument_keys, hyperparameters
 from zoo.checkpoint.manifest import Manifest
-from zoo.envs.record.describe import describe_env
+from zoo.envs.record.check import record_env
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS, Algorithm
@@ -41,7 +41,7 @@ def describe_model(model: BaseAlgorithm) -> Manifest:
     if model.env is None:  # on-policy, only VecNormalize sets _last_original_obs
         normalized = not algorithm.off_policy and model._last_original_obs is not None
         return replace(manifest, recipe=manifest.recipe | {"normalize": True}) if normalized else manifest
-    env = describe_env(model.env)
+    env = record_env(model.env)
     recipe = {**env.recipe, **manifest.recipe}
     manifest = replace(manifest, notes=(f"{env.id} {NO_MASKS}",) * lacks_masks(model, model.env))
     return replace(

@@ -15,7 +15,7 @@ from zoo.checkpoint.read import Checkpoint, manifest_of
 from zoo.envs.families.mujoco import successor_kwargs
 from zoo.envs.from_user import named_spec
 from zoo.envs.ids import env_creator, import_packages, is_well_known, resolve_in_module
-from zoo.envs.spec import FLATTEN, HOW_TO_PASS, EnvSpec, with_own_wrappers
+from zoo.envs.spec import FLATTEN, HOW_TO_PASS, EnvSpec, with_own_wrappers, without_attributes
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.recipes.allow_list import is_allowed, trust_flags
@@ -65,7 +65,7 @@ def recorded_spec(
     if manifest.env_gaps and (named.target is None or isinstance(named.target, type)):
         note(f"check that {named.id} is the env that the agent was trained on. {' '.join(manifest.env_gaps)}")
         gaps = () if env_kwargs and not recipe.get("env_wrapper") else manifest.env_gaps
-    kwargs = merge_recipes({**named.kwargs, **kwargs}, dict(env_kwargs or {}))
+    kwargs = merge_recipes({**named.kwargs, **without_attributes(kwargs, env_kwargs)}, dict(env_kwargs or {}))
     spec = with_own_wrappers(replace(named, kwargs=kwargs, recipe=recipe, trust=checkpoint.trust, gaps=gaps))
     spec = replace(spec, wrapper_statistics=manifest.wrapper_statistics)
     if checkpoint.lacks_wrapper_statistics and overrides is not None:

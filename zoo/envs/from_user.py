@@ -13,7 +13,7 @@ import gymnasium as gym
 
 from zoo.envs.ids import id_of, import_packages, register, resolve_env_id, resolve_in_module
 from zoo.envs.spec import EnvSpec
-from zoo.recipes.env_settings import class_name
+from zoo.recipes.env_settings import ATTRIBUTES, class_name
 from zoo.recipes.known_envs import split_module
 from zoo.recipes.values import name_of
 
@@ -51,7 +51,7 @@ def with_factory_described(spec: EnvSpec) -> EnvSpec:
     """A script's factory that needs env arguments can be described only now that it has them."""
     if spec.described or not (spec.id.startswith("__main__:") and inspect.isfunction(spec.target)):
         return spec
-    own = {key: value for key, value in spec.kwargs.items() if key != "max_episode_steps"}
+    own = {key: value for key, value in spec.kwargs.items() if key not in ("max_episode_steps", ATTRIBUTES)}
     made = named_spec(functools.partial(spec.target, **own), spec.packages)
     kwargs = made.kwargs | {key: value for key, value in spec.kwargs.items() if key not in own}
     return replace(made, kwargs=kwargs, recipe=spec.recipe, trust=spec.trust)

@@ -1,10 +1,11 @@
 """What it takes to build an env again, as plain data."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from zoo.checkpoint.formats.wrapper_statistics import WrapperStatistics
-from zoo.recipes.env_settings import class_name
+from zoo.recipes.env_settings import ATTRIBUTES, class_name
 from zoo.recipes.known_envs import split_module
 from zoo.recipes.parse import names_in
 from zoo.recipes.trust import NO_TRUST, Trust
@@ -31,6 +32,7 @@ class EnvSpec:
     gaps: tuple[str, ...] = ()  # sentences that say what the other fields miss of a live env
     target: Any = field(default=None, compare=False, repr=False)  # a class, factory, env or VecEnv to build from
     described: "EnvSpec | None" = field(default=None, compare=False, repr=False)  # what `target` has built in
+    drawn: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # attributes that are made at random
     wrapper_statistics: tuple[WrapperStatistics, ...] = field(default=(), compare=False, repr=False)
 
     @property
@@ -43,6 +45,15 @@ class EnvSpec:
         """The env arguments that the target doesn't have built in."""
         own = self.described.kwargs if self.described else {}
         return {key: value for key, value in self.kwargs.items() if key not in own or own[key] != value}
+
+
+def without_attributes(kwargs: Mapping[str, Any], names: Collection[str] | None) -> dict[str, Any]:
+    """Env arguments, less the recorded attributes that would undo the arguments of these names."""
+    recorded = kwargs.get(ATTRIBUTES)
+    if not isinstance(recorded, dict):
+        return dict(kwargs)
+    kept = {path: value for path, value in recorded.items() if path.removeprefix("_") not in (names or ())}
+    return {key: value for key, value in {**kwargs, ATTRIBUTES: kept}.items() if key != ATTRIBUTES or kept}
 
 
 def missing_wrappers(wanted: Wrappers | None, present: Wrappers | None) -> Wrappers:

@@ -3,22 +3,28 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from gymnasium.wrappers import RecordVideo
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from zoo.checkpoint.formats.statistics import Statistics
-from zoo.envs.build.borrowed import with_copies
 from zoo.envs.build.vectorize import build_env
 from zoo.envs.from_user import named_spec
 from zoo.envs.layers import base_of, find_wrapper, simulators
-from zoo.envs.record.describe import describe_env, describe_single
-from zoo.envs.spec import HOW_TO_PASS, EnvSpec, with_own_wrappers
+from zoo.envs.record.check import record_env
+from zoo.envs.record.copies import NotCopyable, copy_env
+from zoo.envs.record.describe import describe_single
+from zoo.envs.spec import HOW_TO_PASS, EnvSpec, with_own_wrappers, without_attributes
 from zoo.envs.vec.normalize import statistics_of
 from zoo.envs.vec.wrapper_statistics import wrapper_statistics_of
 from zoo.errors import ZooError
 from zoo.notes import note
+
+_WRITE_FILES = (Monitor, RecordVideo)
 
 
 def live_env_spec(
@@ -32,7 +38,7 @@ def live_env_spec(
         spec = replace(named, kwargs={**named.kwargs, **env_kwargs})
         return spec, statistics_in(spec), None
 
-    own = describe_env(model.env)
+    own = record_env(model.env)
     if named is None or simulators(named.target) & simulators(model.env):
         duplicate = duplicate_env(model.env, own)
         if duplicate is None and named is None:
@@ -44,7 +50,7 @@ def live_env_spec(
     assert named is not None
     inherited = own.kwargs if named.name == own.name and named.described is None else {}
     gaps = named.gaps if named.described else (*named.gaps, *_wrapper_gaps(model.env, own))
-    kwargs = {**named.kwargs, **inherited, **env_kwargs}
+    kwargs = without_attributes({**named.kwargs, **inherited}, env_kwargs) | dict(env_kwargs)
     spec = with_own_wrappers(replace(named, kwargs=kwargs, recipe=own.recipe, gaps=gaps))
     spec = replace(spec, wrapper_statistics=wrapper_statistics_of(model.env))
     vec_normalize = model.get_vec_normalize_env()
@@ -75,9 +81,9 @@ def duplicate_env(venv: VecEnv, own: EnvSpec) -> EnvSpec | None:
         return (
             replace(own, target=type(envs[0].unwrapped)) if envs and ":" in own.id else named_spec(own.id, own.packages)
         )
-    with suppress(ZooError):
+    with suppress(ZooError, NotCopyable):
         if envs:
-            duplicate = named_spec(with_copies(envs[0], 2)[1])
+            duplicate = named_spec(partial(copy_env, envs[0], _WRITE_FILES))
             for gap in (gap for gap in own.gaps if gap not in duplicate.gaps):
                 note(f"the env is made again, and may differ. {gap}")
             return replace(duplicate, gaps=own.gaps)

@@ -14,7 +14,7 @@ from zoo.errors import ZooError
 from zoo.publishing.names import STATISTICS
 from zoo.recipes.algorithms import find_algorithm
 from zoo.recipes.allow_list import current_arguments
-from zoo.recipes.env_settings import END_EPISODES, class_name
+from zoo.recipes.env_settings import ATTRIBUTES, END_EPISODES, class_name
 from zoo.recipes.known_envs import split_module
 from zoo.recipes.trust import package_of
 from zoo.recipes.values import Name, uses_her
@@ -54,6 +54,8 @@ def stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str] | 
 def _stock_lines(repo_id: str, file: str, checkpoint: Checkpoint) -> list[str]:
     manifest = manifest_of(checkpoint)
     if manifest.wrapper_statistics:
+        raise _NotWritable
+    if ATTRIBUTES in manifest.env_kwargs:
         raise _NotWritable
     imports: dict[str, set[str]] = {}
     algorithm, recipe, env_id = find_algorithm(manifest.algorithm), manifest.recipe, manifest.env_id or ""

@@ -14,6 +14,7 @@ from zoo.recipes.trust import Trust
 from zoo.recipes.values import Name, Recipe
 
 UNKNOWN = "<not recorded>"  # stands for an argument of a live wrapper that is not data
+ATTRIBUTES = "set_attributes"  # the env argument that holds what was set on an env after it was made
 END_EPISODES = ("TimeLimit", "TruncatedOnSuccessWrapper")  # the listed wrappers that cut an episode short
 
 MAX_NUMBER = 1_000

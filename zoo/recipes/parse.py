@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from zoo.errors import ZooError
+from zoo.recipes.env_settings import UNKNOWN
 from zoo.recipes.expressions import full_name, read_expression
 from zoo.recipes.schedules import is_schedule, parse_schedule
 from zoo.recipes.values import SCHEDULE_KEYS, Name, Recipe, Replacement, Schedule, Unset, leaves, merge_recipes, name_of
@@ -186,7 +187,8 @@ def _typed(key: str, value: Any) -> Any:
     if not isinstance(value, _DATA):
         return name_of(value)
     if isinstance(value, str) and key.endswith(("_class", "_fn")):
-        return _name(value)
+        is_text = value == UNKNOWN or (key == "action_mask_fn" and value.isidentifier())  # which may name a method
+        return value if is_text else _name(value)
     if isinstance(value, float | str) and _WHOLE_NUMBERS.fullmatch(key):
         return int(value) if (value.is_integer() if isinstance(value, float) else value.isdecimal()) else value
     return _refuse_tags(value)

@@ -148,5 +148,6 @@ def write_companions(folder: Path, manifest: Manifest, arguments: Mapping[str, A
         "seed": manifest.seed,
         **(arguments or {}),
     }
-    write_text(folder / CONFIG, dump_yaml(serialize_recipe(manifest.recipe)))
+    env = {"env_kwargs": manifest.env_kwargs, "env_gaps": " ".join(manifest.env_gaps)}  # so that `-c` gives this env
+    write_text(folder / CONFIG, dump_yaml(serialize_recipe(manifest.recipe | {k: v for k, v in env.items() if v})))
     write_text(folder / ARGS, dump_yaml(args))

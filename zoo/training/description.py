@@ -14,10 +14,12 @@ from zoo.agents.describe import describe_model
 from zoo.agents.schedules import schedules_of
 from zoo.checkpoint.manifest import Manifest
 from zoo.errors import ZooError
+from zoo.recipes.env_settings import ATTRIBUTES, UNKNOWN
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.values import Curve, Name, Schedule
 
 _LISTED = 12
+_MAY_CHANGE = ("monitor_kwargs", "env_kwargs.render_mode", f"env_kwargs.{ATTRIBUTES}")  # a resume point has the last
 
 
 def _describe(model: BaseAlgorithm, manifest: Manifest) -> dict[str, str]:
@@ -33,9 +35,7 @@ def _describe(model: BaseAlgorithm, manifest: Manifest) -> dict[str, str]:
         **{key: _schedule_text(value) for key, value in schedules_of(model).items()},
         **_own_arguments(model),
     }
-    settings = {
-        key: value for key, value in settings.items() if key not in ("monitor_kwargs", "env_kwargs.render_mode")
-    }
+    settings = {key: value for key, value in settings.items() if key not in _MAY_CHANGE}
     leaves = {name: module for name, module in model.policy.named_modules() if not list(module.children())}
     settings |= {f"layer {name}": module for name, module in leaves.items()}
     for name, tensor in model.policy.state_dict().items():
@@ -45,9 +45,9 @@ def _describe(model: BaseAlgorithm, manifest: Manifest) -> dict[str, str]:
 
 
 def _without_modules(value: Any) -> Any:
-    """A class may move from the script into a module."""
+    """A class may move from the script into a module. The function that masks actions is code, like a lambda."""
     if isinstance(value, dict):
-        return {key: _without_modules(item) for key, item in value.items()}
+        return {key: UNKNOWN if key == "action_mask_fn" else _without_modules(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_without_modules, value))
     return Name(value.path.rpartition(".")[2]) if isinstance(value, Name) else value

@@ -11,6 +11,7 @@ from zoo.agents.buffers import storage
 from zoo.errors import ZooError
 from zoo.files import delete, refuse_links
 from zoo.notes import note
+from zoo.recipes.env_settings import ATTRIBUTES
 from zoo.run_folder.folder import STATUS, RunFolder, locked, make_numbered_folder, read_status, write_companions
 from zoo.run_folder.layout import (
     ARGS,
@@ -55,7 +56,7 @@ def open_folder(run: Run, stack: ExitStack) -> RunFolder:
                 f"This run's evaluations would replace {path}. Move it away, or turn them off (eval_freq -1)."
             )
     refuse_links(folder.path, _written(folder))
-    if not run.in_place or (run.script and not run.script.is_described):
+    if not run.in_place or (run.script and (not run.script.is_described or ATTRIBUTES in run.manifest.env_kwargs)):
         write_companions(folder.settings, run.manifest, options.lasting() | run.code)
     if not run.begins_later_round:
         _announce_disk_use(run, folder.path)

@@ -15,10 +15,12 @@ from zoo.envs.families.panda import explain_missing_texture
 from zoo.envs.families.table import shortcuts
 from zoo.envs.ids import id_of, import_packages, register
 from zoo.envs.layers import env_layers
-from zoo.envs.record.describe import describe_any
+from zoo.envs.record.attributes import set_attributes
+from zoo.envs.record.check import record_any
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
 from zoo.patching import patch_for_life, set_until
+from zoo.recipes.env_settings import ATTRIBUTES
 from zoo.recipes.known_envs import install_advice
 from zoo.recipes.parse import names_in
 
@@ -34,6 +36,7 @@ def make_base_env(spec: EnvSpec, render_mode: str | None = None) -> Any:
     import_packages(spec.packages, spec.trust)
     kwargs: dict[str, Any] = spec.added_kwargs | ({"render_mode": render_mode} if render_mode else {})
     kwargs |= {key: spec.trust.resolve_names(value) for key, value in kwargs.items() if names_in({key: value})}
+    attributes = kwargs.pop(ATTRIBUTES, None)
     later: dict[str, Any] = {}  # as `gym.make` takes these for any env
     if spec.target is None:
         register(spec.id)
@@ -57,6 +60,10 @@ def make_base_env(spec: EnvSpec, render_mode: str | None = None) -> Any:
         raise
     if not isinstance(env, ANY_ENV):
         raise not_an_env(env, f"{spec.name} gives")
+    if attributes and not isinstance(env, gym.Env):
+        raise ZooError(f"{ATTRIBUTES} is for single envs, and {spec.name} gives a vector env. Set them in its code.")
+    if attributes:
+        set_attributes(env, attributes, of_wrappers=False)
     if isinstance(env, gym.Env) and not returns_existing_env(spec.target, env):
         if methods := shortcuts(env):
             patch_for_life(env.unwrapped, **methods)
@@ -106,7 +113,7 @@ def not_an_env(value: object, lead: str = "The env is") -> ZooError:
 def describe_object(env: Any) -> EnvSpec:
     """The spec for an env, a vector env, or a factory that has no name to import it by."""
     if isinstance(env, ANY_ENV):
-        described = describe_any(env)
+        described = record_any(env)
         return replace(described, target=env, described=described)
     if not callable(env) or (isinstance(env, type) and not issubclass(env, VecEnv | gym.vector.VectorEnv)):
         raise not_an_env(env)
@@ -123,6 +130,6 @@ def describe_factory_env(spec: EnvSpec) -> EnvSpec:
     """Describe what a factory makes. For one that only hands back an env, as `lambda: env`, that is the `target`."""
     made = make_base_env(spec)
     if returns_existing_env(spec.target, made):
-        return replace(describe_any(made), target=made)
+        return replace(record_any(made), target=made)
     with closing(made):
-        return replace(describe_any(made), target=spec.target)
+        return replace(record_any(made), target=spec.target)

@@ -15,13 +15,14 @@ from zoo.envs.families.atari import game_goes_on
 from zoo.envs.families.panda import HeadStart
 from zoo.envs.families.table import families_of
 from zoo.envs.layers import env_layers
+from zoo.envs.record.attributes import set_attributes
 from zoo.envs.record.describe import describe_single, split_layers
 from zoo.envs.spec import EnvSpec, missing_wrappers
 from zoo.envs.vec.wrapper_statistics import with_normalizer
 from zoo.errors import ZooError
 from zoo.notes import note
 from zoo.patching import set_until
-from zoo.recipes.env_settings import UNKNOWN, class_name
+from zoo.recipes.env_settings import ATTRIBUTES, UNKNOWN, class_name
 from zoo.recipes.known_envs import NEED_OPENCV
 from zoo.recipes.values import Name
 
@@ -68,6 +69,7 @@ def apply_recipe_wrappers(env: gym.Env, spec: EnvSpec, training: bool, undo: Exi
             env = monitor = Monitor(env, info_keywords=keywords)
     for name, arguments in missing:
         env = add_wrapper(env, name, arguments, spec, training)
+    set_attributes(env, spec.added_kwargs.get(ATTRIBUTES) or {}, of_wrappers=True)
     return env, monitor
 
 

@@ -20,4 +20,5 @@ class Family:
     flatten_wrapper: Callable[[gym.Env], tuple[Name, str] | None] = lambda _: None  # a wrapper that SB3 needs, and why
     before_drawing: Callable[[], None] = lambda: None  # may set variables in os.environ, or raise a RenderError
     around_render: Callable[[Any, ExitStack], None] = lambda _simulator, _undo: None  # for a frame of a video
+    settings: str | None = None  # the argument, and attribute, with the dict from which each reset builds all else
     replay_obstacle: str | None = None  # why replaying its actions can't rebuild an episode

@@ -27,4 +27,6 @@ def _refuse_dummy_driver() -> None:
         )
 
 
-FAMILY = Family(r"\bhighway_env\.", wrap=_refuse_black_observations, before_drawing=_refuse_dummy_driver)
+FAMILY = Family(
+    r"\bhighway_env\.", wrap=_refuse_black_observations, before_drawing=_refuse_dummy_driver, settings="config"
+)

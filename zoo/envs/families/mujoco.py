@@ -1,6 +1,7 @@
 """MuJoCo's simulators: drawing them, and standing in for retired versions."""
 
 import functools
+import operator
 import os
 import subprocess
 import sys
@@ -94,6 +95,21 @@ def read_fields(struct: Any) -> dict[str, np.ndarray]:
     options = {f"opt.{name}": np.asarray(getattr(struct.opt, name)) for name in _fields(struct.opt.__class__)}
     arrays = {name: getattr(struct, name) for name in _fields(struct.__class__)}
     return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray) and array.size} | options
+
+
+def changed_settings(live: Any, new: Any) -> dict[str, np.ndarray]:
+    """The fields in which a model differs from a new one. The data has no settings, since a reset clears it."""
+    if type(live).__name__ != "MjModel":
+        return {}
+    fields = {name: np.asarray(read(live)) for name, read, _ in _settings(new)}
+    return {name: fields[name] for name, _, content in _settings(new) if fields[name].tobytes() != content}
+
+
+@functools.lru_cache(8)
+def _settings(model: Any) -> list[tuple[str, operator.attrgetter, bytes]]:
+    assets = ("mesh_", "tex_", "bvh_", "skin_", "name_")  # large, and fixed when the model is compiled
+    fields = read_fields(model).items()
+    return [(name, operator.attrgetter(name), array.tobytes()) for name, array in fields if not name.startswith(assets)]
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from sb3_contrib.common.wrappers import ActionMasker
 
 from zoo.envs.ids import id_of
 from zoo.recipes.allow_list import current_name, is_allowed
@@ -58,7 +59,7 @@ def constructor_arguments(instance: object, *, wrapper: bool) -> dict[str, Any]:
 
 def adds_wrappers(wrapper: object) -> bool:
     """Whether a wrapper's constructor puts other wrappers on its env, which a record would then hold twice."""
-    tree = _syntax(type(wrapper).__init__)
+    tree = syntax_of(type(wrapper).__init__)
     if tree is None or len(tree.args.args) < 2 or is_allowed(recorded_name(type(wrapper)).path):
         return False
     env = tree.args.args[1].arg
@@ -86,6 +87,9 @@ def _saved_arguments(instance: Any) -> dict[str, Any] | None:
 
 def _stored_argument(instance: object, parameter: str) -> Any:
     kind: type = type(instance)
+    if kind is ActionMasker:  # it takes a function, or the name of a method of its env
+        masks = vars(instance)["_action_mask_fn"]
+        return masks.__name__ if inspect.ismethod(masks) and masks.__self__ is vars(instance)["env"] else masks
     # The listed wrappers keep each argument under its own name.
     attributes = (
         [parameter, f"_{parameter}"]
@@ -98,7 +102,7 @@ def _stored_argument(instance: object, parameter: str) -> Any:
 @functools.cache
 def _storing_attributes(kind: Any) -> dict[str, list[str]]:
     """For each parameter, the attributes that get it unchanged, as in `self.size = size`, and are set nowhere else."""
-    tree = _syntax(kind.__init__)
+    tree = syntax_of(kind.__init__)
     if tree is None:
         return {}
     methods = [value for base in kind.__mro__ for value in vars(base).values() if inspect.isfunction(value)]
@@ -129,7 +133,7 @@ def _assigned(tree: ast.AST) -> set[str]:
 
 
 @functools.cache
-def _syntax(function: Any) -> ast.FunctionDef | None:
+def syntax_of(function: Any) -> ast.FunctionDef | None:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, TypeError, SyntaxError):

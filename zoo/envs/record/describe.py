@@ -1,5 +1,7 @@
 """From a live env to the record that builds it again. What can't be recorded is said, never guessed."""
 
+import pickle
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -15,7 +17,7 @@ from zoo.envs.ids import id_of, is_well_known, module_of
 from zoo.envs.layers import env_layers, on_each_env, vec_layers
 from zoo.envs.record.arguments import adds_wrappers, constructor_arguments, recipe_value, recorded_name
 from zoo.envs.spec import EnvSpec, Wrappers
-from zoo.envs.vec.gym_vector import GymVecEnv, as_vec_env
+from zoo.envs.vec.gym_vector import GymVecEnv
 from zoo.recipes.env_settings import UNKNOWN
 from zoo.recipes.values import Recipe
 
@@ -39,16 +41,6 @@ _FOR_ONE_ENV: dict[type, type] = {
 _NORMALIZE_SETTINGS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
 
 
-def describe_env(venv: VecEnv) -> EnvSpec:
-    """Read a live VecEnv, without stepping or resetting it. The result builds another like it, but for its `gaps`."""
-    base, *wrappers = reversed(vec_layers(venv))
-    first, *others = on_each_env(base, describe_single) or _describe_vectorised(base)
-    gaps = list(first.gaps)
-    if any(other != first for other in others):
-        gaps.append("The envs differ from each other, and only the first is recorded.")
-    return replace(first, recipe=first.recipe | _vec_recipe(wrappers, gaps), gaps=tuple(gaps))
-
-
 def describe_single(env: gym.Env) -> EnvSpec:
     """Read a live Gymnasium env."""
     unwrapped, registration = env.unwrapped, env.unwrapped.spec
@@ -70,6 +62,21 @@ def describe_single(env: gym.Env) -> EnvSpec:
     return replace(spec, recipe=recipe, gaps=(*spec.gaps, *gaps))
 
 
+def describe_env(venv: VecEnv, describe: Callable[[gym.Env], EnvSpec] = describe_single) -> EnvSpec:
+    """Read a live VecEnv, without stepping or resetting it. The result builds another like it, but for its `gaps`."""
+    base, *wrappers = reversed(vec_layers(venv))
+    first, *others = on_each_env(base, describe) or _describe_vectorised(base, describe)
+    gaps = list(first.gaps)
+    if any(other != first for other in others):
+        gaps.append("The envs differ from each other, and only the first is recorded.")
+    drawn = {
+        path: value
+        for path, value in first.drawn.items()
+        if all(pickle.dumps(other.drawn.get(path)) == pickle.dumps(value) for other in others)
+    }
+    return replace(first, recipe=first.recipe | _vec_recipe(wrappers, gaps), gaps=tuple(gaps), drawn=drawn)
+
+
 def split_layers(env: gym.Env) -> tuple[list[Any], list[Any]]:
     """The layers that the env's id or class gives, and the wrappers that were added to those."""
     layers, registration = env_layers(env), env.unwrapped.spec
@@ -80,10 +87,6 @@ def split_layers(env: gym.Env) -> tuple[list[Any], list[Any]]:
         for wrapper in gym.registry[registration.id].additional_wrappers:
             count += any(type(layer).__name__ == wrapper.name for layer in layers[count : count + 1])
     return layers[:count], layers[count:]
-
-
-def describe_any(env: gym.Env | VecEnv | gym.vector.VectorEnv) -> EnvSpec:
-    return describe_single(env) if isinstance(env, gym.Env) else describe_env(as_vec_env(env))
 
 
 def _describe_class(env: object) -> EnvSpec:
@@ -107,7 +110,7 @@ def _text(value: object) -> str:
     return type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
 
 
-def _describe_vectorised(base: VecEnv) -> list[EnvSpec]:
+def _describe_vectorised(base: VecEnv, describe: Callable[[gym.Env], EnvSpec]) -> list[EnvSpec]:
     """A VecEnv that holds no Gymnasium envs of its own: an adapter, or a simulator of many envs at once."""
     unwrapped, gaps = base.vector_env if isinstance(base, GymVecEnv) else base, []
     outer: Wrappers = []
@@ -119,10 +122,10 @@ def _describe_vectorised(base: VecEnv) -> list[EnvSpec]:
         unwrapped = unwrapped.env
     registration = getattr(unwrapped, "spec", None)
     if isinstance(unwrapped, gym.vector.SyncVectorEnv):
-        specs = [describe_single(env) for env in unwrapped.envs]
+        specs = [describe(env) for env in unwrapped.envs]
     elif isinstance(unwrapped, gym.vector.AsyncVectorEnv):
         with closing(unwrapped.env_fns[0]()) as env:
-            specs = [describe_single(env)]
+            specs = [describe(env)]
     elif isinstance(registration, gym.envs.registration.EnvSpec) and registration.id in gym.registry:
         specs = [
             _describe_registration(registration, ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs"))
@@ -138,7 +141,7 @@ def _describe_vectorised(base: VecEnv) -> list[EnvSpec]:
 def _describe_wrappers(layers: list[Any]) -> tuple[Wrappers, list[str]]:
     wrappers: Wrappers = []
     gaps: list[str] = []
-    layers = [layer for layer in layers if not _is_passive(layer)]
+    layers = [layer for layer in layers if not is_passive(layer)]
     while layers:
         layer = layers.pop()
         kind = type(layer)
@@ -153,14 +156,14 @@ def _describe_wrappers(layers: list[Any]) -> tuple[Wrappers, list[str]]:
     return wrappers, gaps
 
 
-def _is_passive(layer: gym.Env | VecEnv) -> bool:
+def is_passive(layer: gym.Env | VecEnv) -> bool:
     return type(layer) in _PASSIVE_WRAPPERS or getattr(type(layer), "added_by_zoo", False)
 
 
 def _vec_recipe(wrappers: list[Any], gaps: list[str]) -> Recipe:
     """A recipe puts its vec wrappers first, then normalisation and the frame stack in either order."""
     recipe: Recipe = {}
-    wrappers = [wrapper for wrapper in wrappers if not _is_passive(wrapper)]
+    wrappers = [wrapper for wrapper in wrappers if not is_passive(wrapper)]
     if wrappers and type(wrappers[-1]) is vec.VecTransposeImage and not wrappers[-1].skip:
         wrappers.pop()  # SB3 adds it where it is needed
     for rank, wrapper in enumerate(wrappers):

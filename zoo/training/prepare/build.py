@@ -24,7 +24,7 @@ from zoo.envs.from_user import named_spec, with_factory_described
 from zoo.envs.layers import base_of, simulators
 from zoo.envs.record.describe import describe_env
 from zoo.envs.spaces import shape_of
-from zoo.envs.spec import EnvSpec, Wrappers, missing_wrappers, with_own_wrappers
+from zoo.envs.spec import EnvSpec, Wrappers, missing_wrappers, with_own_wrappers, without_attributes
 from zoo.envs.vec.envpool import make_envpool
 from zoo.errors import FailureError, ZooError
 from zoo.notes import note
@@ -144,7 +144,9 @@ def evaluation_spec(
             note(f"the run is not evaluated, since there is no second {spec.name}. {remedy}")
             return None
         spec = replace(spec, target=None, described=None)
-    return replace(spec, kwargs={**spec.kwargs, **(request.eval_env_kwargs or {})})
+    return replace(
+        spec, kwargs=without_attributes(spec.kwargs, request.eval_env_kwargs) | dict(request.eval_env_kwargs or {})
+    )
 
 
 def _wrappers_to_add(given: EnvSpec, wanted: Wrappers, trained: VecEnv) -> Wrappers:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from zoo.checkpoint.hyperparameters import argument_keys
 from zoo.checkpoint.read import Checkpoint
 from zoo.envs.from_user import named_spec
-from zoo.envs.spec import EnvSpec
+from zoo.envs.spec import HOW_TO_PASS, EnvSpec, without_attributes
 from zoo.errors import ZooError
 from zoo.files import user_path
 from zoo.notes import note
@@ -48,7 +48,9 @@ def prepare_fresh(stack: ExitStack, request: Request, options: Options, like: Ch
         if not recipe.get(_NEEDS[key]):
             note(f"{key} is left out, since it has no effect without {_NEEDS[key]}")
             del recipe[key]
-    kwargs = {**spec.kwargs, **(recipe.pop("env_kwargs", None) or {}), **(request.env_kwargs or {})}
+    given = {**(overrides.get("env_kwargs") or {}), **(request.env_kwargs or {})}
+    kwargs = without_attributes({**spec.kwargs, **(recipe.pop("env_kwargs", None) or {})}, given)
+    kwargs |= request.env_kwargs or {}
     options = replace(options, vec_env=options.vec_env or recipe.get("vec_env", "dummy"))
     recipe |= {"vec_env": options.vec_env} if "vec_env" in recipe else {}
     from zoo.training.prepare.build import build_run
@@ -68,4 +70,8 @@ def _named_recipe(request: Request, trust: Trust) -> tuple[Algorithm, EnvSpec, R
         base = file_recipe(user_path(conf_file), spec.name, preset)
     else:
         base = shipped_recipe(algorithm.name, spec.id, preset)
+    if base and (gaps := base.pop("env_gaps", None)) and (spec.target is None or isinstance(spec.target, type)):
+        if not request.env_kwargs:
+            raise ZooError(f"The recipe doesn't record all of its env. {gaps} {HOW_TO_PASS}")
+        note(f"check that {spec.id} is the env that the recipe is for. {gaps}")
     return algorithm, replace(spec, trust=trust.plus(names_in(base or {}))), base

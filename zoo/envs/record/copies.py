@@ -1,0 +1,90 @@
+"""Copying a live env, where that shares nothing with the original."""
+
+import copy
+import inspect
+from collections import deque
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from zoo.envs.families import mujoco
+from zoo.envs.layers import env_layers
+from zoo.envs.record.attributes import differences, held_objects, parts_of, set_path
+from zoo.envs.record.usage import usage_of
+
+_DATA = (
+    type(None),
+    int,
+    float,
+    str,
+    bytes,
+    range,
+    type,
+    np.ndarray,
+    np.generic,
+    np.dtype,
+    np.ufunc,
+    gym.Space,
+    Enum,
+    PurePath,
+)
+
+
+class NotCopyable(Exception):
+    """Its text names the attribute whose copy might share a simulator, a file or a stream of random numbers."""
+
+
+def copy_env(env: gym.Env, without: tuple[type, ...] = ()) -> gym.Env:
+    """A deep copy, less the wrappers of some classes."""
+    layers = env_layers(env)
+    copies: dict[int, Any] = {}
+    for layer in layers:
+        if isinstance(layer, without):
+            copies[id(layer)] = copies[id(layer.env)]  # type: ignore[attr-defined]
+            continue
+        is_remade = isinstance(layer, gym.utils.EzPickle) and "__getstate__" not in vars(type(layer))
+        own = parts_of(layer)
+        if is_remade:  # a copy is made anew from the constructor's arguments, and lacks what was set since
+            usage = usage_of(tuple(dict.fromkeys(map(type, held_objects([layer])))))
+            made, again = copy.deepcopy(layer, copies), copy.deepcopy(layer)
+            varying = differences(made, again, usage)
+            again.close()
+            own = {path: value for path, value in differences(layer, made, usage).items() if path not in varying}
+        for name, value in own.items():
+            if not _is_safe(value, layers):
+                raise NotCopyable(f"attribute {type(layer).__name__}.{name}")
+        made = copy.deepcopy(layer, copies)
+        for path, value in own.items() if is_remade else ():
+            set_path(made, path, copy.deepcopy(value, copies))
+    return copies[id(env)]
+
+
+def _is_written_in_python(kind: type) -> bool:
+    """Any other class may hold a handle that its attributes don't show."""
+    return kind.__new__ is object.__new__ and hasattr(kind, "__weakref__") and not hasattr(kind, "__del__")
+
+
+def _is_safe(value: Any, layers: list[Any], depth: int = 8) -> bool:
+    if isinstance(value, _DATA) or mujoco.has_fields(type(value)) or any(value is layer for layer in layers):
+        return True
+    if inspect.isfunction(value):  # it is not copied, so it would go on using any env that it names
+        names = inspect.getclosurevars(value)
+        if any(isinstance(named, gym.Env) for named in names.globals.values()):
+            return False
+        held, layers = [*names.nonlocals.values(), *(value.__defaults__ or ())], []
+    elif inspect.ismethod(value):
+        held = [value.__self__]
+    elif isinstance(value, partial):
+        held = [value.func, value.args, value.keywords]
+    elif isinstance(value, dict | list | tuple | set | frozenset | deque):
+        held = list(value.values() if isinstance(value, dict) else value)
+    elif isinstance(value, SimpleNamespace) or (_is_written_in_python(type(value)) and not isinstance(value, gym.Env)):
+        held = list(parts_of(value).values())
+    else:
+        return inspect.isbuiltin(value) and inspect.ismodule(value.__self__)
+    return depth > 0 and all(_is_safe(part, layers, depth - 1) for part in held)
