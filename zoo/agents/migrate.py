@@ -87,6 +87,7 @@ def rewrite(
     inert_arguments(checkpoint, own, need_schedules=True)
     from zoo.agents.build import check_recipe  # torch takes seconds to import, so refusals come first
     from zoo.agents.load import load_model
+    from zoo.agents.recorded_env import fit_to_recorded_env
     from zoo.agents.save import save_model
 
     if overrides:
@@ -102,8 +103,9 @@ def rewrite(
             old,
             env_id=env_id or old.env_id,
             recipe=checkpoint.trust.with_stand_ins(merge_recipes(old.recipe, overrides)),
-            notes=tuple(dict.fromkeys([*old.notes, *notes])),
         )
+        manifest = fit_to_recorded_env(model, checkpoint, manifest)
+        manifest = replace(manifest, notes=tuple(dict.fromkeys([*old.notes, *notes])))
         save_model(model, partial, manifest, checkpoint.statistics, checkpoint.trust)
         _verify(checkpoint, read_checkpoint(partial))
     return manifest

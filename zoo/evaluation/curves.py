@@ -1,5 +1,6 @@
 """From runs to learning curves: seeds are grouped, smoothed and averaged."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import numpy as np
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.run_folder.history import RunHistory, differing
+from zoo.run_folder.history import RunHistory, changed_code, differing
 from zoo.run_folder.logs import Series
 
 POINTS = 250
@@ -57,19 +58,31 @@ def seed_groups(runs: Sequence[RunHistory], metric: str = "reward", x: str = "st
     shown = [bool(_points(run.training, x) or _points(run.evaluations, x)) for run in runs]
     if not any(shown):
         raise ZooError(_nothing_to_draw(runs, metric, x))
-    panels: dict[str | None, dict[str, list[RunHistory]]] = defaultdict(lambda: defaultdict(list))
+    panels: dict[str | None, list[list[RunHistory]]] = defaultdict(list)
     for run, is_shown in zip(runs, shown, strict=True):
         about = run.about
         if is_shown:
-            key = repr((_algorithm(run), about.name, run.start_steps, sorted(about.settings.items())))
-            panels[about.env_id][key].append(run)
+            panel = panels[about.env_id]
+            seeds = next((seeds for seeds in panel if all(_are_seeds(run, other) for other in seeds)), None)
+            panel.append([run]) if seeds is None else seeds.append(run)
         else:
             note(f"{about.folder} is left out: it has no record of {metric} by {x}")
     groups = []
     for panel in panels.values():
-        labels = _labels([seeds[0] for seeds in panel.values()])
-        groups += _aligned([_group(seeds, label, x) for seeds, label in zip(panel.values(), labels, strict=True)])
+        labels = _labels([seeds[0] for seeds in panel])
+        groups += _aligned([_group(seeds, label, x) for seeds, label in zip(panel, labels, strict=True)])
     return groups
+
+
+def _are_seeds(a: RunHistory, b: RunHistory) -> bool:
+    """Whether two runs on one env are one experiment: they share their parent, their settings and their env's code."""
+    first, second = (
+        (_algorithm(run), run.about.name, run.start_steps, run.about.parent, run.about.args.get("freeze") or None)
+        for run in (a, b)
+    )
+    if first != second or changed_code(a.about.env_code, b.about.env_code):
+        return False
+    return repr(sorted(a.about.settings.items())) == repr(sorted(b.about.settings.items()))
 
 
 def smoothed(points: Points) -> Points:
@@ -166,6 +179,10 @@ def _labels(runs: list[RunHistory]) -> list[str]:
         details = [f"{key.rpartition('.')[2]} {settings.get(key, 'default')}" for key in apart]
         if len(", ".join(details)) > 50:
             details = [run.about.folder.resolve().name]
+        if run.about.parent and not run.start_steps and any(about.parent != run.about.parent for about in alike):
+            details.append(f"from {run.about.parent[:7]}")
+        if any(changed_code(about.env_code, run.about.env_code) for about in alike):
+            details.append(f"env code {hashlib.sha256(repr(run.about.env_code).encode()).hexdigest()[:7]}")
         words = [run.about.name] if run.about.name else [_algorithm(run), *details]
         labels.append(", ".join(words + [f"resumed at {run.start_steps:,}"] * bool(run.start_steps)))
     return [

@@ -146,6 +146,7 @@ def write_companions(folder: Path, manifest: Manifest, arguments: Mapping[str, A
         "env_kwargs": plain(manifest.env_kwargs) or None,
         "gym_packages": list(manifest.gym_packages),
         "seed": manifest.seed,
+        "parent": manifest.parents[0].get("sha256") if manifest.parents else None,
         **(arguments or {}),
     }
     env = {"env_kwargs": manifest.env_kwargs, "env_gaps": " ".join(manifest.env_gaps)}  # so that `-c` gives this env

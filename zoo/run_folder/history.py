@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from zoo.checkpoint.manifest import MEMBER
 from zoo.errors import ZooError
 from zoo.files import decode_text, leads_outside
 from zoo.notes import note
@@ -18,6 +19,7 @@ from zoo.recipes.algorithms import ALGORITHMS
 from zoo.recipes.parse import parse_value
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.yaml_files import parse_yaml, read_yaml
+from zoo.run_folder import peek
 from zoo.run_folder.folder import read_status
 from zoo.run_folder.layout import (
     ARGS,
@@ -27,7 +29,9 @@ from zoo.run_folder.layout import (
     MONITOR,
     PROGRESS,
     SEARCH_DEPTH,
+    finals,
     log_files,
+    resume_points,
     settings_folder,
 )
 from zoo.run_folder.listing import child, folders
@@ -54,9 +58,28 @@ class RunDescription:
         is_path = "/" in name and not name.startswith("zoo:") and self.folder.absolute().as_posix().endswith(f"/{name}")
         return name if name and not is_path else None
 
-    @property
+    @functools.cached_property
+    def parent(self) -> str | None:
+        """A digest of the agent that it began from. Earlier releases wrote that only into the zips."""
+        if "parent" in self.args or not self.folder.is_dir():
+            return self.args.get("parent") and str(self.args["parent"])
+        for path in [*finals(self.folder), *resume_points(self.folder)][:1]:
+            with suppress(LookupError, TypeError):
+                return str(peek.json_member(path, MEMBER)["parents"][0]["sha256"])
+        return None
+
+    @functools.cached_property
+    def env_code(self) -> dict[Any, Any]:
+        """Digests of the user's code in its env. Earlier releases have only those of all the user's modules."""
+        if "env_code" in self.args:
+            return _mapping(self.args["env_code"])
+        named = str([self.env_id, self.args.get("gym_packages"), self.recipe.get("env_wrapper")])
+        modules = _mapping(self.args.get("modules")).items()
+        return {name: digest for name, digest in modules if re.search(rf"'{re.escape(str(name))}\b", named)}
+
+    @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """The recipe and the env's arguments, with dotted keys. Runs that agree on them differ only in their seed."""
+        """The recipe and the env's arguments, with dotted keys. Seeds of one experiment agree on them."""
         flat: dict[str, Any] = {}
         for key, value in {**self.recipe, "env_kwargs": self.args.get("env_kwargs") or {}}.items():
             if isinstance(value, str) and value.startswith(("dict(", "{")):
@@ -64,7 +87,7 @@ class RunDescription:
                     value = {name: _serialized(item) for name, item in _mapping(parse_value(str(key), value)).items()}
             if isinstance(value, dict):
                 flat |= {f"{key}.{name}": plain(item) for name, item in value.items()}
-            elif key != "n_timesteps":
+            elif key not in ("n_timesteps", "env_gaps"):
                 flat[str(key)] = plain(value)
         return flat
 
@@ -135,6 +158,11 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys on which some of these runs disagree."""
     keys = sorted({key for each in settings for key in each})
     return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+
+
+def changed_code(before: Mapping[Any, Any], now: Mapping[Any, Any]) -> list[str]:
+    """The names whose digests differ. One that only one side has may just be imported late, so it doesn't count."""
+    return [str(name) for name, digest in now.items() if before.get(name, digest) != digest]
 
 
 def _with_times(series: Series | None, clock: Series | None) -> Series | None:

@@ -38,6 +38,15 @@ def json_object(path: Path, max_bytes: int) -> dict[str, Any]:
     return {}
 
 
+def json_member(path: Path, name: str) -> Any:
+    """A small JSON member of a zip; None when it can't be read."""
+    try:
+        with _open(path) as file, open_zip(file) as archive, archive.open(name) as member:
+            return json.loads(member.read(_CHUNK))
+    except Exception:  # zipfile has no one error for a damaged file
+        return None
+
+
 def members(path: Path) -> list[zipfile.ZipInfo]:
     """A zip's members; none when it doesn't open."""
     try:

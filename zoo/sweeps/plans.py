@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,9 +20,12 @@ from zoo.recipes.parse import CLASS_LISTS, names_in, parse_recipe
 from zoo.recipes.serialize import serialize_recipe
 from zoo.recipes.trust import Trust
 from zoo.recipes.values import Recipe
+from zoo.run_folder.history import changed_code, describe_run
+from zoo.run_folder.layout import finals, resume_points
 from zoo.sweeps.jobs import Job
 from zoo.training.options import Options, Request
 from zoo.training.prepare.fresh import prepare_fresh
+from zoo.training.provenance import code_version
 
 ONLY_AT_THE_END = 10**15  # an eval_freq that no run reaches
 _MAY_CHANGE = ("save_freq", "track")  # the beginnings of the options that may change between two commands
@@ -124,6 +127,18 @@ class Settings:
         recipe = file_recipe(self.conf_file, env, self.preset) if self.conf_file else {}
         recipe |= parse_recipe(self.hyperparams or {}, "--hyperparams")
         return recipe if self.n_timesteps in (None, -1) else recipe | {"n_timesteps": self.n_timesteps}
+
+
+def require_same_code(runs: Iterable[Path]) -> None:
+    """Stop if the user's code, such as an env's, is not what these runs began with: their scores would be pooled."""
+    modules = {name: digest for name, digest in code_version()["modules"].items() if not name.endswith(".py")}
+    for run in runs:
+        before = describe_run(run).args.get("modules") if finals(run) or resume_points(run) else None
+        if isinstance(before, dict) and (changed := changed_code(before, modules)):
+            raise ZooError(
+                f"Your code has changed since {run} was trained: {', '.join(changed)}. Its score can't be pooled with "
+                "new ones. Go back to that code, delete the runs that used it, or choose a new folder with -f."
+            )
 
 
 def _is_excessive(key: str, value: Any) -> bool:

@@ -16,7 +16,7 @@ from zoo.recipes.serialize import serialize_recipe
 from zoo.run_folder.layout import env_file_name
 from zoo.sweeps.aggregate import CONFIDENCE, across_envs, draw_summary, estimate, label
 from zoo.sweeps.jobs import Job, has_shape, locked_record, require_same, stored_score, write_record
-from zoo.sweeps.plans import Settings, resolve_envs
+from zoo.sweeps.plans import Settings, require_same_code, resolve_envs
 from zoo.sweeps.pools import Outcome, open_pool, run_jobs
 
 RECORD, SUMMARY, PLOT = "sweep.json", "summary.json", "summary.png"
@@ -79,11 +79,13 @@ def sweep(
         refused = _resolve_recipes(record["experiments"], experiments, folder)
         planned = [(each, seed) for seed in seeds for each in experiments if each.key not in refused]
         jobs = [each.job(seed, record["experiments"][each.key]) for each, seed in planned]
+        require_same_code(path for each in experiments for path in folder.glob(each.run_name("*")))
         with open_pool(folder, workers, ray, settings.threads) as pool:
             write_record(folder / RECORD, record)
             finished = sum(stored_score(folder / job.name, job.stop) is not None for job in jobs)
             say(f"Sweep in {folder}: {len(jobs) - finished} of {len(jobs)} runs to do")
             ended = zip(planned, run_jobs(pool, jobs), strict=True)
+        require_same_code(folder / job.name for job in jobs)  # it may have been edited meanwhile
         runs = {each.run_name(seed): _run(each, seed, outcome, folder) for (each, seed), outcome in ended}
         results = [_result(each, seeds, runs, refused.get(each.key)) for each in experiments]
         summary = {

@@ -21,12 +21,13 @@ from zoo.run_folder.layout import env_file_name
 from zoo.run_folder.overview import STUDY, SUMMARY
 from zoo.sweeps.aggregate import estimate
 from zoo.sweeps.jobs import Job, locked_record, require_same, write_record
-from zoo.sweeps.plans import Settings, resolve_envs
+from zoo.sweeps.plans import Settings, require_same_code, resolve_envs
 from zoo.sweeps.pools import Pool, open_pool, run_jobs
 from zoo.sweeps.sampler import Trial, draw, should_prune
 from zoo.sweeps.search_space import SearchSpace, read_search_space, serialize_space, with_values
 
 RECIPE = "recipe.yml"
+_RUNS = "*/[0-9]*"  # its trials and its confirmations
 STAGES = (0.25, 0.5, 1.0)  # shares of a trial's steps, after each of which it is scored
 SEEDS_PER_STUDY = 100_000  # trials take the lower half of a study's seeds, confirmations the upper
 
@@ -101,6 +102,7 @@ def tune(
             require_same(record["asked"], asked, f"The study in {folder}")
             settings.check_stored(record, algorithm, env, str(folder / STUDY))
             _check_draws(record, space, folder / STUDY)
+            require_same_code(folder.glob(_RUNS))
         else:
             record |= {"asked": asked, "drawn": [], **settings.resolve_recipe(algorithm, env)}
         _check_space(space, space_file, algorithm, record["recipe"])
@@ -111,6 +113,7 @@ def tune(
         with open_pool(folder, workers, ray, settings.threads) as pool:
             trials = _search(study, pool)
             confirmed = _confirm(study, pool, trials)
+        require_same_code(folder.glob(_RUNS))  # it may have been edited meanwhile
         with output.writing() as partial:
             _write_recipe(study, trials[confirmed[0]["trial"]], confirmed[0], partial)
             record["written"] = sorted({*record["written"], sha256_of(partial)})

@@ -27,6 +27,7 @@ from zoo.run_folder.layout import (
 )
 from zoo.run_folder.writers import has_other_monitors
 from zoo.state.capture import nested_callbacks
+from zoo.training.env_code import env_code
 from zoo.training.logger import writes_progress
 from zoo.training.points import KEPT
 from zoo.training.run import Run
@@ -57,10 +58,16 @@ def open_folder(run: Run, stack: ExitStack) -> RunFolder:
             )
     refuse_links(folder.path, _written(folder))
     if not run.in_place or (run.script and (not run.script.is_described or ATTRIBUTES in run.manifest.env_kwargs)):
-        write_companions(folder.settings, run.manifest, options.lasting() | run.code)
+        write_companions(folder.settings, run.manifest, options.lasting() | run.code | _origin(run))
     if not run.begins_later_round:
         _announce_disk_use(run, folder.path)
     return folder
+
+
+def _origin(run: Run) -> dict[str, object]:
+    """With its recipe, this says which other runs are seeds of the same experiment."""
+    loaded = {"parent": run.round.first_weights} if run.round and run.round.first_weights else {}
+    return {"env_code": env_code(run), **loaded}
 
 
 def _written(folder: RunFolder) -> Iterator[Path]:

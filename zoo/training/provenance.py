@@ -11,6 +11,7 @@ from typing import Any
 
 from zoo.cores import safe_children
 from zoo.notes import note
+from zoo.run_folder.history import changed_code
 from zoo.state.code import is_users_file
 
 _LISTED = 5
@@ -34,8 +35,7 @@ def code_version() -> dict[str, Any]:
 
 
 def note_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
-    """A module that only one of the two has loaded may just be imported late, so it doesn't count."""
-    changed = [name for name, digest in now["modules"].items() if before.get("modules", {}).get(name, digest) != digest]
+    changed = changed_code(before.get("modules", {}), now["modules"])
     commits = [str(version.get("git_commit") or "")[:7] for version in (before, now)]
     moved = f"git was at {commits[0]} and is at {commits[1]}" if all(commits) and commits[0] != commits[1] else ""
     if changed:

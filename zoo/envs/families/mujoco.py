@@ -85,7 +85,7 @@ _DATA_FIELDS = """time qpos qvel act qacc qacc_warmstart ctrl qfrc_applied xfrc_
 
 
 def has_fields(kind: type) -> bool:
-    return kind.__module__.startswith("mujoco.") and kind.__name__ in ("MjModel", "MjData")
+    return kind.__name__ in ("MjModel", "MjData") and kind.__module__.startswith("mujoco.")
 
 
 def read_fields(struct: Any) -> dict[str, np.ndarray]:

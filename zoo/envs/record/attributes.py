@@ -107,6 +107,8 @@ class _Comparison:
             yield from (pair for pair in changed if pair[0].removeprefix("opt.") not in self._usage.ignored)
             return
         theirs = parts_of(other)
+        if type(theirs.get("this")).__name__ == "SwigPyObject":  # Box2D's, whose attributes only track its bodies
+            return
         for name, value in parts_of(live).items():
             if name in self._usage.ignored:
                 continue
