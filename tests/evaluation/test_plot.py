@@ -55,6 +55,12 @@ def test_seeds_become_a_band_and_other_recipes_stay_apart(tmp_path):
     assert np.allclose(band.training.low, 1)
 
 
+def test_a_schedule_over_another_length_is_another_setting(tmp_path):
+    for seed, steps in enumerate([500, 500, 900]):
+        write_run(tmp_path / f"ppo/Maze-v0_{seed}", [1] * 50, learning_rate="lin_0.1", n_timesteps=steps)
+    assert [trial.label for trial in trials(tmp_path)] == ["PPO, n_timesteps 500", "PPO, n_timesteps 900"]
+
+
 def test_a_seed_that_stopped_early_counts_only_as_far_as_it_went(tmp_path):
     write_run(tmp_path / "a", [2] * 100)
     write_run(tmp_path / "b", [4] * 40)

@@ -124,6 +124,11 @@ def test_contenders_get_the_time_limit_of_the_first(limits, expected):
     assert [agent["mean_reward"] for agent in zoo.compare(models, episodes=2)["agents"]] == [expected] * 2
 
 
+def test_an_endless_episode_in_a_vec_env_is_cut(monkeypatch):
+    monkeypatch.setattr("zoo.evaluation.play.EPISODE_CAP", 5)
+    assert zoo.evaluate(PPO("MlpPolicy", Game(), **SMALL), env=make_vec_env(Game, 2), episodes=2)["returns"] == [5, 5]
+
+
 def only_left(env):
     return np.array([True, False])
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 from zoo.errors import ZooError, did_you_mean
 from zoo.notes import note
 from zoo.recipes.algorithms import ALGORITHMS
-from zoo.run_folder.history import RunHistory, changed_code, differing
+from zoo.recipes.parse import parse_literal, parse_value
+from zoo.recipes.values import SCHEDULE_KEYS, is_number
+from zoo.run_folder.history import RunDescription, RunHistory, changed_code, differing
 from zoo.run_folder.logs import Series
 
 POINTS = 250
@@ -80,9 +83,22 @@ def _are_seeds(a: RunHistory, b: RunHistory) -> bool:
         (_algorithm(run), run.about.name, run.start_steps, run.about.parent, run.about.args.get("freeze") or None)
         for run in (a, b)
     )
-    if first != second or changed_code(a.about.env_code, b.about.env_code):
+    if (
+        first != second
+        or _schedule_span(a.about) != _schedule_span(b.about)
+        or changed_code(a.about.env_code, b.about.env_code)
+    ):
         return False
     return repr(sorted(a.about.settings.items())) == repr(sorted(b.about.settings.items()))
+
+
+def _schedule_span(about: RunDescription) -> Any:
+    """A run's length is one of its settings only where a schedule is stretched over it."""
+    with suppress(ZooError):
+        values = [parse_value(key, about.recipe.get(key)) for key in SCHEDULE_KEYS]
+        if about.algorithm not in ("dqn", "qrdqn") and all(value is None or is_number(value) for value in values):
+            return None
+    return parse_literal(str(about.recipe.get("n_timesteps")))
 
 
 def smoothed(points: Points) -> Points:
@@ -179,6 +195,8 @@ def _labels(runs: list[RunHistory]) -> list[str]:
         details = [f"{key.rpartition('.')[2]} {settings.get(key, 'default')}" for key in apart]
         if len(", ".join(details)) > 50:
             details = [run.about.folder.resolve().name]
+        if _schedule_span(run.about) and len({str(_schedule_span(about)) for about in alike} - {"None"}) > 1:
+            details.append(f"n_timesteps {_schedule_span(run.about)}")
         if run.about.parent and not run.start_steps and any(about.parent != run.about.parent for about in alike):
             details.append(f"from {run.about.parent[:7]}")
         if any(changed_code(about.env_code, run.about.env_code) for about in alike):

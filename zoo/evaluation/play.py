@@ -15,8 +15,9 @@ from stable_baselines3.common.distributions import StateDependentNoiseDistributi
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.global_state import fork_generators, torch_threads
+from zoo.envs.build.base import EPISODE_CAP
 from zoo.envs.families.atari import end_game, game_goes_on
-from zoo.envs.layers import base_of, local_envs, on_each_env, on_each_vector_env, seed_envs
+from zoo.envs.layers import base_of, env_layers, local_envs, on_each_env, on_each_vector_env, seed_envs
 from zoo.envs.record.describe import split_layers
 from zoo.envs.vec.gym_vector import GymVecEnv
 from zoo.patching import patched, set_until
@@ -143,6 +144,7 @@ class _Lane:
         self._observation = copy.deepcopy(env.observation_space).sample() if is_idle else None
         self._rewards: list[float] = []
         self._report: object = None  # the env's own account of the episode
+        self._is_endless = not any(isinstance(layer, gym.wrappers.TimeLimit) for layer in env_layers(env))
         own = split_layers(env)[0][-1]
         self._own_step, self._own_reset = own.step, own.reset
         undo.enter_context(patched(own, step=self._counted_step, reset=self._counted_reset))
@@ -172,10 +174,11 @@ class _Lane:
         if self.is_idle:
             return self._observation, 0.0, False, False, {}
         self._has_lost_a_life = False
-        result = self._observation, _, terminated, truncated, _ = self._step(action)
+        self._observation, reward, terminated, truncated, info = self._step(action)
+        truncated = truncated or (self._is_endless and len(self._rewards) >= EPISODE_CAP)
         self._has_lost_a_life = terminated and not truncated and game_goes_on(self._env)
         self.is_idle = bool(terminated or truncated) and not self._has_lost_a_life
-        return result
+        return self._observation, reward, terminated, truncated, info
 
     def _gated_reset(self, **arguments: Any) -> Any:
         return (self._observation, {}) if self.is_idle else self._reset(**arguments)

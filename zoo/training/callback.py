@@ -14,9 +14,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from zoo.agents.global_state import restore_generators
 from zoo.agents.save import save_model
 from zoo.checkpoint.manifest import Manifest
+from zoo.envs.record.check import record_env
 from zoo.envs.vec.normalize import statistics_of, write_vecnormalize
 from zoo.files import atomic, delete
 from zoo.notes import recording
+from zoo.recipes.env_settings import env_trust_names
 from zoo.run_folder.folder import RunFolder, read_status, write_status
 from zoo.state.format1 import restore_sde_noise
 from zoo.state.packing import loaded
@@ -236,7 +238,8 @@ class RunCallback(BaseCallback):
 
     def save(self, path: Path) -> None:
         self.guard.check_weights()
-        save_model(self.model, path, self._manifest_now(), trust=self.run.spec.trust)
+        names = env_trust_names(None, self.manifest.env_kwargs, (), {}) if self.run.script else ()
+        save_model(self.model, path, self._manifest_now(), trust=self.run.spec.trust.plus(names))
 
     def save_for_point(self, path: Path) -> None:
         self.guard.check_weights()
@@ -279,6 +282,9 @@ class RunCallback(BaseCallback):
         if run.options.save_replay_buffer and isinstance(model, OffPolicyAlgorithm):
             with atomic(self.folder.buffer) as partial, partial.open("wb") as file:
                 model.save_replay_buffer(file)
+        if run.script and run.live.callbacks:  # they may have changed the env, as a curriculum does
+            env = record_env(run.venv)
+            self.manifest = replace(self.manifest, env_kwargs=env.kwargs, env_gaps=env.gaps)
         self.save(self.folder.final)
         is_paused = run.stop <= model.num_timesteps < run.horizon and not (self._in_rollout or self.has_reached_goal)
         self.write_point(lambda path: shutil.copyfile(self.folder.final, path), KEPT if is_paused else 1, not is_paused)

@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.cores import safe_children
 from zoo.envs.layers import local_envs
-from zoo.envs.record.describe import describe_env
+from zoo.envs.record.check import record_env
 from zoo.errors import FailureError, ZooError
 from zoo.evaluation.live import duplicate_env
 from zoo.notes import note
@@ -61,7 +61,7 @@ class _Push:
     def scoring_env(self) -> Any:
         if self.own_env is None:
             return self.env
-        duplicate = duplicate_env(self.own_env, describe_env(self.own_env))
+        duplicate = duplicate_env(self.own_env, record_env(self.own_env))
         return duplicate.target if duplicate else self.own_env
 
     def send_from_child(self) -> bool:

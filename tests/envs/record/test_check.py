@@ -40,6 +40,8 @@ class Shop(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         self.clock = 0
+        if options:
+            self.tip = options["tip"]
         return np.zeros(1, np.float32), {}
 
     def step(self, action):
@@ -82,6 +84,17 @@ def test_plain_attributes_are_kept(tmp_path, change, expected):
     model = PPO("MlpPolicy", changed(Deadline(Shop()), change), **SMALL)
     assert zoo.evaluate(model, episodes=1)["mean_reward"] == expected
     assert zoo.evaluate(zoo.save(model, tmp_path / "a"), episodes=1)["mean_reward"] == expected
+
+
+def test_a_run_ends_with_the_env_that_its_callback_left(tmp_path):
+    env = Shop()
+
+    def raise_the_tip(_locals, _globals):
+        env.tip = 2000
+        return True
+
+    run = zoo.learn(PPO("MlpPolicy", env, **SMALL), 8, folder=tmp_path, callback=raise_the_tip, engine="sb3")
+    assert zoo.evaluate(run, episodes=1)["mean_reward"] == 4002
 
 
 def test_for_any_other_a_live_model_gets_a_copy_and_a_stored_one_asks(tmp_path):

@@ -7,6 +7,7 @@ import ast
 import dis
 import functools
 import inspect
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -108,13 +109,15 @@ def _names(functions: Collection[FunctionType]) -> frozenset[str]:
 @functools.cache
 def _changed(function: FunctionType) -> set[str]:
     """The attributes that it assigns, and where it has a source, those whose contents it changes."""
-    operations = [each for code in _nested(function.__code__) for each in dis.get_instructions(code)]
-    names = {each.argval for each in operations if each.opname in ("STORE_ATTR", "DELETE_ATTR")}
-    tree = syntax_of(function)
+    if (tree := syntax_of(function)) is None:
+        operations = [each for code in _nested(function.__code__) for each in dis.get_instructions(code)]
+        return {each.argval for each in operations if each.opname in ("STORE_ATTR", "DELETE_ATTR")}
     aliases: dict[str, ast.expr] = {}
     changed: list[ast.expr] = []
-    for node in ast.walk(tree) if tree else ():
+    for node in _without_options(tree):
         match node:
+            case ast.Attribute(ctx=ast.Store() | ast.Del()):
+                changed.append(node)
             case ast.Assign(targets=[ast.Name(id=name)], value=value) | ast.For(target=ast.Name(id=name), iter=value):
                 aliases[name] = value
             case ast.Subscript(ctx=ast.Store() | ast.Del(), value=value) | ast.AugAssign(target=value):
@@ -128,7 +131,19 @@ def _changed(function: FunctionType) -> set[str]:
     holders = [
         _holder(aliases.get(node.id, node)) if isinstance(node, ast.Name) else node for node in map(_holder, changed)
     ]
-    return names | {node.attr for node in holders if isinstance(node, ast.Attribute)}
+    return {node.attr for node in holders if isinstance(node, ast.Attribute)}
+
+
+def _without_options(node: ast.AST) -> Iterator[ast.AST]:
+    """All nodes, bar what is done only with a reset's `options`. Training passes none, so that changes settings."""
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.If) and re.match(
+        r"options( is not None)?($| and )|\S+ in \(?options", ast.unparse(node.test)
+    ):
+        children = list(node.orelse)
+    yield node
+    for child in children:
+        yield from _without_options(child)
 
 
 def _holder(node: ast.expr) -> ast.expr:
