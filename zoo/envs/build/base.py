@@ -60,9 +60,9 @@ def make_base_env(spec: EnvSpec, render_mode: str | None = None) -> Any:
         raise
     if not isinstance(env, ANY_ENV):
         raise not_an_env(env, f"{spec.name} gives")
-    if attributes and not isinstance(env, gym.Env):
-        raise ZooError(f"{ATTRIBUTES} is for single envs, and {spec.name} gives a vector env. Set them in its code.")
     if attributes:
+        if not isinstance(env, gym.Env):
+            raise ZooError(f"{ATTRIBUTES} is for single envs, and {spec.name} gives a vector env. Leave it out.")
         set_attributes(env, attributes, of_wrappers=False)
     if isinstance(env, gym.Env) and not returns_existing_env(spec.target, env):
         if methods := shortcuts(env):

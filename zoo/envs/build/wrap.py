@@ -56,7 +56,7 @@ def apply_recipe_wrappers(env: gym.Env, spec: EnvSpec, training: bool, undo: Exi
     if training and spec.recipe.get("head_start"):
         env = HeadStart(env, spec.recipe["head_start"])
     if missing and class_name(missing[0][0]) == "ActionMasker":  # its function expects the env, not a Monitor
-        env = add_wrapper(env, *missing[0], spec, training)
+        env = add_wrapper(env, missing[0][0], missing[0][1], spec, training)
         wanted, missing = wanted[1:], missing[1:]
     if monitor is None:
         keywords = tuple((spec.recipe.get("monitor_kwargs") or {}).get("info_keywords", ())) if training else ()

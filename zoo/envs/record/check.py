@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from multiprocessing.process import BaseProcess
+from operator import setitem
 from typing import Any
 
 import gymnasium as gym
@@ -173,7 +174,7 @@ def _without_trace(usage: Usage) -> Iterator[None]:
         for owner, name in usage.shared:
             value = (owner if isinstance(owner, dict) else vars(owner)).get(name)
             if type(value) in (int, float):
-                undo.callback(*((owner.__setitem__,) if isinstance(owner, dict) else (setattr, owner)), name, value)
+                undo.callback(setitem if isinstance(owner, dict) else setattr, owner, name, value)  # type: ignore[arg-type]
             elif type(value) is list:
                 undo.callback(value.__setitem__, slice(None), value.copy())
             elif isinstance(value, np.random.Generator):

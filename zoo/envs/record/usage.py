@@ -120,7 +120,7 @@ def _changed(function: FunctionType) -> set[str]:
                 changed.append(node)
             case ast.Assign(targets=[ast.Name(id=name)], value=value) | ast.For(target=ast.Name(id=name), iter=value):
                 aliases[name] = value
-            case ast.Subscript(ctx=ast.Store() | ast.Del(), value=value) | ast.AugAssign(target=value):
+            case ast.Subscript(ctx=ast.Store() | ast.Del(), value=value):
                 changed.append(value)
             case ast.Call(func=ast.Attribute(attr=method, value=value)) if method in _CHANGE_THEIR_OWNER:
                 changed.append(value)
