@@ -13,7 +13,7 @@ from zoo.checkpoint.formats.wrapper_statistics import WrapperStatistics
 from zoo.checkpoint.manifest import Manifest
 from zoo.checkpoint.read import Checkpoint, manifest_of, read_checkpoint
 from zoo.errors import ZooError
-from zoo.notes import recording
+from zoo.notes import note, recording
 from zoo.outputs import claim
 from zoo.recipes.env_settings import class_name
 from zoo.recipes.serialize import serialize_recipe
@@ -75,6 +75,8 @@ def export(
         interface = load_interface(checkpoint, live, force, env, env_kwargs=env_kwargs, gym_packages=gym_packages)
         interface = with_enough_precision(interface)
         manifest = manifest_of(checkpoint)
+        for gap in manifest.env_gaps:  # such as a wrapper that the list below lacks
+            note(gap)
         wrappers = _wrappers(manifest)
         about = {"algorithm": manifest.algorithm, "env": env or manifest.env_id, "wrappers": wrappers}
         if prefix:
