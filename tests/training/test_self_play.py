@@ -44,5 +44,4 @@ def test_it_is_killed_in_its_second_round_and_run_again(tmp_path, monkeypatch, c
 def test_it_learns_to_beat_a_random_player(tmp_path, monkeypatch):
     example = run_example(monkeypatch, "--folder", tmp_path)
     result = zoo.evaluate(tmp_path, env=example["TicTacToe"], episodes=2000, seed=1000)
-    print(result["success_rate"], result["mean_reward"])
     assert result["success_rate"] > 0.8  # a random player wins 44% of these games
