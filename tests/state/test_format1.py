@@ -1,6 +1,7 @@
 """A script's runs that the first release wrote go on with all of their state."""
 
 import importlib
+import runpy
 import sys
 import tarfile
 from pathlib import Path
@@ -13,7 +14,7 @@ import zoo
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format1-script"
 TOLERANCE = 1e-3  # the stored steps may have been trained on another processor
-pytestmark = pytest.mark.parametrize("algo", ["ppo", "td3"])
+each_algorithm = pytest.mark.parametrize("algo", ["ppo", "td3"])
 
 
 @pytest.fixture
@@ -60,6 +61,7 @@ def assert_runs_as_sb3(script, algo, folder, rounds):
         np.testing.assert_allclose(numbers[name], expected, rtol=TOLERANCE, atol=TOLERANCE, err_msg=name)
 
 
+@each_algorithm
 def test_a_killed_run_ends_as_if_it_had_not_been(script, algo, tmp_path, capsys):
     assert_runs_as_sb3(script, algo, tmp_path / f"{algo}-killed", [script.STEPS])
     stderr = capsys.readouterr().err
@@ -67,14 +69,24 @@ def test_a_killed_run_ends_as_if_it_had_not_been(script, algo, tmp_path, capsys)
     assert "not exact" not in stderr
 
 
+@each_algorithm
 def test_a_finished_run_returns_at_once(script, algo, tmp_path, capsys):
     assert_runs_as_sb3(script, algo, tmp_path / f"{algo}-finished", [script.STEPS])
     assert "Training" not in capsys.readouterr().err
 
 
+@each_algorithm
 def test_a_finished_run_takes_another_round(script, algo, tmp_path, capsys):
     for trained_rounds in (1, 0):  # the second time, both rounds are restored
         assert_runs_as_sb3(script, algo, tmp_path / f"{algo}-finished", [script.STEPS, 32])
         stderr = capsys.readouterr().err
         assert stderr.count("Training") == trained_rounds
         assert "not exact" not in stderr
+
+
+def test_a_simulator_is_left_where_its_replay_ends(tmp_path, capsys):
+    with tarfile.open(FIXTURE / "simulator.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    model = runpy.run_path(str(FIXTURE / "simulator.py"))["learn"](tmp_path / "reacher")
+    assert "at step 70 already" in capsys.readouterr().err
+    np.testing.assert_allclose(model.env.env_method("_get_obs"), model._last_obs)

@@ -5,7 +5,7 @@ import random
 import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum, EnumType
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.schedules import sb3_schedule
-from zoo.envs.layers import vec_layers
+from zoo.envs.layers import local_envs, vec_layers
 from zoo.recipes.parse import parse_value
 from zoo.recipes.values import Schedule
 from zoo.state.contents import LostError
@@ -142,6 +142,13 @@ def upgrade(tree: dict[str, Any], steps: int, encode_data: Callable[[Any], dict[
 
 def _marked(states: Sequence[Sequence[Any]]) -> list[list[Any]]:
     return [[name, {"format1": state}] for name, state in states]
+
+
+def constants(venv: VecEnv, saved: dict[str, Any], records: Sequence[dict[str, Any]]) -> dict[int, Collection[str]]:
+    """By each env's id, the attributes that were still as built. The point has only their names."""
+    layers = [(layer, saved["attributes"].get(f"vec {depth}")) for depth, layer in enumerate(vec_layers(venv))]
+    envs = [(env, record.get("attributes")) for env, record in zip(local_envs(venv), records, strict=False)]
+    return {id(holder): attributes["constant"] for holder, attributes in (*layers, *envs) if attributes}
 
 
 def restore_script(model: BaseAlgorithm, callbacks: Sequence[BaseCallback], saved: dict[str, Any]) -> dict[str, str]:

@@ -179,10 +179,19 @@ class Objects:
         self._compare_constants(decoder, document["constants"], report)
         return report
 
-    def take_back_envs(self) -> None:
-        """Make the envs as they were built, for a point of format 1, which holds what differs from that."""
-        others = {id(node.value) for node in self._walk.nodes.values() if not node.is_in_env}
-        self._take_back({slot for slot in self._changed_slots() if slot[0] in others}, Report())
+    def take_back(self, names: Mapping[int, Collection[str]]) -> None:
+        """Make some values as they were built. `names` has their dotted paths, by the id of the object above."""
+
+        def is_named(node: Node, key: Any) -> bool:
+            path = [label_of(key)]
+            for each in node.ancestry():
+                if id(each.value) in names:
+                    return any(".".join(path[: end + 1]) in names[id(each.value)] for end in range(len(path)))
+                path.insert(0, each.label)
+            return False
+
+        changes = [(node, key) for node, _, changed in self._walk.changes() for key in changed]
+        self._take_back({(id(node.value), key) for node, key in changes if not is_named(node, key)}, Report())
 
     def _take_back(self, stored: set[Slot], report: Report) -> None:
         """Undo what a start, a replay or the training after the point has done to slots that were then as built."""

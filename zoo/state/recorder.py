@@ -179,7 +179,7 @@ class Recorder:
             report = self._objects.restore(record["objects"], circumstances)
         elif "attributes" in record:
             if self._objects:
-                self._objects.take_back_envs()
+                self._objects.take_back({id(self.env): record["attributes"]["constant"]})
             report.lost |= format1.restore_attributes(self.env, record["attributes"])
             self.restore_states(record)
         return report

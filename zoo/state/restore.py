@@ -155,7 +155,7 @@ class _Episodes:
         live, point, report = self._live, self._point, Report()
         circumstances = Circumstances(self._resumption.goes_on, self._resumption.is_extended, is_last)
         if live.objects and self.is_followed and point.get("format1"):
-            live.objects.take_back_envs()
+            live.objects.take_back(format1.constants(live.venv, point["format1"], self._records))
         for rank, record in enumerate(self._records):
             self._ask(rank, "restore_states", record)
         load_state_dicts(vec_layers(live.venv), self._saved["states"])
