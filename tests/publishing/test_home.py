@@ -7,13 +7,17 @@ import threading
 import zipfile
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.envs import BitFlippingEnv
 
 import zoo
+import zoo.train
 from tests.support.repos import until
-from tests.support.scripts import Crash, line, ppo, weights
+from tests.support.scripts import OFF_POLICY, Crash, line, ppo, weights
 from zoo.publishing import push
 from zoo.training import delivery
 
@@ -94,6 +98,7 @@ def test_many_rounds_take_few_commits_and_come_back(hub, monkeypatch, capsys):
     assert sent == [f"{index:06d}.zip" for index in range(7)]
 
 
+@pytest.mark.slow
 def test_an_env_that_cannot_be_copied_is_put_back_after_it_is_scored(hub, capsys):
     def build():
         (env := line()).lock = threading.Lock()
@@ -174,6 +179,16 @@ class Levels(BaseCallback):
         return True
 
 
+class Lists(BaseCallback):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def _on_step(self):
+        self.steps.append(self.num_timesteps)
+        return True
+
+
 def unzipped(content):
     if not zipfile.is_zipfile(io.BytesIO(content)):
         return content
@@ -190,6 +205,23 @@ def test_found_text_stays_on_the_machine_and_the_resume_says_so(hub, capsys):
     assert "not exact, because Collects's seen is text, which stayed on the machine" in capsys.readouterr().err
 
 
+def test_text_in_hers_infos_stays_on_the_machine(hub, capsys):
+    class Tells(gym.Wrapper):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, info | {"who": KEY.upper(), "all": np.array([KEY.upper()] * 100)}
+
+    def build():
+        her = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"copy_info_dict": True}}
+        return DQN("MultiInputPolicy", Tells(BitFlippingEnv(4)), **her, **OFF_POLICY)
+
+    for folder in ("first", "second"):
+        script(folder, crash=70, build=build)
+    for encoding in ("utf-8", "utf-32-le"):
+        assert KEY.upper().encode(encoding) not in unzipped(hub.repos[REPO].files["resume/point.zip"])
+    assert "not exact if compute_reward reads text" in capsys.readouterr().err
+
+
 def test_text_that_the_script_spells_out_comes_back(hub, capsys):
     script("first", crash=100, callbacks=lambda: [Levels()])
     levels = Levels()
@@ -198,6 +230,7 @@ def test_text_that_the_script_spells_out_comes_back(hub, capsys):
     assert "not exact" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_zoo_resume_keeps_the_curve_and_the_run(hub, zoo_cli):
     build = {"build": lambda: ppo("CartPole-v1")}
     script("whole", push_to=None, **build)
@@ -207,6 +240,21 @@ def test_zoo_resume_keeps_the_curve_and_the_run(hub, zoo_cli):
     assert episodes(resumed.json["run"])[:5] == episodes("whole")[:5]
     assert progress(hub)["run"] == run
     assert progress(hub)["steps"] == 256
+
+
+def test_zoo_resume_applies_objects_only_from_the_users_repo(hub, monkeypatch):
+    how = {"eval_freq": -1, "engine": "sb3"}
+    recipe = {"n_envs": 1, "n_steps": 32, "batch_size": 32, "n_epochs": 1}
+    own = [Lists(), Crash(40)]
+    with pytest.raises(RuntimeError):
+        zoo.train.train(
+            "ppo", "CartPole-v1", n_timesteps=64, hyperparams=recipe, callback=own, save_freq=32, push_to=REPO, **how
+        )
+    zoo.resume(REPO, callback=[mine := Lists()], **how)
+    assert len(mine.steps) == 64
+    monkeypatch.setenv("HF_TOKEN", "hf_loopback_other")
+    zoo.resume(REPO, callback=[theirs := Lists()], **how)
+    assert len(theirs.steps) == 32
 
 
 @pytest.mark.slow

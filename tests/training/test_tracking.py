@@ -8,8 +8,12 @@ from importlib.util import find_spec
 
 import pytest
 
+import zoo
 from tests.support import user_code
 from tests.support.runs import MISHAPS, final_zip, only_run
+from tests.support.scripts import ppo
+from zoo.run_folder import trackers
+from zoo.training import delivery
 
 TINY = ["n_envs:1", "n_steps:100", "batch_size:100", "n_epochs:1", f"callback:{MISHAPS}"]
 
@@ -98,6 +102,48 @@ def test_an_outage_does_not_stop_training(train, tmp_path, monkeypatch, capfd):
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         assert train("--track", "mlflow", "--json").json["num_timesteps"] == 400
     assert "mlflow can't be reached" in capfd.readouterr().err
+
+
+@needs("mlflow")
+@pytest.mark.slow
+def test_rounds_are_one_run_and_odd_names_are_mended(train, tmp_path, monkeypatch):
+    def record(locals_, _):
+        locals_["self"].logger.record("/bonus//a/", 1.0)
+        return True
+
+    monkeypatch.setattr(delivery, "FEW_ROUNDS", 1)
+    model = ppo("CartPole-v1")
+    for _ in range(4):
+        zoo.learn(model, 32, record, folder="run", track="mlflow", engine="sb3")
+    delivery._settle_all(is_exiting=True)
+    assert rows(tmp_path / "mlflow.db", "select status from runs") == [("FINISHED",)]
+    assert rows(tmp_path / "mlflow.db", "select step from metrics where key = 'bonus/a'") == [
+        (32,),
+        (64,),
+        (96,),
+        (128,),
+    ]
+
+
+def test_a_refused_value_is_dropped_alone_with_the_reason(tmp_path, monkeypatch, capsys):
+    taken = []
+
+    class Picky:
+        def __init__(self, run):
+            self.end = lambda state, step: taken.append(state)
+
+        def metrics(self, values, step):
+            if "bad" in values:
+                raise ValueError("no such name at https://me:hunter2@localhost")
+            taken.extend(key for key in values if key != trackers.STEP)
+
+    events = [["metrics", {"bad": 1.0, "good": 2.0}, step] for step in (1, 2)] + [["end", "finished", 2]]
+    monkeypatch.setitem(trackers._CLIENTS, "mlflow", Picky)
+    monkeypatch.setattr("sys.stdin", map(json.dumps, events))
+    (tmp_path / "record").write_text(json.dumps({"tracker": "mlflow", "sent": {}, "resumed_after": {}}))
+    trackers.forward(tmp_path / "record")
+    assert taken == ["good", "good", "finished"]
+    assert capsys.readouterr().err.count("refuses bad (ValueError: no such name at https://me:<secret>@") == 1
 
 
 def test_a_missing_client_is_refused_before_training(train, tmp_path, monkeypatch):

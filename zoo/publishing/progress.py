@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
+from zoo.privacy import is_same_text
 from zoo.publishing.names import CONFIG
 from zoo.run_folder import peek
 from zoo.run_folder.layout import REPO_POINT, REPO_PROGRESS
@@ -63,7 +64,7 @@ class Claim:
         return [
             f"{key}: {old} in the repo, {new} now"
             for key, (old, new) in pairs.items()
-            if old != new and not (old.startswith("a function") and new.startswith("a function"))
+            if not is_same_text(old, new) and not (old.startswith("a function") and new.startswith("a function"))
         ]
 
     def is_same_run(self, theirs: Progress) -> bool:
@@ -110,15 +111,17 @@ def check_push(repo_id: str, theirs: Progress | None, ours: Progress) -> None:
 def progress_of(point: Path, first_round: Path | None = None) -> Progress:
     """Of a resume point. One of a later round needs the file of its run's first round."""
     from zoo.state.capture import read_point  # which needs torch
+    from zoo.state.packing import blamed_on
 
     tree = read_point(point)
-    with zipfile.ZipFile(point) as archive:
+    with blamed_on(point), zipfile.ZipFile(point) as archive:
         done = int(json.loads(archive.read("data"))["num_timesteps"])
-    run, its_round = tree["run"], tree["round"] or {"index": 0, "step_offset": 0, "description": None}
-    first = read_point(first_round)["round"] if its_round["index"] and first_round else its_round
-    is_finished = bool(run["has_ended"] or (tree["format"] == 1 and done >= run["horizon"]))
-    steps = done + int(its_round["step_offset"])
-    return Progress(run["id"], steps, done, int(its_round["index"]), is_finished, first["description"])
+        run, its_round = tree["run"], tree["round"] or {"index": 0, "step_offset": 0, "description": None}
+        is_later = its_round["index"] and first_round and first_round.is_file()
+        first = read_point(first_round)["round"] if first_round and is_later else its_round
+        is_finished = bool(run["has_ended"] or (tree["format"] == 1 and done >= run["horizon"]))
+        steps = done + int(its_round["step_offset"])
+        return Progress(run["id"], steps, done, int(its_round["index"]), is_finished, first["description"])
 
 
 def dump_progress(progress: Progress) -> str:

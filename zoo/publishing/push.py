@@ -2,8 +2,10 @@
 
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,15 +21,20 @@ from zoo.files import user_path
 from zoo.notes import note, say
 from zoo.publishing import names, repo
 from zoo.publishing.card import Card, make_card
+from zoo.publishing.gate import cleared
 from zoo.publishing.progress import Claim, Progress, check_push, progress_of
 from zoo.recipes.parse import ENV_KEYS, parse_recipe
+from zoo.run_folder.folder import is_locked
 from zoo.run_folder.layout import REPO_POINT, is_run_file
 from zoo.sources.client import call, require_token
 from zoo.sources.pull import copy_into
 from zoo.sources.resolve import resolve
+from zoo.sources.source import Source
 
 if TYPE_CHECKING:
     from zoo.publishing.run_files import RunFiles
+
+_TRIES = 10
 
 
 @dataclass(frozen=True)
@@ -139,14 +146,17 @@ def push_run(
 def _publish(source: Any, request: EvalRequest, order: _Order) -> dict[str, Any]:
     with isolated_evaluation(request), tempfile.TemporaryDirectory(prefix="zoo-push-") as scratch:
         (folder := Path(scratch, "agent")).mkdir()
-        if order.resumable:
-            player = stored_player(resolve(source, for_training=True, statistics=request.statistics), request)
+        if isinstance(source, str | os.PathLike):
+            player = stored_player(_held_source(source, request, order.resumable, Path(scratch)), request)
         else:
             player = find_player(source, request)
         from zoo.publishing import contents  # torch takes seconds to import, so refusals come first
 
         origin, run, state = player.source, None, {}
-        point = contents.point_of(origin, player.checkpoint) if origin and player.checkpoint else None
+        point, progress = None, None
+        with suppress(*(() if order.resumable else (ZooError,))):  # a damaged point need not stop the agent
+            point = contents.point_of(origin, player.checkpoint) if origin and player.checkpoint else None
+            progress = progress_of(point) if point and not order.resumable else None
         if order.resumable and origin:
             run = contents.run_files(origin, point, Path(scratch, "state")) if point else None
             state = {} if run else contents.buffer_alone(origin)
@@ -157,15 +167,16 @@ def _publish(source: Any, request: EvalRequest, order: _Order) -> dict[str, Any]
         # An agent that goes back to the repo it came from may replace itself there, as its descendants may.
         parents = ({"repo": origin and origin.repo_id}, *manifest_of(agent).parents)
         steps = agent.num_timesteps or 0
-        progress = run.progress if run else progress_of(point) if point else Progress(None, steps, steps)
+        progress = run.progress if run else progress or Progress(None, steps, steps)
         to = _Destination(order, replace(manifest_of(agent), parents=parents), progress)
-        # This refuses before the scoring, which takes long.
+        # These refuse before the scoring, which takes long.
+        public_agent = cleared({agent.path.name: agent.path}, Path(scratch))
         had_no_agent = order.dry_run is None and not call(to.check_target, order.repo_id).agents
 
         score = _score(_as_published(player, agent), request, folder / names.VIDEO if order.video else None)
         contents.write_descriptions(agent, score, folder)
         contents.write_history(origin, folder)
-        files = {**{path.name: path for path in sorted(folder.iterdir())}, **state}
+        files = {**{path.name: path for path in sorted(folder.iterdir())}, **public_agent, **state}
         card = make_card(order.repo_id, agent, score, [*files, *[REPO_POINT] * bool(run)])
         files[names.CARD] = folder / names.CARD
 
@@ -173,10 +184,38 @@ def _publish(source: Any, request: EvalRequest, order: _Order) -> dict[str, Any]
         if order.dry_run is not None:
             files[names.CARD].write_text(card.text(), encoding="utf-8", newline="\n")
             files |= run.changes(())[0] if run else {}
-            copy_into(files, user_path(order.dry_run), stale=names.AGENT_FILES, ours={}, force=order.force)
+            copy_into(
+                cleared(files, Path(scratch)),
+                user_path(order.dry_run),
+                stale=names.AGENT_FILES,
+                ours={},
+                force=order.force,
+            )
             return {**result, "folder": os.fspath(order.dry_run), "files": sorted(files)}
         commit, sent = _upload(to, files, run, card, had_no_agent)
         return {**result, "url": f"{constants.ENDPOINT}/{order.repo_id}", "commit": commit, "files": sorted(sent)}
+
+
+def _held_source(name: str | os.PathLike[str], request: EvalRequest, for_training: bool, scratch: Path) -> Source:
+    """A run that is training deletes its resume points as it goes, so the one that is chosen is copied at once."""
+    tries_left = _TRIES
+    while True:
+        try:
+            source = resolve(
+                name, load_best=request.load_best, for_training=for_training, statistics=request.statistics
+            )
+            if not (source.run_dir and is_locked(source.run_dir)):
+                return source
+            copies = {path: scratch / path.name for path in (source.path, source.resume_point) if path}
+            for path, copy in copies.items():
+                shutil.copyfile(path, copy)
+            return replace(
+                source, path=copies[source.path], resume_point=source.resume_point and copies[source.resume_point]
+            )
+        except (ZooError, FileNotFoundError):
+            tries_left -= 1
+            if not (tries_left and user_path(name).is_dir() and is_locked(user_path(name))):
+                raise
 
 
 def _as_published(player: Player, agent: Checkpoint) -> Player:

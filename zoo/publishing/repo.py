@@ -1,12 +1,13 @@
 """The repo that an agent goes to: what a push may replace there, and the commit that does it."""
 
 import filecmp
+import tempfile
 from collections.abc import Collection, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, errors
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import disable_progress_bars
 
 from zoo.checkpoint.manifest import Manifest
@@ -14,7 +15,9 @@ from zoo.errors import ZooError
 from zoo.files import decode_text
 from zoo.notes import printable
 from zoo.pairing.by_name import find_companions
+from zoo.privacy import Redactor
 from zoo.publishing.card import is_ours
+from zoo.publishing.gate import cleared
 from zoo.publishing.names import AGENT_FILES, CARD, zip_name
 from zoo.publishing.progress import Progress, progress_in
 from zoo.run_folder import layout
@@ -122,6 +125,13 @@ def require_ownership(repo_id: str) -> None:
         raise ZooError(f"The Hub doesn't confirm that {repo_id} is yours, so its run is not taken. Use another repo.")
 
 
+def is_users_newest(repo_id: str, commit: str) -> bool:
+    """Whether this is the head of a repo that the token may write. Another commit may be a stranger's."""
+    with suppress(ZooError):
+        return bool(get_token()) and fetch_snapshot(repo_id, retry=False).commit == commit and may_write(repo_id)
+    return False
+
+
 def commit(
     repo_id: str,
     parent: str | None,
@@ -131,13 +141,15 @@ def commit(
     *,
     quiet: bool = False,
 ) -> str:
-    """Make one commit, unless the repo has moved on from `parent`, and return its hash."""
+    """Make one commit, unless the repo has moved on from `parent`, and return its hash. Every upload comes here."""
     show_progress = not quiet and needs_progress_bar(sum(file.stat().st_size for file in files.values()))
 
     def send() -> str:
-        operations: list[CommitOperation] = [CommitOperationAdd(*file) for file in files.items()]
+        operations: list[CommitOperation] = [CommitOperationAdd(*file) for file in public.items()]
         operations += map(CommitOperationDelete, removed)
         with nullcontext() if show_progress else disable_progress_bars():
             return HfApi().create_commit(repo_id, operations, commit_message=message, parent_commit=parent).oid
 
-    return call(send, repo_id, writing=True)
+    with tempfile.TemporaryDirectory(prefix="zoo-public-") as scratch:
+        public, message = cleared(files, Path(scratch), quiet=quiet), Redactor().without_secrets(message)
+        return call(send, repo_id, writing=True)

@@ -10,12 +10,14 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from zoo.files import write_text
 from zoo.notes import note
+from zoo.privacy import Redactor
 
 STEP = "time/total_timesteps"
 _FILES = ("video", "agent")
@@ -62,7 +64,7 @@ class Mlflow:
 
     def metrics(self, values: dict[str, float], step: int) -> None:
         now = int(time.time() * 1000)
-        metrics = [self.entities.Metric(re.sub(r"[^\w. /-]", "_", key), v, now, step) for key, v in values.items()]
+        metrics = [self.entities.Metric(_as_path(key, values), value, now, step) for key, value in values.items()]
         self.client.log_batch(self.id, metrics)
 
     def video(self, path: str, step: int) -> None:
@@ -73,6 +75,13 @@ class Mlflow:
 
     def end(self, state: str, step: int) -> None:
         self.client.set_terminated(self.id, {"finished": "FINISHED", "failed": "FAILED"}.get(state, "KILLED"))
+
+
+def _as_path(name: str, others: Collection[str]) -> str:
+    """MLflow takes a name only if it is a short relative path, in normal form."""
+    parts = (part for part in re.sub(r"[^\w. /-]", "_", name).split("/") if part.strip("."))
+    mended = "/".join(parts).lstrip(".")[:249].rstrip("/") or "_"
+    return mended + "_" * (mended != name and mended in others)
 
 
 class Trackio:
@@ -137,10 +146,10 @@ def forward(record: Path) -> None:
                     refused.append(waiting[0])  # files may go to another server, and must not hold the rest up
                 waiting.popleft()
             pause = 0.0
-        except Exception as error:  # each client has errors of its own, and their text may hold an address's password
+        except Exception as error:  # each client has errors of its own
             if is_over or not pause:
                 outcome = "The run's own folder has everything." if is_over else "Training goes on, and so do attempts."
-                note(f"{run['tracker']} can't be reached or refuses the run ({type(error).__name__}). {outcome}")
+                note(f"{run['tracker']} can't be reached or refuses the run ({_reason(error)}). {outcome}")
             pause = min(2 * pause + 1, _LONGEST_PAUSE)
             attempt_at = time.monotonic() + pause
 
@@ -150,7 +159,7 @@ def _send_files_again(tracker: Tracker, events: list[list[Any]], run: dict[str, 
         try:
             _send(tracker, event, run, record)
         except Exception as error:
-            note(f"{run['tracker']} did not take {event[1]} ({type(error).__name__})")
+            note(f"{run['tracker']} did not take {event[1]} ({_reason(error)})")
 
 
 def _send(tracker: Tracker, event: list[Any], run: dict[str, Any], record: Path) -> None:
@@ -159,9 +168,36 @@ def _send(tracker: Tracker, event: list[Any], run: dict[str, Any], record: Path)
         return  # the run is doing again what it did between its resume point and its death
     if kind in _FILES and not Path(value).is_file():
         return
-    getattr(tracker, kind)(value, step)
+    if kind == "metrics":
+        _send_row(tracker, value, step, run)
+    else:
+        getattr(tracker, kind)(value, step)
     run["sent"][kind] = step
     write_text(record, json.dumps(run))
+
+
+def _send_row(tracker: Tracker, values: dict[str, float], step: int, run: dict[str, Any]) -> None:
+    """A value that the tracker refuses is dropped alone. That it takes the step tells a refusal from an outage."""
+    refused: list[str] = run.setdefault("refused", [])
+    singles = [key for key in values if key in refused]
+    try:
+        tracker.metrics({key: value for key, value in values.items() if key not in refused}, step)
+    except Exception:
+        tracker.metrics({STEP: step}, step)
+        singles = [key for key in values if key != STEP]
+    for key in singles:
+        try:
+            tracker.metrics({key: values[key]}, step)
+        except Exception as error:
+            if key not in refused:
+                tracker.metrics({STEP: step}, step)
+                refused.append(key)
+                note(f"{run['tracker']} refuses {key} ({_reason(error)}). The run's own folder has it.")
+
+
+def _reason(error: Exception) -> str:
+    """A client's message may hold a key, or an address's password."""
+    return " ".join([f"{type(error).__name__}:", *Redactor().without_secrets(str(error)).split()])[:300].rstrip(":.")
 
 
 if __name__ == "__main__":

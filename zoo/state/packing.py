@@ -71,7 +71,7 @@ def pack(tree: dict[str, Any], path: Path) -> None:
                 return {"$scalar": value.item(), "dtype": value.dtype.str}
             if not isinstance(value, np.ndarray):
                 return repr(value)  # in an env's info, which only `compute_reward` reads
-            if value.dtype.hasobject or 0 < value.size < _INLINE:
+            if value.dtype.kind in "OSU" or 0 < value.size < _INLINE:
                 return {"$values": value.tolist(), "dtype": value.dtype.str}
             member = f"{folder}{len(archive.filelist)}.npy"
             with archive.open(member, "w", force_zip64=True) as file:

@@ -81,6 +81,7 @@ class Delivery:
     """It must not refer to the model, since a `Session` holds it."""
 
     def __init__(self, force: bool = False) -> None:
+        self.notes: list[str] = []  # each is said once for all rounds, and is no part of the agent
         self._force = force
         self._uploader: Uploader | None = None
         self._tracker: Tracker | None = None

@@ -14,6 +14,7 @@ from zoo.agents.describe import describe_model
 from zoo.agents.schedules import schedules_of
 from zoo.checkpoint.manifest import Manifest
 from zoo.errors import ZooError
+from zoo.privacy import is_same_text
 from zoo.recipes.env_settings import ATTRIBUTES, UNKNOWN
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.recipes.values import Curve, Name, Schedule
@@ -82,7 +83,7 @@ def _own_arguments(model: BaseAlgorithm) -> dict[str, Any]:
 
 
 def differences(saved: dict[str, str], now: dict[str, str]) -> list[str]:
-    return [key for key in saved | now if saved.get(key) != now.get(key)]
+    return [key for key in saved | now if not is_same_text(saved.get(key, "none"), now.get(key, "none"))]
 
 
 def mismatch(folder: Path, lines: list[str], round_index: int = 0) -> ZooError:

@@ -36,13 +36,14 @@ def bring_run(model: BaseAlgorithm, options: Options) -> Options:
     require_token(repo_id)
     manifest, description = describe_live(model)
     folder = Path(options.folder) if options.folder else None
+    has_run = bool(folder and layout.resume_points(folder))
     try:
-        snapshot = fetch_snapshot(repo_id)
+        snapshot = fetch_snapshot(repo_id, retry=not has_run)
         theirs = progress_in(snapshot)
     except (NoRepoError, NoRevisionError):
         return options
     except OutageError as outage:
-        if not (folder and layout.resume_points(folder)):
+        if not has_run:
             note(
                 f"{outage} So this run starts anew, though {repo_id} may hold more of it. The repo's run stays until "
                 "this one gets further; to go on from it, run this again with an empty folder once the Hub answers"

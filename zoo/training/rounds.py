@@ -74,9 +74,9 @@ def learn_round(
     session.next_round += 1
     if started or (session.is_at_newest and options.push_to not in (None, read_status(folder).get("pushed_to"))):
         with recording() as notes, lasting_output():
-            notes += session.notes
+            notes += session.delivery.notes
             session.delivery.end_round(run, folder)
-            session.notes += notes[len(session.notes) :]
+            session.delivery.notes = notes
     return folder
 
 

@@ -7,6 +7,7 @@ import json
 import queue
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from numbers import Real
@@ -17,8 +18,10 @@ from platformdirs import user_state_path
 from stable_baselines3.common.logger import KVWriter
 
 from zoo.cores import safe_children
+from zoo.errors import ZooError
 from zoo.files import write_text
 from zoo.notes import note
+from zoo.privacy import Redactor
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.training.run import Run
 
@@ -31,7 +34,7 @@ class Tracker(KVWriter):
 
     def __init__(self, record: Path, name: str) -> None:
         self._name, self._lines = name, queue.SimpleQueue[str | None]()
-        self._last: dict[str, str] = {}  # the agent and the end, which wait in case another round follows
+        self._last: dict[str, tuple[str, int]] = {}  # the agent and the end, which wait in case another round follows
         command = [sys.executable, "-m", "zoo.run_folder.trackers", str(record)]
         with safe_children():  # in a session of its own, it outlives a Ctrl-C and sends what is left
             self._process = subprocess.Popen(
@@ -40,30 +43,44 @@ class Tracker(KVWriter):
         threading.Thread(target=self._feed, name="zoo-tracker", daemon=True).start()
 
     def send(self, kind: str, value: Any, step: int) -> None:
-        line = json.dumps([kind, value, int(step)])
         if kind in _LAST:
-            self._last[kind] = line
+            self._last[kind] = value, int(step)
         else:
             self._last.clear()
-            self._lines.put(line)
+            self._lines.put(json.dumps([kind, value, int(step)]))
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         self.send("metrics", {key: float(value) for key, value in key_values.items() if isinstance(value, Real)}, step)
 
     def close(self) -> None:
-        for line in (*(self._last[kind] for kind in _LAST if kind in self._last), None):
-            self._lines.put(line)
-        try:
-            self._process.wait(CLOSE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            note(f"{self._name} has not answered, so it lacks some of the run. The run's own folder has everything")
+        with tempfile.TemporaryDirectory(prefix="zoo-tracked-") as scratch:
+            for kind in filter(self._last.__contains__, _LAST):
+                value, step = self._last[kind]
+                try:
+                    value = _public_copy(Path(value), Path(scratch)) if kind == "agent" else value
+                except (ZooError, OSError) as error:
+                    note(f"{self._name} does not get the agent. {error}")
+                else:
+                    self._lines.put(json.dumps([kind, value, step]))
+            self._lines.put(None)
+            try:
+                self._process.wait(CLOSE_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                note(f"{self._name} has not answered, so it lacks some of the run. The run's own folder has everything")
 
     def _feed(self) -> None:
         assert self._process.stdin is not None
         with suppress(OSError), self._process.stdin as pipe:
             for line in iter(self._lines.get, None):
                 print(line, file=pipe, flush=True)
+
+
+def _public_copy(agent: Path, scratch: Path) -> str:
+    from zoo.publishing.gate import cleared  # which needs the Hub's client
+
+    public = cleared({agent.name: agent}, scratch)[agent.name]
+    return str(agent if public == agent else public.rename(scratch / agent.name))
 
 
 def open_tracker(run: Run, folder: Path) -> Tracker | None:
@@ -91,6 +108,7 @@ def open_tracker(run: Run, folder: Path) -> Tracker | None:
         "resumed_after": earlier.get("sent", {}),
         "config": about | {"env_kwargs": plain(manifest.env_kwargs)} | serialize_recipe(manifest.recipe, brief=True),
     }
+    record["config"] = json.loads(Redactor().without_secrets(json.dumps(record["config"])))
     try:
         write_text(_record(run.id), json.dumps(record))
         return Tracker(_record(run.id), tracker)

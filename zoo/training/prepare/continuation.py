@@ -25,6 +25,7 @@ from zoo.recipes.env_settings import MAX_PROCESSES, env_trust_names
 from zoo.recipes.parse import ENV_KEYS
 from zoo.run_folder.folder import is_writable, read_status
 from zoo.run_folder.layout import REPO_POINT
+from zoo.sources.local import find_path
 from zoo.sources.own_runs import is_own
 from zoo.state.capture import follow_users_code
 from zoo.state.restore import Resumption
@@ -103,7 +104,7 @@ def prepare_continuation(stack: ExitStack, start: Start, request: Request, optio
             same_envs,
             same_rng,
             same_callbacks="callback" not in plan.changes,
-            takes_objects=not (point["round"] or obstacle) and is_own(start.point_path),
+            takes_objects=not (point["round"] or obstacle) and _is_users(start),
         )
         run = replace(run, resumption=resumption)
         with start.reading_point():
@@ -149,6 +150,18 @@ def _lasting(start: Start, has_ended: bool) -> dict[str, Any]:
 
 def _env_seed(seed: int, plan: Continuation) -> int:
     return (seed + plan.done) % 2**31
+
+
+def _is_users(start: Start) -> bool:
+    """Whether the point was written on this machine, or comes straight from the user's own repo."""
+    if is_own(start.point_path):
+        return True
+    source = start.source
+    if not (start.point and start.point["objects"] and source.repo_id and source.commit) or find_path(source.name):
+        return False
+    from zoo.publishing.repo import is_users_newest  # which needs the Hub's client
+
+    return is_users_newest(source.repo_id, source.commit)
 
 
 def _obstacle(start: Start, model: BaseAlgorithm, same_rng: bool, same_envs: bool) -> str | None:
