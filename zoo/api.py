@@ -55,7 +55,12 @@ def learn(
         `tb_log_name` and `use_masking`. Also those of `zoo.train.train`, bar `device` and `vec_env`.
     """
     total = total_timesteps if steps is None else steps
-    if not isinstance(total, Real) or isinstance(total, bool) or not 1 <= float(total) < math.inf:
+    least = 1 if options.get("reset_num_timesteps", True) else -math.inf  # such as `total - model.num_timesteps`
+    if (
+        not isinstance(total, Real)
+        or isinstance(total, bool)
+        or not (math.isfinite(total) and (total == 0 or least <= float(total)))
+    ):
         raise ZooError(f"steps must be a number of 1 or more, as in zoo.learn(model, 100_000), not {total!r:.80}.")
     for name in options.keys() & {"device", "vec_env", "freeze"}:
         raise ZooError(f"zoo.learn takes the model and its envs as they are. Choose {name} when you build them.")
@@ -73,7 +78,9 @@ def learn(
 
     from zoo.training.rounds import learn_round
 
-    return learn_round(model, int(float(total)), Request(callback=callback, eval_env=eval_env), how, arguments, force)
+    return learn_round(
+        model, max(int(float(total)), 0), Request(callback=callback, eval_env=eval_env), how, arguments, force
+    )
 
 
 def _keywords_of_learn(kind: type) -> set[str]:

@@ -1,10 +1,12 @@
 """State at the edges of what a resume point can hold, and what is said of the rest."""
 
 import collections
+import contextlib
 import copy
 import datetime
 import decimal
 import json
+import logging
 import math
 import os
 import shutil
@@ -23,11 +25,14 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.logger import configure
+from stable_baselines3.common.monitor import Monitor, load_results
 
 import zoo
 from tests.support.checkpoints import members_of, write_zip
 from tests.support.runs import differing
-from tests.support.scripts import Crash, assert_resumes_exactly, interrupted, line, ppo
+from tests.support.scripts import TINY_PPO, Crash, assert_resumes_exactly, interrupted, line, ppo
 from tests.support.user_code import Restful
 from zoo.api import train
 
@@ -266,3 +271,52 @@ def test_objects_that_cannot_be_looked_at_stop_no_run(tmp_path, capsys):
         return ppo(env)
 
     assert_resumes_exactly(build, tmp_path, capsys, 256)
+
+
+def test_the_logs_that_a_script_empties_get_their_rows_back(tmp_path):
+    def script(folder, crash_at):
+        folder.mkdir(exist_ok=True)
+        model = ppo(Monitor(line(), str(folder)))
+        model.set_logger(configure(str(folder), ["csv"]))
+        with contextlib.suppress(RuntimeError):
+            zoo.learn(model, 128, Crash(crash_at), folder=folder / "run", save_freq=64)
+        return load_results(str(folder))["r"].tolist(), pd.read_csv(folder / "progress.csv")["train/loss"].tolist()[1:]
+
+    expected = script(tmp_path / "whole", math.inf)
+    script(tmp_path / "killed", 110)
+    for _ in range(2):
+        assert script(tmp_path / "killed", math.inf) == expected
+
+
+class Curious(BaseCallback):
+    """Its target network and its task are drawn without a seed, and its bar is opened late."""
+
+    def __init__(self):
+        super().__init__()
+        torch.seed()
+        self.target, self.flag, self.bar = torch.nn.Linear(1, 1), threading.Event(), None
+
+    def _on_training_start(self):
+        self.task = os.urandom(4).hex()
+
+    def _on_step(self):
+        self.bar = self.bar or logging.LoggerAdapter(logging.getLogger(__name__))
+        self.bar.debug("step")
+        self.flag.set()
+        return True
+
+
+def test_what_was_drawn_without_a_seed_comes_back(tmp_path, capsys):
+    first, again = Curious(), Curious()
+    zoo.learn(ppo(), 64, first, folder=tmp_path)
+    zoo.learn(ppo(), 64, again, folder=tmp_path)
+    again.bar.debug("a call that goes nowhere")
+    assert torch.equal(again.target.weight, first.target.weight)
+    assert again.task == first.task
+    assert again.flag.is_set()
+    assert "note" not in capsys.readouterr().err
+
+
+def test_an_envs_own_generator_is_wound_back_for_the_replay(tmp_path, capsys):
+    interrupted(lambda: PPO("MultiInputPolicy", BitFlippingEnv(4), **TINY_PPO), tmp_path, 256)
+    assert "exact" not in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """Several calls of `zoo.learn` with one live model are the rounds of one run."""
 
+import functools
 import gc
 import math
 import signal
@@ -237,3 +238,43 @@ def test_zoo_resume_finishes_a_later_round(zoo_cli, tmp_path):
         rounds(ppo(make_vec_env("CartPole-v1", 2)), 2, 192, Later(0), folder=tmp_path / "run", save_freq=64)
     assert zoo_cli("resume", tmp_path / "run", "--eval-freq", -1, "--json").json["run"] == str(tmp_path / "run")
     assert script(tmp_path / "run", math.inf) == expected
+
+
+def test_a_model_that_is_saved_and_loaded_between_rounds_trains_on(tmp_path):
+    def script(learn):
+        model = ppo()
+        for _ in range(3):
+            learn(model, 64, **KEEP)
+            model.save(tmp_path / "model")
+            model = PPO.load(tmp_path / "model", make_vec_env(line, 2))
+        return model.num_timesteps, weights(model)
+
+    expected = script(PPO.learn)
+    for _ in range(2):
+        assert script(functools.partial(zoo.learn, folder=tmp_path / "run", engine="sb3")) == expected
+
+
+def test_a_buffer_that_the_script_changes_between_rounds_is_kept(tmp_path, capsys):
+    def script():
+        model, seen = SAC("MlpPolicy", line(), **deepcopy(OFF_POLICY)), []
+        for index in range(3):
+            zoo.learn(model, 20, folder=tmp_path, **KEEP)
+            seen.append(model.replay_buffer.rewards.tobytes())
+            model.replay_buffer.rewards *= 1 + (index == 1)
+        return seen
+
+    assert script() == script()
+    assert "keep no replay buffer" not in capsys.readouterr().err
+
+
+def test_a_finished_round_whose_rows_are_overwritten_says_so(tmp_path, capsys):
+    for _ in range(2):
+        rounds(SAC("MlpPolicy", line(), **deepcopy(OFF_POLICY) | {"buffer_size": 30}), 2, 25, folder=tmp_path, **KEEP)
+    assert "later steps have overwritten their rows" in capsys.readouterr().err
+
+
+def test_a_round_of_no_steps_changes_nothing(tmp_path):
+    _, (before,) = rounds(model := ppo(), 1, folder=tmp_path)
+    zoo.learn(model, 60 - model.num_timesteps, folder=tmp_path, **KEEP)
+    assert weights(model) == before
+    assert model.num_timesteps == 64

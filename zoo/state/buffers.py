@@ -8,7 +8,10 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from zoo.agents import buffers
 from zoo.notes import note
+from zoo.state.contents import digest_of
 from zoo.state.packing import Stored, loaded
+
+_NOT_EXPERIENCE = ("infos", "ep_start", "ep_length")
 
 
 def capture_buffer(buffer: ReplayBuffer) -> dict[str, Any]:
@@ -46,6 +49,29 @@ def restore_buffer(buffer: ReplayBuffer, saved: dict[str, Any]) -> str | None:
         buffer._current_ep_start[:] = loaded(saved["open_episodes"])  # type: ignore[attr-defined]
     _check_episode_index(buffer)
     return None
+
+
+def rows_digest(buffer: ReplayBuffer) -> str:
+    """Of the experience. HER fills in its index of an episode only once that has ended."""
+    tables = {name: table for name, table in buffers.storage(buffer).items() if name not in _NOT_EXPERIENCE}
+    return digest_of([buffer.pos, buffer.full, [table[: buffer.size()] for table in tables.values()]])
+
+
+def restore_from_later(buffer: ReplayBuffer, saved: dict[str, Any], later: dict[str, Any]) -> bool:
+    """Give a buffer whose position is restored the rows that a later point has there. Tell if they are the same."""
+    if later["layout"] == _layout(buffer):
+        for name, array in buffers.storage(buffer).items():
+            rows, filled = later["rows"][name], array[: buffers.filled_rows(buffer)]
+            if isinstance(rows, Stored):
+                rows.read(out=filled, in_part=True)
+            elif len(rows):
+                filled[: len(rows)] = loaded(rows)[: len(filled)]
+    if isinstance(buffer, HerReplayBuffer):
+        for env, start in enumerate(buffer._current_ep_start):
+            open_rows = (start + np.arange((buffer.pos - start) % buffer.buffer_size)) % buffer.buffer_size
+            buffer.ep_length[open_rows, env] = 0
+        _check_episode_index(buffer)
+    return rows_digest(buffer) == saved.get("digest")
 
 
 def _check_episode_index(buffer: ReplayBuffer) -> None:

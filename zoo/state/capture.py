@@ -12,6 +12,7 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
@@ -59,18 +60,20 @@ def roots_of(model: BaseAlgorithm, callbacks: Sequence[BaseCallback]) -> dict[st
         counts[name := name or type(root).__name__] += 1
         named[f"callback {name} {counts[name]}"] = root
     lists_last = sorted(named, key=lambda label: (isinstance(named[label], CallbackList), label))
-    return {"model": model, **{label: named[label] for label in lists_last}}
+    outputs = model.logger.output_formats if model._custom_logger else []
+    logs = {f"output {rank} {type(output).__name__}": output for rank, output in enumerate(outputs)}
+    return {"model": model, **{label: named[label] for label in lists_last}, **logs}
 
 
-def follow(model: BaseAlgorithm, callbacks: Sequence[BaseCallback]) -> Objects:
+def follow(model: BaseAlgorithm, callbacks: Sequence[BaseCallback], is_first_round: bool) -> Objects:
     """Begin to follow a script's objects. The recorders follow those in worker processes."""
     assert model.env is not None
     apart = [*tables_of(Live(model, model.env, ()).buffer), *_workers(model.env)]
     held = [recursive_getattr(model, name) for names in model._get_torch_save_params() for name in names]
     modules = [each for each in held if isinstance(each, torch.nn.Module)]
     weights = [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
-    compared = [layer for env in local_envs(model.env)[:1] for layer in env_layers(env)]
-    return Objects(roots_of(model, callbacks), apart, [*weights, *held], compared)
+    compared = [layer for env in local_envs(model.env)[:1] for layer in env_layers(env) if type(layer) is not Monitor]
+    return Objects(roots_of(model, callbacks), apart, [*weights, *held], compared, is_first_round)
 
 
 def follow_users_code(model: BaseAlgorithm, callbacks: Sequence[BaseCallback]) -> Live:

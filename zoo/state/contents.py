@@ -4,12 +4,14 @@ import gc
 import io
 import itertools
 import json
+import os
 import pickle
 import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from types import GeneratorType, SimpleNamespace
 from typing import Any, cast
 
@@ -17,15 +19,20 @@ import numpy as np
 import torch
 import xxhash
 
+from zoo.agents.global_state import capture_generators
 from zoo.envs.families import mujoco
 from zoo.state import tables
 
 RANDOM_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random, torch.Generator)
+_LARGEST_LOG = 16 * 2**20  # bytes
 _MOST_ADVANCES = 2_000_000  # of a generator, to find its position
 
 
 class LostError(Exception):
-    """A value can't be brought back."""
+    """A value can't be brought back. The reason follows its name in a sentence."""
+
+    def __init__(self, reason: str = "can't be saved") -> None:
+        super().__init__(reason)
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,7 @@ def _parts_to_digest(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
     if isinstance(value, RANDOM_GENERATORS):
-        return _read_generator(value).values()
+        return read_generator(value).values()
     if tables.is_table(type(value)):
         return tables.arrays_of(value)
     if isinstance(value, GeneratorType):
@@ -145,7 +152,7 @@ def _write_array(array: np.ndarray, _name: str, numbers: np.ndarray) -> None:
         array[...] = numbers
 
 
-def _read_generator(generator: Any) -> dict[str, np.ndarray]:
+def read_generator(generator: Any) -> dict[str, np.ndarray]:
     if isinstance(generator, torch.Generator):
         return {"state": generator.get_state().numpy()}
     if isinstance(generator, random.Random):
@@ -157,7 +164,7 @@ def _read_generator(generator: Any) -> dict[str, np.ndarray]:
     return {"state": np.frombuffer(json.dumps(state, default=np.ndarray.tolist).encode(), np.uint8)}
 
 
-def _write_generator(generator: Any, _name: str, numbers: np.ndarray) -> None:
+def write_generator(generator: Any, _name: str, numbers: np.ndarray) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.tensor(numbers))
         return
@@ -176,17 +183,44 @@ def _position(generator: Iterator[Any]) -> np.ndarray:
 
 def _advance(generator: Iterator[Any], _name: str, position: np.ndarray) -> None:
     """A generator's frame can't be set, so it runs on until its variables and its place in the code are the same."""
-    for _ in itertools.chain([None], itertools.islice(generator, _MOST_ADVANCES), [None]):
+    if _position(generator) == position:
+        return
+    shared = digest_of(capture_generators())
+    for count, _ in enumerate(itertools.chain(itertools.islice(generator, _MOST_ADVANCES), [None])):
         if _position(generator) == position:
             return
-    raise LostError
+        if count == 1000 and digest_of(capture_generators()) != shared:  # its variables will never be the same
+            break
+    raise LostError("is a generator that can't be run to where it was")
 
 
 def _read_file(file: io.IOBase) -> dict[str, Any]:
     try:
-        return {"position": np.array(file.tell())}
+        return {} if file.closed else {"position": np.array(file.tell())}
     except OSError:  # a pipe, or text that is read with `next`
         return {"position": Unreadable("unknown")}
+
+
+def is_rewritten(file: Any) -> bool:
+    """Whether it is a log that each run of the script empties, as a Monitor's is. Callbacks may read such a log."""
+    name, mode = getattr(file, "name", None), getattr(file, "mode", "")
+    if not (isinstance(name, str | Path) and isinstance(mode, str) and "w" in mode and Path(name).is_file()):
+        return False
+    return not file.closed and os.path.samestat(os.fstat(file.fileno()), Path(name).stat())
+
+
+def written_lines(file: Any) -> list[bytes] | None:
+    file.flush()
+    path = Path(file.name)
+    return path.read_bytes().splitlines(keepends=True) if path.stat().st_size <= _LARGEST_LOG else None
+
+
+def rewrite(file: Any, lines: list[bytes]) -> None:
+    if is_rewritten(file) and written_lines(file) != lines:
+        file.seek(0)
+        file.truncate()
+        getattr(file, "buffer", file).write(b"".join(lines))
+        file.flush()
 
 
 def _read_pickle(value: Any) -> dict[str, Unreadable]:
@@ -211,7 +245,7 @@ _ACCESS: dict[Any, Access] = {
     np.ndarray: Access(lambda array: {"numbers": np.asarray(array)}, _write_array, is_whole=False),
     torch.Tensor: Access(_read_tensor, _write_tensor, is_whole=False),
     random.SystemRandom: Access(lambda _: {}, _refuse),
-    RANDOM_GENERATORS: Access(_read_generator, _write_generator),
+    RANDOM_GENERATORS: Access(read_generator, write_generator),
     GeneratorType: Access(lambda generator: {"position": _position(generator)}, _advance),
     io.IOBase: Access(_read_file, lambda file, _, position: file.seek(int(position))),
 }

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from zoo.state import code, slots, tables
 from zoo.state.contents import Content, LostError, Unreadable, digest_of, is_numeric
 from zoo.state.encode import CLOCK, SETUP
 from zoo.state.packing import Private, loaded
-from zoo.state.slots import ABSENT, ORDER, Items, Nature
+from zoo.state.slots import ABSENT, ORDER, Discard, Items, Nature
 from zoo.state.values import BUILDERS, DATA_BUILDERS, call_for_value
 from zoo.state.walk import Node, Walk, texts_in
 
@@ -31,6 +32,7 @@ class Decoder:
         self.objects: dict[int, Any] = {}  # by the indices of their records
         self.left_alone: set[tuple[int, int]] = set()  # the slots that keep their live values: record and rank
         self.keeps_setup: Callable[[Any], bool] = lambda _: False  # given the live value
+        self.discarded: list[str] = []  # the types of the outputs that this process has not opened
         self.advances = True  # generators, which can't go back
         self.found: dict[int, Node] = {}
         for index, record in enumerate(self.records):
@@ -96,13 +98,15 @@ class Decoder:
                 raise LostError("is an object that the script no longer has in the same place")
             return self.found[index].value
         is_alike = live is not ABSENT and type(live).__name__ == record["type"]
+        is_alike |= record["type"] == "Discard" and slots.nature_of(live) is Nature.OUTPUT
         try:
             made = self._make(record, live if is_alike else ABSENT)
             if index not in self.objects:  # a part of it may have led back to it
                 self.objects[index] = made
                 like = slots.read(live) if is_alike and record.get("slots") else {}
-                for rank in range(len(record.get("slots", ()))):
-                    self.write_slot(index, rank, made, like, {})
+                for rank in range(0 if type(made) is Discard else len(record.get("slots", ()))):
+                    with suppress(LostError) if record.get("borrow") == "output" else nullcontext():
+                        self.write_slot(index, rank, made, like, {})
         except LostError:
             while len(self.objects) > before:
                 self.objects.popitem()
@@ -115,6 +119,9 @@ class Decoder:
         if "borrow" in record:
             if alike is not ABSENT:
                 return alike
+            if record["borrow"] == "output":
+                self.discarded.append(record["type"])
+                return Discard()
             if record["borrow"] == "fixed" and record["type"] not in ("function", "method", "type", "EnumType"):
                 return None  # such as the logger of a model's copy
             raise (QuietlyLostError if record["borrow"] == "simulator" else LostError)("can't be saved")

@@ -5,6 +5,7 @@ as a call of one of the builders in `values`, with all its slots. One that no bu
 whatever stands in its place when the document is read.
 """
 
+import io
 import time
 import types
 from collections import deque
@@ -145,7 +146,7 @@ class Encoder:
             call = None
         if call is None:
             self.borrowed.append(node)
-            self._finish(index, borrow=node.nature.name.lower())
+            self._finish(index, borrow="output" if _is_log(node) else node.nature.name.lower())
         else:
             self._finish(index, call=[call[0], *(self.value(part, node.parent, node.label) for part in call[1])])
         if tables.is_table(type(value)):
@@ -249,6 +250,10 @@ class Encoder:
                 if (index := self.texts.get(text)) is not None and origins[index] is None:
                     origins[index] = [self.index_of(node), label, len(text)]
         return origins
+
+
+def _is_log(node: Node) -> bool:
+    return node.is_a(io.IOBase) and node.value.closed is False and node.value.writable()
 
 
 def _is_clock(value: Any, is_setup: bool) -> bool:

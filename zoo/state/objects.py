@@ -3,6 +3,7 @@
 What training leaves alone, such as a setting or a data set, is neither saved nor overwritten.
 """
 
+import io
 import os
 import types
 from collections.abc import Collection, Iterator, Mapping
@@ -13,6 +14,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.monitor import ResultsWriter
 
 from zoo.state import slots
 from zoo.state.contents import RANDOM_GENERATORS, Content, LostError, Unreadable, digest_of
@@ -21,6 +26,8 @@ from zoo.state.encode import CLOCK, Atoms, Encoder
 from zoo.state.slots import ABSENT, ITEMS, ORDER, Items, Nature
 from zoo.state.walk import Node, Walk, label_of
 
+_MOST_CONSTANTS = 500  # that are compared
+_SMALL_NETWORKS = 4_000_000  # weights
 Slot = tuple[int, Any]  # an object's id, and a key
 
 
@@ -30,9 +37,16 @@ class Report:
 
     lost: dict[str, str] = field(default_factory=dict)  # training had changed it; with why it is not back
     edited: list[str] = field(default_factory=list)  # the script builds it differently now
+    redrawn: list[str] = field(default_factory=list)  # likewise, and it is an array, such as random numbers
+    discarded: list[str] = field(default_factory=list)  # the types of outputs that training had opened
 
     def __or__(self, other: "Report") -> "Report":
-        return Report(self.lost | other.lost, [*self.edited, *other.edited])
+        return Report(
+            self.lost | other.lost,
+            self.edited + other.edited,
+            self.redrawn + other.redrawn,
+            self.discarded + other.discarded,
+        )
 
 
 @dataclass(frozen=True)
@@ -58,9 +72,15 @@ class Objects:
         apart: Collection[Any] = (),
         always: Collection[Any] = (),
         compared: Collection[Any] = (),
+        is_first_round: bool = True,
     ) -> None:
         self._walk = Walk(roots, apart)
         self._always, self._compared = set(map(id, always)), _settings_of(self._walk, compared)
+        self._is_first_round, self._scratch = is_first_round, _scratch_space(self._walk)
+        parameters = [node.value for node in self._walk.nodes.values() if node.is_a(torch.nn.Parameter)]
+        others = [each for each in parameters if id(each) not in self._always]
+        if is_first_round and sum(each.numel() for each in others) <= _SMALL_NETWORKS:  # such as RND's random target
+            self._always.update(map(id, others))
         self._restored: dict[Slot, int] = {}  # these stay saved, a container's members from this index on
         self._spared: set[Slot] | None = None  # a restore doesn't take these back
         self._interrupted: set[Slot] = set()
@@ -112,7 +132,9 @@ class Objects:
         return document | {"hidden": hidden[:1]}
 
     def _is_unsavable(self, node: Node) -> bool:
-        if node.nature in (Nature.FIXED, Nature.OUTPUT):
+        if node.nature in (Nature.FIXED, Nature.OUTPUT) or (
+            node.is_a(io.IOBase) and "w" in getattr(node.value, "mode", "")
+        ):
             return False
         return node.nature in (Nature.OPAQUE, Nature.SIMULATOR) or id(node.value) not in self._built_at_start
 
@@ -139,13 +161,14 @@ class Objects:
                         start = slots.common_prefix(node.slots.get(key, ()), value)
                     stored.append(encoder.slot(node, key, value, min(start, starts.get((identity, key), start))))
                 encoder.records[encoder.index_of(node)]["slots"] = stored
-            if node.is_a(torch.Tensor) or node in self._compared:
+            is_numbers = self._is_first_round and node.is_a((torch.Tensor, np.ndarray)) and node not in self._scratch
+            if (is_numbers or node in self._compared) and len(constants) < _MOST_CONSTANTS:
                 constants += self._constants(encoder, node, [key for key in now if key not in keys])
         return constants
 
     def _constants(self, encoder: Encoder, node: Node, keys: list[Any]) -> Iterator[list[Any]]:
         """Numbers are stored, so that a replay can try them. Of anything else there is only a digest."""
-        for key in keys[:200]:
+        for key in keys[:_MOST_CONSTANTS]:
             value = node.slots[key]
             if node.is_a(torch.Tensor) and type(value) is not Content:
                 continue
@@ -161,7 +184,7 @@ class Objects:
         decoder, report = Decoder(document, self._walk), Report()
         decoder.advances = circumstances.is_last
         if circumstances.has_started:
-            decoder.keeps_setup = lambda live: circumstances.is_extended or isinstance(live, str | bytes)
+            decoder.keeps_setup = lambda live: circumstances.is_extended or _belongs_to_process(live)
         changed = {index: node for index, node in decoder.found.items() if "slots" in decoder.records[index]}
         for index in [index for index, node in changed.items() if type(node.value) is types.GeneratorType]:
             self._write(decoder, index, changed.pop(index), report)  # first, since running one can change anything
@@ -177,6 +200,7 @@ class Objects:
         if circumstances.is_last:
             self._check(decoder, document, report)
         self._compare_constants(decoder, document["constants"], report)
+        report.discarded += decoder.discarded if circumstances.has_started else []
         return report
 
     def take_back(self, names: Mapping[int, Collection[str]]) -> None:
@@ -236,7 +260,7 @@ class Objects:
             with suppress(LostError):
                 encoder.texts[decoder.text(index)] = index
         for index, value in objects.items():
-            stored = decoder.records[index].get("slots", ())
+            stored = () if decoder.records[index].get("borrow") == "output" else decoder.records[index].get("slots", ())
             node = decoder.found.get(index) or Node(value, None, "", Nature.MUTABLE)
             now = slots.read(value) if stored else {}
             for rank, (encoded_key, encoded, *_) in enumerate(stored):
@@ -266,7 +290,7 @@ class Objects:
                     self._edits.append((node, key, before))
                 elif kind == "value" or _setting_digest(key, now) in (None, before):
                     continue
-                report.edited.append(node.name(label_of(key)))
+                (report.redrawn if key == "=numbers" else report.edited).append(node.name(label_of(key)))
 
     @contextmanager
     def former_settings(self) -> Iterator[list[str]]:
@@ -282,12 +306,26 @@ class Objects:
 
 
 def _settings_of(walk: Walk, envs: Collection[Any]) -> set[Node]:
-    """The objects that these envs lead to, bar their spaces and other envs."""
+    """The objects that these envs lead to, bar their spaces, logs and networks, and other envs."""
     found = {node for env in envs if (node := walk.known(env))}
     for node in walk.nodes.values():  # a parent comes before its children
-        if node.parent in found and not node.is_a(gym.Env | gym.Space):
+        if node.parent in found and not node.is_a((gym.Env, gym.Space, BaseAlgorithm, torch.nn.Module, ResultsWriter)):
             found.add(node)
     return found
+
+
+def _scratch_space(walk: Walk) -> set[Node]:
+    """SB3's own buffers and spaces, whose arrays are no settings."""
+    found = set()
+    for node in walk.nodes.values():
+        if node.parent in found or node.is_a((BaseBuffer, gym.Space, torch.optim.Optimizer, Distribution)):
+            found.add(node)
+    return found
+
+
+def _belongs_to_process(value: Any) -> bool:
+    """Of what a callback sets as it starts: a path may have the time in it, and a key may have been replaced."""
+    return isinstance(value, str) and (os.sep in value or "/" in value or value in os.environ.values())
 
 
 def _setting_digest(key: Any, value: Any) -> str | None:

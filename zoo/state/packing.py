@@ -41,13 +41,14 @@ class Stored:
     path: Path
     member: str
 
-    def read(self, out: np.ndarray | None = None) -> np.ndarray:
-        """Read the array, straight into the first rows of `out` if that is given."""
+    def read(self, out: np.ndarray | None = None, in_part: bool = False) -> np.ndarray:
+        """Read the array, straight into the first rows of `out` if that is given. `in_part`, only as many as fit."""
         with zipfile.ZipFile(self.path) as archive, _open(archive, self.member) as file:
             np.lib.format.read_magic(file)
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
             if dtype.kind not in "biuf" or math.prod(shape) * dtype.itemsize > archive.getinfo(self.member).file_size:
                 raise ValueError(f"{self.member} declares an array that it doesn't hold")
+            shape = (min(shape[0], len(out)), *shape[1:]) if in_part and out is not None else shape
             array = np.empty(shape, dtype) if out is None else out[: shape[0]]
             if (array.shape, array.dtype) != (shape, dtype):
                 raise ValueError(f"{self.member} holds {dtype}{shape}, not {array.dtype}{array.shape}")

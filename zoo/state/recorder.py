@@ -22,8 +22,8 @@ from zoo.envs.vec.wrapper_statistics import running_states
 from zoo.errors import FailureError
 from zoo.patching import patched
 from zoo.state import format1
-from zoo.state.code import is_users_module
-from zoo.state.contents import LostError, digest_of
+from zoo.state.code import package_of
+from zoo.state.contents import LostError, digest_of, read_generator, write_generator
 from zoo.state.objects import Circumstances, Objects, Report
 from zoo.state.slots import has_native_parts, is_stateful
 from zoo.state.state_dicts import NotDataError, decode_data, encode_data, load_state_dicts, state_dicts
@@ -31,6 +31,7 @@ from zoo.state.state_dicts import NotDataError, decode_data, encode_data, load_s
 MAX_ACTIONS = 200_000  # an episode that never ends must not fill the memory
 STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
 _ATTRIBUTE = "zoo_recorder"
+_GENERATORS = frozenset({np.random.Generator, np.random.RandomState, random.Random})
 
 
 class UnmonitoredEpisode(dict[str, float]):
@@ -90,12 +91,21 @@ class Recorder:
         self.env, self._reset, self._step, self._in_worker = env, env.reset, env.step, in_worker
         layers = env_layers(env)
         self._stateful = [*filter(is_stateful, layers), *running_states(layers)]
-        self._users = [layer for layer in layers if follow and is_users_module(type(layer).__module__)]
+        self._users = [
+            layer
+            for layer in layers
+            if follow and package_of(type(layer)) != "gymnasium" and type(layer) is not Monitor
+        ]
         self._monitored = monitored or any(isinstance(each, Monitor) for each in layers)
-        self._objects = Objects({"env": env}, compared=layers) if follow and in_worker else None
+        self._objects = (
+            Objects({"env": env}, compared=[each for each in layers if type(each) is not Monitor], is_first_round=False)
+            if follow and in_worker
+            else None
+        )
         self._start: dict[str, Any] = {"continues": True}  # the episode was open before there was a recorder
         self._options: Any = None
         self._start_values: list[dict[str, Any]] = []
+        self._start_generators: list[dict[str, np.ndarray]] = []
         self._actions: list[Any] = []
         self._last: tuple[Any, Any] = (None, 0.0)
         self._return, self._length = 0.0, 0
@@ -123,6 +133,10 @@ class Recorder:
         if self._stateful:
             self._start["start_states"] = state_dicts(self._stateful)
         self._options, self._start_values = options, [vars(layer).copy() for layer in self._users]
+        self._start_generators = [
+            {name: read_generator(each)["state"] for name, each in _own_generators(values)}
+            for values in self._start_values
+        ]
         observation, info = self._reset(**({} if seed is None else {"seed": seed}), **options)
         self._last = (observation, 0.0)
         self._actions, self._return, self._length = [], 0.0, 0  # only now, since a reset may take steps of its own
@@ -159,6 +173,7 @@ class Recorder:
             {name: value for name, value in values.items() if type(value) in (bool, int, float)}
             for values in self._start_values
         ]
+        record["start_generators"] = self._start_generators
         record |= {"states": state_dicts(self._stateful), "tally": [self._return, self._length]}
         if self._simulator:
             record["simulator"] = self._simulator.episode_record()[0]
@@ -218,6 +233,10 @@ class Recorder:
         load_state_dicts(self._stateful, record.get("start_states", ()))
         for layer, values in zip(self._users, record.get("start_values", ()), strict=False):
             vars(layer).update(values)
+        for layer, states in zip(self._users, record.get("start_generators", ()), strict=False):
+            for name, generator in _own_generators(vars(layer)):
+                if name in states:
+                    write_generator(generator, name, states[name])
         self.allow_reset()
         self.reset(seed=record["seed"], **(decode_data(record["options"]) if record.get("options") else {}))
 
@@ -240,7 +259,7 @@ class Recorder:
     def adopt(self, record: dict[str, Any]) -> None:
         """Go on recording an episode that is restored."""
         self._start = {key: record[key] for key in ("continues", "seed", "generator", "start_states") if key in record}
-        self._start_values = record.get("start_values", [])
+        self._start_values, self._start_generators = record.get("start_values", []), record.get("start_generators", [])
         self._actions = list(record["actions"])
         self._last = record["outcome"]["observation"], record["outcome"]["reward"]
         with suppress(LostError):
@@ -259,6 +278,16 @@ class Recorder:
     def _generator_state(self) -> dict[str, Any] | None:
         generator = self.env.unwrapped.np_random
         return dict(generator.bit_generator.state) if isinstance(generator, np.random.Generator) else None
+
+
+def _own_generators(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Those that an env or a wrapper holds beside Gymnasium's, itself or in a space."""
+    for name, value in attributes.items():
+        kind = type(value)
+        if kind in _GENERATORS and name != "_np_random":
+            yield name, value
+        elif kind.__module__.startswith("gymnasium.spaces.") and value._np_random is not None:
+            yield name, value._np_random
 
 
 def _same(a: Any, b: Any) -> bool:

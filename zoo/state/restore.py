@@ -51,7 +51,7 @@ class Resumption:
     goes_on: bool = True  # training does, in the same round
     is_extended: bool = False
     envs_are_there: bool = False  # the same live envs have not been stepped since the point
-    later_buffer: dict[str, Any] | None = None  # for a finished round, which keeps none of its own
+    later_buffer: dict[str, Any] | None = None  # has the rows for a finished round that keeps none of its own
 
 
 @dataclass
@@ -67,8 +67,6 @@ def restore(live: Live, resumption: Resumption) -> Outcome:
     with nullcontext() if live.is_scripts else blamed_on(resumption.path):
         episodes = _Episodes(live, resumption)
         had_rows = live.buffer is not None and live.buffer.size() > 0
-        if live.buffer is not None and resumption.later_buffer and not had_rows:
-            had_rows = buffers.restore_buffer(live.buffer, resumption.later_buffer) is None
         if live.is_scripts and not point["objects"]:
             _load_checkpoint(live, resumption.path)
         if resumption.same_randomness and resumption.same_callbacks:
@@ -92,6 +90,16 @@ def explain(outcome: Outcome) -> None:
     """Say what is not as it was."""
     if edited := list(dict.fromkeys(outcome.report.edited))[:_NAMED]:
         note(f"the script now builds {', '.join(edited)} differently than when the run was saved")
+    if redrawn := list(dict.fromkeys(outcome.report.redrawn))[:_NAMED]:
+        note(
+            f"this resume is not exact, because the script now builds {', '.join(redrawn)} with other numbers; "
+            f"if those are random, seed them"
+        )
+    if discarded := dict.fromkeys(outcome.report.discarded):
+        note(
+            f"what is written to the {', '.join(discarded)} that training had opened is dropped from here on; "
+            "open it in _on_training_start"
+        )
     for name, reason in list(outcome.report.lost.items())[:_NAMED]:
         note(f"this resume is not exact, because {name} {reason}; state_dict() and load_state_dict() can keep it")
     if outcome.obstacle:
@@ -249,11 +257,18 @@ def _continues(record: dict[str, Any]) -> bool:
 
 def _restore_buffer(live: Live, resumption: Resumption, had_rows: bool) -> str | None:
     assert live.buffer is not None
-    if saved := resumption.point["buffer"]:
+    if (saved := resumption.point["buffer"]) and resumption.later_buffer:
+        if not buffers.restore_from_later(live.buffer, saved, resumption.later_buffer):
+            note(
+                "finished rounds keep no replay buffer, and later steps have overwritten their rows. That matters "
+                "only if the script reads the buffer between its rounds"
+            )
+        return None
+    if saved:
         return buffers.restore_buffer(live.buffer, saved)
     if not had_rows:
         buffers.empty(live.buffer)  # its position has come back with the other attributes
-    is_whole = had_rows and (resumption.later_buffer or resumption.envs_are_there)
+    is_whole = had_rows and resumption.envs_are_there
     return None if is_whole else "its resume point leaves the replay buffer out"
 
 

@@ -24,8 +24,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import KVWriter, Logger
-from stable_baselines3.common.monitor import ResultsWriter
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.envs.vec.compiled import CompiledVecEnv
@@ -50,16 +49,15 @@ _SETTABLE: dict[type, tuple[str, ...]] = {
 _OURS = ("zoo.fast.", "zoo.training.", "zoo.state.", "zoo.patching.", "zoo.envs.vec.finite_check.")
 _STATELESS = (
     *(Logger, gym.envs.registration.EnvSpec, CompiledVecEnv, np.memmap, types.ModuleType, types.CodeType),
-    *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Semaphore),
+    *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType, np.ufunc),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType),
     *(types.MappingProxyType, type(np.mean), functools.cached_property, type(functools.cache(len))),
 )
 _STATELESS_PACKAGES = ("typing", "typing_extensions", "_abc", "os", "pygame", "glfw", "OpenGL")
-_OUTPUTS = (KVWriter, ResultsWriter)
 _OUTPUT_MODULES = (
     *("logging.", "tqdm.", "rich.", "matplotlib.", "IPython.", "ipywidgets.", "torch.utils.tensorboard."),
-    *("tensorboardX.", "wandb.", "mlflow.", "trackio.", "optuna.", "comet_ml.", "neptune.", "aim.", "clearml."),
+    *("tensorboardX.", "wandb.", "mlflow.", "trackio.", "comet_ml.", "neptune.", "aim.", "clearml."),
 )
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -71,6 +69,18 @@ class Nature(Enum):
     OUTPUT = auto()  # a log or a progress bar, which each process has its own of
     SIMULATOR = auto()  # a part of Box2D or MuJoCo, which the next reset or a replay builds again
     OPAQUE = auto()  # it may have state, and that can't be read
+
+
+class Discard:
+    """Stands in for a log or a progress bar that this process has not opened. It takes any call, and does nothing."""
+
+    def __getattr__(self, name: str) -> "Discard":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *_args: Any, **_kwargs: Any) -> "Discard":
+        return self
 
 
 class Items(list[Any]):
@@ -115,9 +125,13 @@ def builtin_base(kind: Any) -> type:
 def _layout(kind: Any) -> _Layout:
     modules = [f"{base.__module__}." for base in kind.__mro__]
     is_owner = issubclass(kind, OWNERS)
+    if kind is Discard:
+        return _Layout(Nature.OUTPUT)
+    if package_of(kind) == "optuna":  # a trial's state lies in its study's storage
+        return _Layout(Nature.OPAQUE)
     if issubclass(kind, _STATELESS) or package_of(kind) in _STATELESS_PACKAGES or modules[0].startswith(_OURS):
         return _Layout(Nature.MUTABLE if kind is Variable else Nature.FIXED)
-    is_output = issubclass(kind, _OUTPUTS) or kind.__name__ in ("writer", "DictWriter")
+    is_output = kind.__name__ in ("writer", "DictWriter")  # csv's
     if not is_owner and (is_output or any(module.startswith(_OUTPUT_MODULES) for module in modules)):
         return _Layout(Nature.OUTPUT)
     content = contents.access_for(kind)
@@ -140,7 +154,13 @@ def _layout(kind: Any) -> _Layout:
     keeps_itself = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
     if keeps_itself and not (is_owner or content or package_of(kind) in FRAMEWORKS):
         content = contents.STATE_DICT
-    is_known = is_owner or content or kind is base or package_of(kind) in FRAMEWORKS or is_users_module(kind.__module__)
+    is_known = (
+        is_owner
+        or content
+        or kind in (base, threading.Event)
+        or package_of(kind) in FRAMEWORKS
+        or is_users_module(kind.__module__)
+    )
     has_dict = any("__dict__" in vars(each) for each in kind.__mro__)
     return _Layout(Nature.MUTABLE, has_dict, tuple(descriptors.items()), container, content, not is_known)
 
@@ -169,7 +189,8 @@ def _nature_of(value: Any) -> Nature:
     if kind is types.BuiltinFunctionType and isinstance(value.__self__, types.ModuleType | type | None):
         return Nature.FIXED
     if issubclass(kind, io.IOBase):
-        return Nature.OUTPUT if value.closed or value.writable() else Nature.MUTABLE
+        is_read = not (value.closed or value.writable())
+        return Nature.MUTABLE if is_read or contents.is_rewritten(value) else Nature.OUTPUT
     layout = _layout(kind)
     if layout.is_foreign and not _can_pickle(value):  # then it holds a socket, a thread or a native handle
         return Nature.OPAQUE
@@ -203,6 +224,8 @@ def read(holder: Any) -> dict[Any, Any]:
         return {"value": holder.namespace[holder.name]} if holder.name in holder.namespace else {}
     if issubclass(kind, type):
         return {k: v for k, v in vars(holder).items() if not k.startswith(("__", "_abc_")) or callable(v)}
+    if issubclass(kind, io.IOBase) and contents.is_rewritten(holder):
+        return {} if (lines := contents.written_lines(holder)) is None else {ITEMS: Items(lines)}
     layout = _layout(kind)
     slots: dict[Any, Any] = unpatched_vars(holder) if layout.has_dict else {}
     if not (isinstance(holder, torch.Tensor) and not holder.is_leaf):
@@ -240,6 +263,10 @@ def write(holder: Any, key: Any, value: Any) -> None:
     elif key == ORDER:
         for each in filter(holder.__contains__, () if value is ABSENT else value):
             _put(holder, each, _builtin(holder).pop(holder, each))
+    elif value is ABSENT and (key == ITEMS or key.startswith("=")):
+        pass  # of a file that has been closed
+    elif key == ITEMS and isinstance(holder, io.IOBase):
+        contents.rewrite(holder, value)
     elif key == ITEMS and isinstance(holder, np.ndarray):
         for index, item in zip(np.ndindex(holder.shape), value, strict=True):
             holder[index] = item
@@ -289,6 +316,6 @@ def same(a: Any, b: Any) -> bool:
 
 def common_prefix(a: Any, b: Any) -> int:
     length = min(len(a), len(b))
-    if all(map(operator.is_, a, b)):
+    if all(map(operator.is_, a, b)) or ({*map(type, a), *map(type, b)} == {bytes} and a[:length] == b[:length]):
         return length
     return next((index for index in range(length) if not same(a[index], b[index])), length)

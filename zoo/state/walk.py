@@ -1,6 +1,7 @@
 """Finding every object that is reachable from some roots, each with a path that another process can follow."""
 
 import functools
+import io
 import math
 import re
 import types
@@ -18,7 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from zoo.envs.layers import base_of
 from zoo.state import code, slots
 from zoo.state.contents import Content
-from zoo.state.slots import ABSENT, ORDER, OWNERS, Items, Nature, Variable, is_atom
+from zoo.state.slots import ABSENT, ITEMS, ORDER, OWNERS, Items, Nature, Variable, is_atom
 from zoo.state.values import call_for_value, is_iterator
 
 _NAME = re.compile(r"(?!/)([A-Za-z]{0,24}\d{0,3}[._/]){0,12}[A-Za-z]{0,24}\d{0,3}")
@@ -74,6 +75,8 @@ class Node:
 
     def needs_no_note(self, label: str = "") -> bool:
         """A `state_dict()` answers for all of its object, and SB3 fills a callback's `locals` again at each step."""
+        if self.is_a(io.IOBase) and label == ITEMS:  # the lines of a log
+            return True
         for node in self.ancestry():
             is_owner = node.is_a(OWNERS)
             if slots.is_stateful(node.value) and not type(node.value).state_dict.__module__.startswith("torch."):
@@ -262,9 +265,9 @@ def texts_in(node: Node) -> Iterator[tuple[str, str]]:
 
 def _simulates(value: Any) -> bool:
     """Whether it is an env, or a vector env that does more than step envs or wrap another."""
-    if isinstance(value, VecEnv):
+    if issubclass(type(value), VecEnv):
         return base_of(value) is value and not isinstance(value, DummyVecEnv | SubprocVecEnv)
-    return isinstance(value, gym.Env | gym.vector.VectorEnv)
+    return issubclass(type(value), gym.Env | gym.vector.VectorEnv)
 
 
 def _holds(slot: Any, value: Any) -> bool:

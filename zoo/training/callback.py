@@ -261,6 +261,8 @@ class RunCallback(BaseCallback):
         began = time.monotonic()
         progress = {"has_ended": has_ended, "ended_early": has_ended and self._in_rollout}
         progress |= {"phase": max(self.phase, 0), "total": int(self.model._total_timesteps)}  # type: ignore[dict-item]
+        earlier = self.run.resumption.point["run"].get("start_times", []) if self.run.resumption else []
+        progress |= {"start_times": [*earlier, self.model.start_time]}  # type: ignore[dict-item]
         path = write_point(self.run, self.folder, save, progress, self.log_state(), keep)
         if normalize := self.model.get_vec_normalize_env():
             spaces = normalize.observation_space, normalize.action_space

@@ -54,10 +54,7 @@ def _without_modules(value: Any) -> Any:
     return Name(value.path.rpartition(".")[2]) if isinstance(value, Name) else value
 
 
-def weights_digest(model: BaseAlgorithm) -> str | None:
-    """Of a model that has been trained before. A new one's depend on the machine, or on no seed at all."""
-    if not model.num_timesteps:
-        return None
+def weights_digest(model: BaseAlgorithm) -> str:
     digest = hashlib.sha256()
     for tensor in model.policy.parameters():
         digest.update(tensor.detach().cpu().float().numpy().tobytes())

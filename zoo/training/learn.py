@@ -3,6 +3,7 @@
 import errno
 import inspect
 import shlex
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -25,7 +26,7 @@ from zoo.state.restore import OtherSettingsError, explain, restore
 from zoo.training.callback import OnPoint, RunCallback, StopError
 from zoo.training.delivery import Delivery
 from zoo.training.description import mismatch
-from zoo.training.logger import default_logger
+from zoo.training.logger import finished_logger
 from zoo.training.opening import open_folder
 from zoo.training.run import Run
 from zoo.training.signals import lasting_output, leave_by
@@ -96,7 +97,7 @@ def restore_finished(run: Run) -> Path:
     assert run.resumption and run.round and run.options.folder
     model, folder = run.model, Path(run.options.folder)
     if not model._custom_logger:
-        model._logger = default_logger(model, folder)
+        model._logger = finished_logger(run, folder)
     if not run.resumption.point["objects"]:  # which would bring back all that this sets up
         with patched(model, _custom_logger=True):
             model._setup_learn(0, None, reset_num_timesteps=False)
@@ -105,6 +106,7 @@ def restore_finished(run: Run) -> Path:
     except OtherSettingsError as error:
         raise mismatch(folder, list(error.args), run.round.index) from None
     explain(outcome)
+    model.start_time = time.time_ns()
     which = f"Round {run.round.index + 1} of {folder} has reached" if run.round.index else f"{folder} is at"
     say(f"{which} step {run.steps:,} already, and the model is restored from it.")
     if model.num_timesteps < run.horizon:

@@ -25,11 +25,11 @@ from zoo.envs.spaces import is_goal_space
 from zoo.envs.vec.finite_check import finite_checked
 from zoo.patching import patched
 from zoo.run_folder.folder import make_numbered_folder
-from zoo.run_folder.layout import OWN_LOGS, PROGRESS
+from zoo.run_folder.layout import OWN_LOGS, PROGRESS, RESUME_FOLDER
 from zoo.run_folder.writers import MonitorFiles, ProgressCsv, has_other_monitors
 from zoo.state.recorder import UnmonitoredEpisode
 from zoo.training.run import Run
-from zoo.training.tensorboard import TensorBoardEvents, rewind_events
+from zoo.training.tensorboard import LazyEvents, TensorBoardEvents, rewind_events
 from zoo.training.tracking import Tracker
 
 _DIAGNOSTICS = ("train/grad_norm", "train/grad_max", "train/td_error", "train/entropy")  # which SB3 doesn't log
@@ -285,6 +285,20 @@ class RunLogger:
 
     def _totals(self) -> tuple[float, ...]:
         return self.model.num_timesteps, self._check.seconds, self._acting, self.seconds
+
+
+def finished_logger(run: Run, folder: Path) -> Logger:
+    """As a finished round left it. What the script wrote to TensorBoard after any but the newest is there already."""
+    assert run.resumption is not None
+    offset = run.logs.get("offsets", {}).get("events")
+    place = offset and run.model.tensorboard_log and rewind_events(folder, run.id, offset, truncates=False)
+    logger = default_logger(run.model, folder)
+    if place:
+        logger.dir = os.path.normpath(place)
+        logger.output_formats.append(
+            LazyEvents(place.resolve(), is_dropped=run.resumption.path.parent != folder / RESUME_FOLDER)
+        )
+    return logger
 
 
 def writes_progress(model: BaseAlgorithm, folder: Path) -> bool:

@@ -1,16 +1,20 @@
 """Resume points: `resume/<steps>.zip`, an ordinary checkpoint with the rest of the run's state added."""
 
 import shutil
+import zipfile
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from stable_baselines3.common.buffers import ReplayBuffer
+
 from zoo.files import atomic, delete, delete_partials
 from zoo.notes import note
 from zoo.run_folder.folder import RunFolder
-from zoo.run_folder.layout import resume_points, round_file
+from zoo.run_folder.layout import resume_points, round_file, round_files
 from zoo.sources.own_runs import remember_trust
+from zoo.state.buffers import rows_digest
 from zoo.state.capture import capture
 from zoo.state.packing import BUFFER, PREFIX, blamed_on, copy_members, loaded, pack
 from zoo.training.run import Round, Run
@@ -25,6 +29,8 @@ def write_point(
 ) -> Path:
     """Write a point, and only then delete those that retention no longer keeps. `save` writes the checkpoint."""
     state, unsavable = capture(run.live, with_buffer=run.options.resume_buffer is not False)
+    if state["buffer"] and run.live.buffer and run.round and progress["has_ended"]:
+        state["buffer"]["digest"] = rows_digest(run.live.buffer)
     if unsavable:
         names = ", ".join(f"{name} ({kind})" for name, kind in list(unsavable.items())[:_NAMED])
         note(
@@ -73,12 +79,26 @@ def in_its_folder(run: Run, folder: Path, path: Path, point: dict[str, Any]) -> 
         )
 
 
-def keep_round(folder: Path, path: Path, point: dict[str, Any]) -> None:
-    """Keep of a round's last point what a script needs to get past that round again: not its buffer, nor its zip."""
+def rounds_with_buffers(folder: Path) -> list[Path]:
+    def has_buffer(path: Path) -> bool:
+        with blamed_on(path), zipfile.ZipFile(path) as archive:
+            return any(name.startswith(BUFFER) for name in archive.namelist())
+
+    return list(filter(has_buffer, round_files(folder)))
+
+
+def keep_round(folder: Path, path: Path, point: dict[str, Any], buffer: ReplayBuffer | None) -> None:
+    """Keep of a round's last point what a script needs to get past that round again.
+
+    A later point has the rows of its replay buffer too, unless the script has changed those since.
+    """
+    is_changed = bool(buffer and point["buffer"] and point["buffer"].get("digest") != rows_digest(buffer))
     index = point["round"]["index"]
     target, prefix = round_file(folder, index), PREFIX if point["objects"] else ""
     with atomic(target, within=folder) as partial:
-        copy_members(path, partial, lambda name: name.startswith(prefix) and not name.startswith(BUFFER))
+        copy_members(
+            path, partial, lambda name: name.startswith(prefix) and (is_changed or not name.startswith(BUFFER))
+        )
     size, free = target.stat().st_size, shutil.disk_usage(folder).free
     if not index and size * _MANY_ROUNDS > min(_MUCH_DISK, free):
         note(

@@ -16,7 +16,7 @@ from zoo.notes import recording
 from zoo.run_folder.folder import read_status
 from zoo.training.callback import RunCallback
 from zoo.training.delivery import Delivery
-from zoo.training.description import describe_live
+from zoo.training.description import describe_live, weights_digest
 from zoo.training.learn import learn_run, restore_finished
 from zoo.training.options import Options, Request
 from zoo.training.prepare.script import prepare_script
@@ -25,6 +25,7 @@ from zoo.training.signals import lasting_output
 
 # A model that has been trained stays an ordinary SB3 object, so it can't carry this itself.
 _SESSIONS = WeakKeyDictionary[BaseAlgorithm, dict[Path | None, Session]]()
+_LATEST: dict[Path, Session] = {}  # by their folders, since a script may delete its model and load it again
 
 
 def learn_round(
@@ -37,11 +38,11 @@ def learn_round(
     if model.env is None:
         raise ZooError("This model has no env to train on. Pass env= when you build or load it, or call set_env.")
     sessions, key = _SESSIONS.setdefault(model, {}), Path(options.folder).resolve() if options.folder else None
-    session = sessions.get(key)
+    session = sessions.get(key) or _inherited(model, key)
     if session is None or (force and not session.has_replaced):
         if session:
             session.delivery.abandon()
-        session = Session(replaces=force, delivery=Delivery(force))
+        session = Session(replaces=force, delivery=Delivery(force), first_weights=weights_digest(model))
     if key is None and session.folder:
         options = replace(options, folder=session.folder)
     started: list[RunCallback] = []
@@ -60,18 +61,23 @@ def learn_round(
                 session.folder, session.run_id = folder, run.id
             else:
                 folder = Path(learn_run(run, on_start=started.append, delivery=session.delivery)["run"])
-    except BaseException:
+    except BaseException as error:
         if started and started[0].has_started:
-            _interrupt(session, started[0])
+            _interrupt(session, started[0], type(error).__name__ * isinstance(error, Exception))
         raise
     finally:
         if started:
             session.folder, session.run_id, session.has_trained = started[0].folder.path, started[0].run.id, True
         if session.folder:
-            sessions[key] = sessions[session.folder.resolve()] = session
+            sessions[key] = sessions[session.folder.resolve()] = _LATEST[session.folder.resolve()] = session
     if interruption_of(model, session):
         set_interruption(model, None)
     session.next_round += 1
+    session.last_weights = weights_digest(model)
+    session.start_times |= {
+        int(model.start_time),
+        *(run.resumption.point["run"].get("start_times", ()) if run.resumption else ()),
+    }
     if started or (session.is_at_newest and options.push_to not in (None, read_status(folder).get("pushed_to"))):
         with recording() as notes, lasting_output():
             notes += session.delivery.notes
@@ -80,10 +86,18 @@ def learn_round(
     return folder
 
 
-def _interrupt(session: Session, callback: RunCallback) -> None:
+def _inherited(model: BaseAlgorithm, folder: Path | None) -> Session | None:
+    """The session of the model that this one was loaded from, or that it has got its weights from."""
+    session = _LATEST.get(folder) if folder else None
+    if session is None or model.start_time in session.start_times:
+        return session
+    return session if weights_digest(model) == session.last_weights != session.first_weights else None
+
+
+def _interrupt(session: Session, callback: RunCallback, error: str) -> None:
     run = callback.run
     assert run.live.objects is not None
     with suppress(EOFError, OSError, AssertionError):  # the envs' workers have died
         left = describe_live(run.model)[1]
         run.live.objects.mark_interruption()
-        set_interruption(run.model, Interruption(session, run, left, callback.log_state(), callback.is_at_point))
+        set_interruption(run.model, Interruption(session, run, left, callback.log_state(), callback.is_at_point, error))

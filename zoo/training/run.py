@@ -25,7 +25,7 @@ class Round:
     index: int
     step_offset: int  # the run's steps are the model's and these, since a round may count from 0 again
     description: dict[str, str]  # of the model as the round began
-    first_weights: str | None  # their digest, if the run began with a trained model
+    first_weights: str | None  # their digest, if the run began with a trained model. A new one's may depend on no seed
 
 
 @dataclass(frozen=True)

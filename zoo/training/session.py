@@ -27,6 +27,11 @@ class Session:
     is_at_newest: bool = True  # the latest call was for the folder's newest round
     has_trained: bool = False
     newest: tuple[Path, int, dict[str, Any]] | None = None  # the folder's point, when it was written, and its state
+    rounds_with_buffers: list[Path] | None = None
+    # By these a model is known that the script has loaded from a save of the one before, or given its weights.
+    start_times: set[int] = field(default_factory=set)  # SB3's attribute, in each of the run's calls
+    first_weights: str | None = None
+    last_weights: str | None = None
     code: dict[str, Any] = field(default_factory=code_version)
     delivery: Delivery = field(default_factory=Delivery)
     notes: list[str] = field(default_factory=list)  # each is said once for all rounds
@@ -41,6 +46,7 @@ class Interruption:
     description: dict[str, str]  # of the model as it was left, which training may have changed
     logs: dict[str, Any]
     is_at_point: bool  # nothing has happened since its newest resume point
+    error: str  # the name of the exception, unless it was a signal
     undo: ExitStack = field(default_factory=ExitStack)
 
 

@@ -1,5 +1,6 @@
 """TensorBoard's event files, which lie outside the run's folder."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from stable_baselines3.common.logger import TensorBoardOutputFormat
 from zoo.files import delete, sync, write_text
 from zoo.notes import note
 from zoo.run_folder.writers import truncate
+from zoo.state.slots import Discard
 
 
 class TensorBoardEvents(TensorBoardOutputFormat):
@@ -36,6 +38,19 @@ class TensorBoardEvents(TensorBoardOutputFormat):
         folder = _route(self.run_folder, self.folder)
         sizes = {path.name: path.stat().st_size for path in files}
         return {"run": self.run_folder.resolve().name, "folder": folder, "sizes": sizes}
+
+
+class LazyEvents(TensorBoardOutputFormat):
+    """For a finished round, which adds no file unless the script writes to it."""
+
+    def __init__(self, folder: Path, is_dropped: bool) -> None:
+        self._folder, self._is_dropped, self._is_closed = folder, is_dropped, False
+
+    @functools.cached_property
+    def writer(self) -> Any:  # type: ignore[override]
+        from torch.utils.tensorboard import SummaryWriter
+
+        return Discard() if self._is_dropped else SummaryWriter(str(self._folder))
 
 
 def rewind_events(run_folder: Path, run_id: str, offsets: dict[str, Any], *, truncates: bool) -> Path | None:

@@ -15,7 +15,7 @@ from zoo.envs.families.table import shortcuts
 from zoo.envs.layers import local_envs
 from zoo.envs.spec import EnvSpec
 from zoo.errors import ZooError
-from zoo.notes import note
+from zoo.notes import note, say
 from zoo.patching import patched
 from zoo.recipes.parse import ENV_KEYS
 from zoo.run_folder.folder import locked
@@ -27,7 +27,7 @@ from zoo.state.restore import Resumption
 from zoo.training.description import describe_live, differences, mismatch, weights_digest
 from zoo.training.opening import delete_run
 from zoo.training.options import Options, Request
-from zoo.training.points import in_its_folder, keep_round
+from zoo.training.points import in_its_folder, keep_round, rounds_with_buffers
 from zoo.training.prepare.build import evaluation_spec, user_callbacks
 from zoo.training.provenance import note_changes
 from zoo.training.run import Round, Run, Script
@@ -75,7 +75,9 @@ def prepare_script(
     objects = interruption and interruption.run.live.objects
     if objects:
         objects.go_on(roots_of(model, run.live.callbacks))
-    return replace(run, live=replace(run.live, objects=objects or follow(model, run.live.callbacks)))
+    return replace(
+        run, live=replace(run.live, objects=objects or follow(model, run.live.callbacks, not session.next_round))
+    )
 
 
 def _first_round(
@@ -102,7 +104,9 @@ def _first_round(
         Live(model, model.env, callbacks, is_scripts=True),
         *(manifest, spec, options, eval_spec, start + steps, start + steps, start, start),
         code=session.code,
-        round=Round(0, 0, description, None if session.next_round else weights_digest(model)),
+        round=Round(
+            0, 0, description, weights_digest(model) if model.num_timesteps and not session.next_round else None
+        ),
         script=Script(callbacks if isinstance(request.callback, list | tuple) else request.callback, arguments),
     )
 
@@ -145,7 +149,7 @@ def _next_round(
         return replace(
             before, horizon=horizon, stop=horizon, round=earlier.round, logs=interruption.logs, script=script, **changes
         )
-    keep_round(folder, path, point)
+    keep_round(folder, path, point, run.live.buffer)
     offset = before.step_offset + int(point["run"]["steps"]) - run.start_steps
     its_round = Round(session.next_round, offset, description, None)
     return replace(before, start_steps=run.start_steps, round=its_round, script=script)
@@ -160,7 +164,7 @@ def _stored_round(
     if not session.is_at_newest:
         if not (path := round_file(folder, index)).is_file():
             raise ZooError(f"{path} is missing, so the run can't be restored. Pass another folder, or force=True.")
-        point = read_point(path) | {"buffer": None}
+        point = read_point(path)
     stored, saved = in_its_folder(run, folder, path, point), point["run"]
     assert stored.round is not None
     horizon, planned, done = stored.start_steps + steps, int(saved["horizon"]), int(saved["steps"])
@@ -175,6 +179,11 @@ def _stored_round(
     if horizon < min(done, planned):
         note(f"{folder} is at step {done:,}, past the {horizon:,} asked for, so the model is restored to that step")
     is_finished = saved["has_ended"] and horizon <= max(done, planned)
+    if interruption and interruption.error:
+        say(
+            f"The last call ended with {interruption.error}, so this one goes on with that round from its last point. "
+            "To end a round early and keep it, have the callback return False."
+        )
     resumption = Resumption(
         path,
         point,
@@ -184,7 +193,7 @@ def _stored_round(
         goes_on=not is_finished,
         is_extended=horizon != planned,
         envs_are_there=bool(interruption and interruption.is_at_point),
-        later_buffer=None if session.is_at_newest else newest[1]["buffer"],
+        later_buffer=None if session.is_at_newest else _later_buffer(folder, path, point, newest[1], session),
     )
     return replace(
         stored,
@@ -195,6 +204,19 @@ def _stored_round(
         resumption=resumption,
         script=replace(run.script, is_interrupted=interruption is not None),
     )
+
+
+def _later_buffer(
+    folder: Path, path: Path, point: dict[str, Any], newest: dict[str, Any], session: Session
+) -> dict[str, Any] | None:
+    """The nearest one that is kept, for a finished round that has none."""
+    if not point["buffer"]:
+        return None
+    if session.rounds_with_buffers is None:
+        session.rounds_with_buffers = rounds_with_buffers(folder)
+    nearest = next((each for each in session.rounds_with_buffers if each >= path), None)
+    later = (read_point(nearest) if nearest else newest)["buffer"]
+    return None if nearest == path else later or {"layout": None}
 
 
 def _new_schedules(folder: Path, saved: dict[str, str], now: Round, other_length: bool, index: int) -> dict[str, str]:
