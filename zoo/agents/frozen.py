@@ -58,17 +58,31 @@ def require_something_to_learn(model: BaseAlgorithm) -> None:
 
 
 def frozen_tensors(model: BaseAlgorithm) -> list[str]:
-    """The policy's tensors that take no gradient, that its optimizers leave out, or that stay out of training mode."""
-    stepped = {id(tensor) for optimizer in _optimizers(model) for tensor in _tensors(optimizer)}
-    has_no_other = bool(stepped) and type(model).__module__.startswith(_STOCK)  # a subclass may have more optimizers
-    return [
-        name
-        for name, tensor in _parameters(model).items()
-        if not tensor.requires_grad or (has_no_other and id(tensor) not in stepped and "_target" not in name)
-    ] + [name for name, layer in _normalizers(model).items() if "train" in vars(layer)]
+    """The policy's tensors that take no gradient, and the running means of layers that stay out of training mode."""
+    held = [name for name, layer in _normalizers(model).items() if "train" in vars(layer)]
+    return [name for name, tensor in _parameters(model).items() if not tensor.requires_grad] + held
 
 
-def never_stepped(model: BaseAlgorithm) -> list[str]:
+def frozen_to_record(model: BaseAlgorithm) -> tuple[str, ...]:
+    """With those that the optimizers leave out, unless a subclass of the algorithm may have more optimizers."""
+    stepped = _stepped(model)
+    has_no_other = bool(stepped) and type(model).__module__.startswith(_STOCK)
+    left_out = [name for name in _parameters(model) if has_no_other and name not in stepped and "_target" not in name]
+    return tuple(dict.fromkeys([*frozen_tensors(model), *left_out]))
+
+
+def freeze_as_recorded(model: BaseAlgorithm, recorded: Collection[str] | None) -> None:
+    """For a model that has just been loaded. What its optimizers don't step anyway is left to the user's code."""
+    names = _never_stepped(model) if recorded is None else recorded
+    freeze(model, {*_stepped(model), *_normalizers(model)} & {*names})
+
+
+def _stepped(model: BaseAlgorithm) -> set[str]:
+    tensors = {id(tensor) for optimizer in _optimizers(model) for tensor in _tensors(optimizer)}
+    return {name for name, tensor in _parameters(model).items() if id(tensor) in tensors}
+
+
+def _never_stepped(model: BaseAlgorithm) -> list[str]:
     """What was frozen, for a zip that doesn't say: stock layers all get gradients, and then an optimizer's state."""
     is_stock = all(type(layer).__module__.startswith(_STOCK) for layer in model.policy.modules())
     if type(model).__name__ in _MOVE_AS_ONE or not is_stock:

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from zoo.agents.build import recipe_noise
 from zoo.agents.classes import algorithm_class
-from zoo.agents.frozen import freeze, never_stepped
+from zoo.agents.frozen import freeze_as_recorded
 from zoo.agents.instantiate import MissingSchedule, instantiate, instantiate_noise
 from zoo.agents.loadable import inert_arguments, loadable_algorithm
 from zoo.agents.raw_replay import raw_replay_patches
@@ -95,8 +95,7 @@ def _build(
         with no_larger_than(checkpoint):
             _set_up(model, checkpoint, for_training)
         load_weights(model, checkpoint, own)
-        recorded = checkpoint.manifest.frozen if checkpoint.manifest else None
-        freeze(model, never_stepped(model) if recorded is None else recorded)
+        freeze_as_recorded(model, checkpoint.manifest.frozen if checkpoint.manifest else None)
         if model.use_sde:
             model.policy.reset_noise()
     if patches := raw_replay_patches(model):

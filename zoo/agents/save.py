@@ -15,7 +15,7 @@ from stable_baselines3.common.save_util import data_to_json
 
 from zoo.agents.agent import Agent
 from zoo.agents.describe import describe_model, trust_of
-from zoo.agents.frozen import frozen_tensors
+from zoo.agents.frozen import frozen_to_record
 from zoo.agents.schedules import storable_schedules
 from zoo.checkpoint import manifest as manifests
 from zoo.checkpoint.formats import statistics as stored_statistics
@@ -84,7 +84,7 @@ def save_model(
         with partial.open("wb") as file, _storable(model) as (excluded, losses):
             BaseAlgorithm.save(model, file, exclude=excluded)  # a subclass's own may want a path, or write more files
         manifest = replace(
-            manifest, notes=tuple(dict.fromkeys([*manifest.notes, *losses])), frozen=tuple(frozen_tensors(model))
+            manifest, notes=tuple(dict.fromkeys([*manifest.notes, *losses])), frozen=frozen_to_record(model)
         )
         with appending_to_zip(partial) as archive:
             archive.writestr(manifests.MEMBER, manifests.dump_manifest(manifest))
