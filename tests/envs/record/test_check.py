@@ -1,13 +1,16 @@
 """The env that is scored is the env that trained, whatever was done to it after it was made."""
 
+import logging
 import pickle
 import time
 from dataclasses import dataclass
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
+from gymnasium.wrappers import FrameStackObservation
 from sb3_contrib import MaskablePPO
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import PPO
@@ -106,8 +109,20 @@ def test_for_any_other_a_live_model_gets_a_copy_and_a_stored_one_asks(tmp_path):
         zoo.evaluate(zoo.save(model, tmp_path / "a"))
 
 
+def test_another_table_or_a_replaced_method_is_noticed():
+    class Market(Shop):
+        def __init__(self):
+            super().__init__()
+            self.prices, self.logger = pd.DataFrame({"price": [1.0]}), logging.getLogger()
+
+    env = Market()
+    env.prices, env.step = env.prices * 2, lambda action: None
+    (gap,) = record_any(env).gaps
+    assert gap.endswith("prices, step.")
+
+
 def test_the_check_takes_no_state_for_a_setting_and_leaves_no_trace():
-    model = PPO("MlpPolicy", make_vec_env(lambda: Shop(price=7.5), 2), **SMALL).learn(16)
+    model = PPO("MlpPolicy", make_vec_env(lambda: FrameStackObservation(Shop(price=7.5), 2), 2), **SMALL).learn(16)
     before = len(MADE), pickle.dumps(capture_generators())
     record = record_any(model.env)
     assert record.kwargs == {"price": 7.5}

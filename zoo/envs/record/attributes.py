@@ -4,6 +4,7 @@ A path such as `model.opt.gravity` leads from the bare env. One such as `ScaledR
 """
 
 import inspect
+import logging
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -57,7 +58,7 @@ _VALUES = (
     frozenset,
 )
 _SEQUENCES = (list, tuple, deque)
-_NO_SETTINGS = (np.random.Generator, np.random.RandomState, random.Random, gym.Wrapper)
+_NO_SETTINGS = (np.random.Generator, np.random.RandomState, random.Random, logging.Logger, gym.Wrapper)
 _CODE = (type, ModuleType, FunctionType, MethodType, BuiltinFunctionType)
 _DEPTH = 6
 _ABSENT = object()
@@ -74,10 +75,10 @@ def parts_of(owner: object) -> dict[str, Any]:
 def held_objects(roots: list[Any]) -> list[Any]:
     """`roots`, and all that their attributes and containers hold but for plain values."""
     found = {id(root): root for root in roots}
-    level = roots
+    level, closed = roots, (*_VALUES, *_NO_SETTINGS, gym.Space)
     for _ in range(_DEPTH):
         held = [part for owner in level for part in _contents(owner)]
-        new = {id(part): part for part in held if not isinstance(part, (*_VALUES, np.ndarray, gym.Space, gym.Wrapper))}
+        new = {id(part): part for part in held if not (isinstance(part, closed) or hasattr(type(part), "__array__"))}
         level = [part for key, part in new.items() if key not in found]
         found |= new
     return list(found.values())
@@ -129,6 +130,8 @@ class _Comparison:
             return False
         if isinstance(a, np.ndarray) and not a.dtype.hasobject:
             return a.shape == b.shape and a.tobytes() == b.tobytes()
+        if isinstance(a, gym.spaces.Box):  # quicker than its own comparison
+            return self._same(a.low, b.low, depth) and self._same(a.high, b.high, depth)
         if isinstance(a, gym.Space):
             return isinstance(a, gym.spaces.Dict) or a == b  # VecNormalize rewrites the parts of a Dict in place
         if isinstance(a, (dict, *_SEQUENCES)):

@@ -88,10 +88,10 @@ def _active_layers(env: gym.Env) -> list[Any]:
 def _differences(live: list[Any], fresh: list[Any], usage: Usage) -> dict[str, Any]:
     found = differences(live[0], fresh[0], usage)
     for layer, other in zip(live[1:], fresh[1:], strict=False):
-        if type(layer) is type(other):
-            found |= {
-                f"{type(layer).__name__}:{path}": value for path, value in differences(layer, other, usage).items()
-            }
+        is_stock = type(layer).__module__.startswith(("gymnasium.", "stable_baselines3."))  # its arrays are buffers
+        for path, value in differences(layer, other, usage).items() if type(layer) is type(other) else ():
+            if not (is_stock and isinstance(value, np.ndarray | dict)):
+                found[f"{type(layer).__name__}:{path}"] = value
     return found
 
 

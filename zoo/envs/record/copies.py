@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 from collections import deque
 from enum import Enum
 from functools import partial
@@ -71,6 +72,8 @@ def _is_written_in_python(kind: type) -> bool:
 
 def _is_safe(value: Any, layers: list[Any], depth: int = 8) -> bool:
     if isinstance(value, _DATA) or mujoco.has_fields(type(value)) or any(value is layer for layer in layers):
+        return True
+    if isinstance(value, logging.Logger) or hasattr(type(value), "__array__"):  # a table or a tensor is only data
         return True
     if inspect.isfunction(value):  # it is not copied, so it would go on using any env that it names
         names = inspect.getclosurevars(value)

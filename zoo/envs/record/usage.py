@@ -59,7 +59,7 @@ def usage_of(classes: tuple[type, ...]) -> Usage:
     building = _reachable(classes, ["__init__"], avoid="render")
     changed = {name for function in (*playing, *drawing) for name in _changed(function)}
     for_drawing = {name for function in building for name in _set_for_drawing(function)}
-    named, built = _names(playing), _names(building)
+    named, built = _names(playing).union(_PLAYING), _names(building)
     has_effects = bool(built & _START_SOMETHING or ("open" in built and built & _WRITE_MODES))
     shared = [(function.__globals__, name) for function in building for name in _names([function])]
     owners = [(base, name) for kind in classes for base in kind.__mro__[:-1] for name in built & vars(base).keys()]
@@ -79,7 +79,7 @@ def _reachable(classes: tuple[type, ...], starts: Collection[str], avoid: str | 
         for name in _names([function]):
             if not (avoid and avoid in name):
                 waiting += _methods(bases, name)
-                value = function.__globals__.get(name)
+                value = function.__globals__.get(name) if name in _operands(function, "LOAD_GLOBAL") else None
                 waiting += [value] if inspect.isfunction(value) and _package(value) == _package(function) else []
     return found
 
@@ -100,6 +100,12 @@ def _nested(code: CodeType) -> list[CodeType]:
     return [code, *(part for inner in code.co_consts if isinstance(inner, CodeType) for part in _nested(inner))]
 
 
+@functools.cache
+def _operands(function: FunctionType, operation: str) -> set[str]:
+    operations = (each for code in _nested(function.__code__) for each in dis.get_instructions(code))
+    return {each.argval for each in operations if each.opname == operation}
+
+
 def _names(functions: Collection[FunctionType]) -> frozenset[str]:
     """With the text that is written in them, since `getattr` takes that."""
     codes = [code for function in functions for code in _nested(function.__code__)]
@@ -110,8 +116,7 @@ def _names(functions: Collection[FunctionType]) -> frozenset[str]:
 def _changed(function: FunctionType) -> set[str]:
     """The attributes that it assigns, and where it has a source, those whose contents it changes."""
     if (tree := syntax_of(function)) is None:
-        operations = [each for code in _nested(function.__code__) for each in dis.get_instructions(code)]
-        return {each.argval for each in operations if each.opname in ("STORE_ATTR", "DELETE_ATTR")}
+        return _operands(function, "STORE_ATTR")
     aliases: dict[str, ast.expr] = {}
     changed: list[ast.expr] = []
     for node in _without_options(tree):
