@@ -101,7 +101,8 @@ def test_a_run_ends_with_the_env_that_its_callback_left(tmp_path):
 
 
 def test_for_any_other_a_live_model_gets_a_copy_and_a_stored_one_asks(tmp_path):
-    env = changed(Shop(), lambda env: setattr(env, "bonus", lambda: 5))
+    env = Shop()
+    env.bonus, env.dice = lambda: 5, np.random.default_rng(0)
     model = PPO("MlpPolicy", env, **SMALL)
     assert zoo.evaluate(model, episodes=2)["returns"] == [12, 12]
     assert env.sales == []

@@ -57,7 +57,9 @@ def copy_env(env: gym.Env, without: tuple[type, ...] = ()) -> gym.Env:
             again.close()
             own = {path: value for path, value in differences(layer, made, usage).items() if path not in varying}
         for name, value in own.items():
-            if not _is_safe(value, layers):
+            if isinstance(value, np.random.Generator):  # each copy gets a stream of its own
+                copies.setdefault(id(value), np.random.default_rng(np.random.randint(2**31)))
+            elif not _is_safe(value, layers):
                 raise NotCopyable(f"attribute {type(layer).__name__}.{name}")
         made = copy.deepcopy(layer, copies)
         for path, value in own.items() if is_remade else ():
