@@ -276,7 +276,8 @@ def test_objects_that_cannot_be_looked_at_stop_no_run(tmp_path, capsys):
 def test_the_logs_that_a_script_empties_get_their_rows_back(tmp_path):
     def script(folder, crash_at):
         folder.mkdir(exist_ok=True)
-        model = ppo(Monitor(line(), str(folder)))
+        model = ppo(monitor := Monitor(line(), str(folder)))
+        monitor.t_start -= 60 * (crash_at < math.inf)  # the killed run has taken longer than the next will
         model.set_logger(configure(str(folder), ["csv"]))
         with contextlib.suppress(RuntimeError):
             zoo.learn(model, 128, Crash(crash_at), folder=folder / "run", save_freq=64)

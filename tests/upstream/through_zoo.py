@@ -44,8 +44,7 @@ def learn_through_zoo(request):
         def learn(model, *args, **kwargs):
             _, *given = inspect.signature(stock).bind(model, *args, **kwargs).arguments.items()
             arguments = dict(given)
-            # The first is zoo.learn's own call. The second trains nothing, and zoo.learn refuses it.
-            if model in learning or arguments["total_timesteps"] == 0:
+            if model in learning:  # this is zoo.learn's own call
                 return stock(model, **arguments)
             learning.add(model)
             try:

@@ -5,6 +5,7 @@ What training leaves alone, such as a setting or a data set, is neither saved no
 
 import io
 import os
+import time
 import types
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,7 +18,8 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.distributions import Distribution
-from stable_baselines3.common.monitor import ResultsWriter
+from stable_baselines3.common.monitor import Monitor, ResultsWriter
+from stable_baselines3.common.vec_env import VecMonitor
 
 from zoo.state import slots
 from zoo.state.contents import RANDOM_GENERATORS, Content, LostError, Unreadable, digest_of
@@ -117,7 +119,9 @@ class Objects:
     def capture(self) -> dict[str, Any]:
         encoder = Encoder(self._walk, self._at_start)
         constants = self._encode_changes(encoder)
-        document = encoder.document(constants=constants)
+        monitors = [node for node in self._walk.nodes.values() if node.is_a((Monitor, VecMonitor))]
+        ages = [[encoder.index_of(node), time.time() - node.value.t_start] for node in monitors]
+        document = encoder.document(constants=constants, monitor_ages=ages)
         unread = [node for node in self._walk.nodes.values() if node.nature in (Nature.OPAQUE, Nature.SIMULATOR)]
         unread += [node for node in encoder.borrowed if self._is_unsavable(node)]
         unread += [node for node in encoder.unreadable if self._walk.known(node.value)]
@@ -200,6 +204,9 @@ class Objects:
         if circumstances.is_last:
             self._check(decoder, document, report)
         self._compare_constants(decoder, document["constants"], report)
+        for index, age in document["monitor_ages"]:  # SB3 sorts episodes by time, so their clocks run on
+            if node := decoder.found.get(index):
+                node.value.t_start = min(node.value.t_start, time.time() - age)
         report.discarded += decoder.discarded if circumstances.has_started else []
         return report
 
