@@ -54,6 +54,20 @@ class Doubled(gym.ObservationWrapper):
         return 2 * observation
 
 
+class Halved(gym.ActionWrapper):
+    def action(self, action):
+        return action / 2
+
+
+class Noisy(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.noise = np.random.default_rng()
+
+    def observation(self, observation):
+        return observation + self.noise.random(2, np.float32)
+
+
 class Repeated(gym.Wrapper):
     def step(self, action):
         result = self.env.step(action)
@@ -174,6 +188,7 @@ def test_the_settings_of_the_statistics_carry_over(retrain, tmp_path, override):
         slow({"normalize": True}, {"normalize": {"clip_obs": 0.1}}, "normalised in another way"),
         slow({}, {"env_wrapper": NORMALIZE}, "its wrappers"),
         ({"env_wrapper": Doubled}, {"env_wrapper": Repeated}, "its wrappers"),
+        ({"env_wrapper": Halved}, {"env_wrapper": Repeated}, "its wrappers"),
         slow({"policy_kwargs": {"features_extractor_class": Projected}}, {}, "torch buffers"),
     ],
 )
@@ -181,6 +196,11 @@ def test_another_agent_is_refused(parent, retrain, tmp_path, how, recipe, change
     with pytest.raises(ZooError, match=rf"differ by .*{cause}"):
         retrain(how, parent(recipe), change)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_wrappers_own_noise_is_no_change(parent, retrain, capsys):
+    retrain(zoo.finetune, parent({"env_wrapper": Noisy}), {"env_wrapper": [Noisy, gym.wrappers.NormalizeReward]})
+    assert "actions" not in capsys.readouterr().err
 
 
 @pytest.mark.slow

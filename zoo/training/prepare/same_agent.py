@@ -46,8 +46,12 @@ def check_actions(retraining: Retraining, inputs: SharedInputs | None) -> None:
     parent.policy.to(child.device)
     before = _actions(parent, inputs.parent, retraining.parent.statistics, updates)
     after = _actions(child, inputs.child, statistics, updates)
+    space = parent.action_space
+    if playbacks := _through_wrappers(inputs, parent, child):
+        before, after = playbacks[0].received(before), playbacks[1].received(after)
+        space = inputs.child.tape.action_space
     old, new = (np.array([side[moment] for moment in before if moment in after]) for side in (before, after))
-    if not (len(old) and (moved := _movement(old, new, parent.action_space))):
+    if not (len(old) and (moved := _movement(old, new, space))):
         return
     if _treatment(retraining.parent.statistics, statistics) != _treatment(statistics, retraining.parent.statistics):
         raise _refusal(
@@ -64,8 +68,9 @@ def check_actions(retraining: Retraining, inputs: SharedInputs | None) -> None:
         raise _refusal(
             retraining,
             moved,
-            "its wrappers would give it other observations. A list in --hyperparams replaces the recorded one, so "
-            "repeat those. If the env is meant to look different, pass a function that makes and wraps it as --env",
+            "its wrappers would change its observations or its actions. A list in --hyperparams replaces the "
+            "recorded one, so repeat those. If the env is meant to be different, pass a function that makes and wraps "
+            "it as --env",
         )
     else:
         note(f"with this env's own wrappers, the agent can't start as {retraining.name} ended: {moved}")
@@ -116,6 +121,15 @@ def _actions(
             action, state = model.predict(observation, state, starts, deterministic=True)
             actions[moment] = action[0]
     return actions
+
+
+def _through_wrappers(inputs: SharedInputs, parent: BaseAlgorithm, child: BaseAlgorithm) -> list[Playback]:
+    """Other wrappers may make something else of the same action. Empty unless each agent's actions fit its wrappers."""
+    if inputs.has_same_wrappers() or inputs.child.tape.action_space.shape is None:
+        return []
+    playbacks = [Playback(view.tape, view.spec) for view in (inputs.parent, inputs.child)]
+    taken = [shape_of(each.venv.action_space) for each in playbacks]
+    return playbacks if taken == [shape_of(parent.action_space), shape_of(child.action_space)] else []
 
 
 def _movement(before: np.ndarray, after: np.ndarray, space: spaces.Space) -> str | None:

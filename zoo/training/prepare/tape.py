@@ -1,6 +1,8 @@
 """A tape: a few episodes of an env, which can be played back through any agent's wrappers, stack and normalisation."""
 
 import copy
+import random
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -97,6 +99,7 @@ class Playback:
         with fork_generators(tape.seed):
             for name, arguments in spec.recipe.get("env_wrapper") or ():
                 env = add_wrapper(env, name, arguments, spec, False)
+                _seed_own_generators(env, tape.seed)
             env = with_normalizer(env, spec.wrapper_statistics)
             outer = {key: spec.recipe.get(key) for key in ("vec_env_wrapper", "frame_stack", "stack_before_normalize")}
             on_tape = replace(spec, kwargs={}, recipe=outer, target=DummyVecEnv([lambda: env]), described=None)
@@ -106,7 +109,7 @@ class Playback:
         self.venv = BaseAlgorithm._wrap_env(self.venv, verbose=0)  # images get their channels first
         return self
 
-    def observations(self) -> list[tuple[Moment, Any, np.ndarray]]:
+    def observations(self, chosen: Mapping[Moment, np.ndarray] | None = None) -> list[tuple[Moment, Any, np.ndarray]]:
         """Each observation as a batch of one, with its moment, and whether it begins an episode."""
         actions, starts = _seeded(self.venv.action_space, self._tape.seed), np.ones(1, bool)
         seen: list[tuple[Moment, Any, np.ndarray]] = []
@@ -114,8 +117,14 @@ class Playback:
             observation = self.venv.reset()
             while self._player.moment[0] < len(self._tape.episodes) and len(seen) < STEPS:
                 seen.append((self._player.moment, copy.deepcopy(observation), starts))
-                observation, _, starts, _ = self.venv.step(np.array([actions.sample()]))
+                action = (chosen or {}).get(self._player.moment, actions.sample())
+                observation, _, starts, _ = self.venv.step(np.array([action]))
         return seen
+
+    def received(self, chosen: Mapping[Moment, np.ndarray]) -> dict[Moment, np.ndarray]:
+        """An agent's actions as they reach the env, through the wrappers."""
+        self.observations(chosen)
+        return {moment: action for moment, action in self._player.received.items() if moment in chosen}
 
 
 class _Player(gym.Wrapper):
@@ -126,6 +135,7 @@ class _Player(gym.Wrapper):
         # A wrapper may change a space in place, as TimeFeatureWrapper does.
         self.observation_space, self.action_space = copy.deepcopy((tape.observation_space, tape.action_space))
         self._tape, self.moment, self._steps_along = tape, (-1, 0), False
+        self.received: dict[Moment, np.ndarray] = {}
 
     def reset(self, **_: Any) -> tuple[Any, dict[str, Any]]:
         self.moment, self._steps_along = (self.moment[0] + 1, 0), self._tape.simulator is not None
@@ -136,6 +146,7 @@ class _Player(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         episode = self._episode()
+        self.received.setdefault(self.moment, np.array(action))
         self.moment = self.moment[0], min(self.moment[1] + 1, len(episode) - 1)
         step = episode[self.moment[1]]
         if self._steps_along:
@@ -144,6 +155,18 @@ class _Player(gym.Wrapper):
 
     def _episode(self) -> list[Step]:
         return self._tape.episodes[self.moment[0] % len(self._tape.episodes)]
+
+
+def _seed_own_generators(wrapper: gym.Env, seed: int) -> None:
+    """So that a wrapper that adds noise gives both agents the same."""
+    kinds = {
+        np.random.Generator: np.random.default_rng,
+        np.random.RandomState: np.random.RandomState,
+        random.Random: random.Random,
+    }
+    vars(wrapper).update(
+        {name: kinds[type(value)](seed % 2**32) for name, value in vars(wrapper).items() if type(value) in kinds}
+    )
 
 
 def _seeded(space: spaces.Space, seed: int) -> spaces.Space:
