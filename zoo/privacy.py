@@ -4,7 +4,7 @@ import getpass
 import os
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +13,9 @@ _SECRET_NAME = re.compile(r"TOKEN(?!S|I[SZ])|SECRET|PASSW|PASSPHRASE|CREDENTIAL|
 _DOUBTFUL_NAME = re.compile(r"KEYS?(_|$)|(^|_)(PASS|PAT|AUTH|DSN|COOKIE|TOKENS)(_|$)|_PWD$")  # its value decides
 _FIELD_NAME = re.compile(r"[a-z_./]{1,30}|[\d.e-]{1,10}|.*-v\d+")  # as in OBS_KEY=observation
 _RANDOM = re.compile(r"(?=(?:[^\W_]*\d){3})(?=(?:[^\W_]*[a-z]){3})(?=(?:[^\W_]*[A-Z]){3})[^\W_]{20}")
+_HEX = re.compile(r"[\da-f]{32,}")
+_CREDENTIAL = re.compile(r"(?![/~])(?=.*\d)\S{8,}")
+_ARGUMENT = re.compile(r"\b(\w+)(?:=|': )'([^']*)'")
 _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@\"]*):([^/\s@\"]+)(?=@)")
 _ROOTS = (
     "home",
@@ -52,10 +55,37 @@ def environment_secrets() -> dict[str, str]:
     return {value: name for value, name in found.items() if len(value) >= len(SECRET)}
 
 
-class Redactor:
-    """Takes what is private out of text. `secrets` are more of them, each with what to call it."""
+def is_credential(name: str, value: str, *, among_code: bool = False) -> bool:
+    """By its name, as with `api_key="k-123456"`, for a key that the environment doesn't hold, or no longer."""
+    upper, is_random = name.upper(), _RANDOM.search(value) or _HEX.fullmatch(value)
+    if among_code and not is_random and value.replace(".", "").isidentifier():  # one name may follow another there
+        return False
+    return bool(
+        (_SECRET_NAME.search(upper) or (is_random and _DOUBTFUL_NAME.search(upper))) and _CREDENTIAL.fullmatch(value)
+    )
 
-    def __init__(self, secrets: Mapping[str, str] | None = None) -> None:
+
+def named_texts(value: object, name: str = "") -> Iterator[tuple[str, str]]:
+    """Each text in JSON data, with the key that it stands under. A text may be an expression, with keys of its own."""
+    if isinstance(value, str):
+        yield from _ARGUMENT.findall(value)
+        yield name, _ARGUMENT.sub("", value)
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else ((name, item) for item in value):
+            yield from named_texts(item, str(key))
+
+
+def credentials_in(settings: object) -> dict[str, str]:
+    return {value: f"the setting {name}" for name, value in named_texts(settings) if is_credential(name, value)}
+
+
+class Redactor:
+    """Takes what is private out of text. `secrets` are more of them, each with what to call it.
+
+    A user or host name stays if it is part of some text in `needed`, as `panda` is of the observation `panda_joints`.
+    """
+
+    def __init__(self, secrets: Mapping[str, str] | None = None, needed: Iterable[str] = ()) -> None:
         known = {**(secrets or {}), **environment_secrets()}
         self.secrets = {value: known[value] for value in sorted(known, key=len, reverse=True)}
         self.home = os.path.expanduser("~")  # noqa: PTH111 (never raises)
@@ -70,8 +100,10 @@ class Redactor:
         self._users = users
         starts = rf"/(?:{'|'.join(map(re.escape, roots))})/|~[/\\]|[A-Za-z]:[\\/](?!/)|\\\\(?=\w+\\)"
         self._path = re.compile(rf"(?:file://|(?<![\w/\\.~}}-]))(?:{starts})")
-        # As part of a dotted name or of `owner/repo`, a name must stay for that to work.
-        self._name = re.compile(rf"(?<![^\W_])(?<![./])({'|'.join(map(re.escape, self.names))})(?![^\W_]|[./:]\w)")
+        self._name = re.compile(rf"(?<![^\W_])({'|'.join(map(re.escape, self.names))})(?![^\W_])")
+        for text in (self.public(text, names=False) for text in needed):
+            for name in filter(_is_alone, self._name.finditer(text)):
+                self.names.pop(name[0], None)
 
     def without_secrets(self, text: str) -> str:
         for value in self.secrets:
@@ -87,12 +119,23 @@ class Redactor:
             kept += [text[: start.start()], "user" if last in self._users else last]
             text = text[end:]
         text = "".join([*kept, text])
-        return self._name.sub(lambda name: self.names[name[0]], text) if names and self.names else text
+        if not (names and self.names):
+            return text
+        return self._name.sub(lambda name: self.names.get(name[0], name[0]) if _is_alone(name) else name[0], text)
+
+
+def _is_alone(name: re.Match[str]) -> bool:
+    """As part of a dotted name or of `owner/repo`, a name must stay for that to work."""
+    before, after = name.string[max(name.start() - 100, 0) : name.start()], name.string[name.end() :][:100]
+    return not (re.search(r"[./][\w-]*\Z", before) or re.match(r"[\w-]*[./:]\w", after))
 
 
 def is_same_text(saved: str, now: str) -> bool:
     """`saved` may have come back from a repo, without what was private in it."""
-    return saved == now or saved == Redactor().public(now)
+    if saved == now:
+        return True
+    pattern = r"\S+".join(map(re.escape, saved.split(SECRET)))
+    return any(re.fullmatch(pattern, Redactor().public(now, names=names)) for names in (True, False))
 
 
 def _end_of_path(text: str, start: int, after_root: int) -> int:

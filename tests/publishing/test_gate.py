@@ -8,6 +8,7 @@ import re
 import zipfile
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import PPO
@@ -62,7 +63,16 @@ def test_private_text_is_left_out(text, public):
 
 @pytest.mark.parametrize(
     "text",
-    ["https://huggingface.co/alice/a/home/b", "alice/agent", "alice.envs:Maze", "observation", "a / b", "x/tmp/y"],
+    [
+        "https://huggingface.co/alice/a/home/b",
+        "alice/agent",
+        "alice.envs:Maze",
+        "observation",
+        "a / b",
+        "x/tmp/y",
+        "me/ppo-alice",
+        "alice_envs.Maze",
+    ],
 )
 def test_other_text_stays(text):
     assert Redactor().public(text) == text
@@ -87,6 +97,31 @@ def test_a_scripts_globals_are_cleared_and_stock_sb3_loads_the_agent(hub, tmp_pa
     loaded = PPO.load(io.BytesIO(hub.repos[REPO].files["ppo-CartPole-v1.zip"]))
     observation = model.policy.obs_to_tensor(np.ones(4, np.float32))[0]
     assert loaded.policy.predict_values(observation) == model.policy.predict_values(observation)
+
+
+class Remote(gym.ObservationWrapper):
+    def __init__(self, env, api_key):
+        super().__init__(env)
+        self.api_key, self.observation_space = api_key, gym.spaces.Dict({"alice arm": env.observation_space})
+
+    def observation(self, observation):
+        return {"alice arm": observation}
+
+
+def test_a_key_in_the_settings_goes_and_a_name_that_the_agent_needs_stays(hub, capsys):
+    for folder in ("first", "second"):
+        model = PPO("MultiInputPolicy", Remote(gym.make("CartPole-v1"), "typed-1234"), n_steps=32, batch_size=32)
+        zoo.learn(model, 32, folder=folder, push_to=REPO, engine="sb3")
+    assert "Took the run" in capsys.readouterr().err
+    assert b"typed-1234" not in published(hub)
+    assert list(PPO.load(io.BytesIO(hub.repos[REPO].files["ppo-CartPole-v1.zip"])).observation_space) == ["alice arm"]
+
+
+def test_a_global_is_known_as_a_key_without_its_variable(tmp_path):
+    value = {"API_KEY": "sk-1234-abcd", "names": ("TOKEN_SIZE", "BatchNorm1d"), "obs_key": "robot0-pos"}
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(value))
+    public = pickle.loads(cleared({"a.pkl": tmp_path / "a.pkl"}, tmp_path)["a.pkl"].read_bytes())
+    assert public == value | {"API_KEY": "<secret>"}
 
 
 def test_a_parents_folder_is_left_out(hub):

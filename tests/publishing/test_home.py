@@ -143,6 +143,16 @@ def test_a_finished_run_is_not_replaced_by_a_shorter_one(hub):
     assert zoo.load(REPO).model.gamma == 0.5
 
 
+def test_the_run_stays_when_its_agent_is_pushed_again(hub):
+    script("first", rounds=[32], build=lambda: ppo("CartPole-v1"))
+    model = zoo.load("first").model
+    zoo.push(model, REPO, env="CartPole-v1", episodes=1)
+    assert progress(hub)["steps"] == 32
+    model.policy.action_net.bias.data += 1
+    zoo.push(model, REPO, env="CartPole-v1", episodes=1)
+    assert "resume/point.zip" not in hub.repos[REPO].files
+
+
 def test_only_the_users_own_repo_is_taken(hub, monkeypatch):
     script("first", crash=100)
     monkeypatch.setenv("HF_TOKEN", "hf_loopback_other")

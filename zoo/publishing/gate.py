@@ -12,7 +12,7 @@ import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
@@ -21,9 +21,10 @@ from huggingface_hub import get_token
 from zoo.checkpoint.manifest import MEMBER
 from zoo.errors import ZooError
 from zoo.notes import note
-from zoo.privacy import Redactor
+from zoo.privacy import SECRET, Redactor, credentials_in, is_credential, named_texts
 from zoo.publishing.card import BEGIN, END
 from zoo.publishing.names import CARD
+from zoo.run_folder import peek
 from zoo.run_folder.layout import RESUME_FOLDER
 
 _CHUNK = 2**22
@@ -39,7 +40,7 @@ _FOLDERS_OF_FILE = re.compile(r"(?<!\S)(?![a-z]+://)\S*[/\\](?=[^\s/\\]+\.\w)")
 
 def cleared(files: Mapping[str, Path], scratch: Path, *, quiet: bool = False) -> dict[str, Path]:
     """The files as they may be published. One that has to change is written to `scratch`."""
-    gate, result = _Gate(Path(tempfile.mkdtemp(dir=scratch))), dict(files)
+    gate, result = _Gate(Path(tempfile.mkdtemp(dir=scratch)), _redactor_for(files.values())), dict(files)
     for name, path in files.items():
         with path.open("rb") as file:
             result[name] = gate.clear(file, path.stat().st_size, [name]) or path
@@ -48,12 +49,23 @@ def cleared(files: Mapping[str, Path], scratch: Path, *, quiet: bool = False) ->
     return result
 
 
+def _redactor_for(files: Iterable[Path]) -> Redactor:
+    """An agent's settings are repeated in most of its files, so all must treat them alike."""
+    token, settings, needed = get_token() or "", list[Any](), list[str]()
+    for path in files:
+        if isinstance(manifest := peek.json_member(path, MEMBER), dict):
+            settings += [manifest.get(key) for key in ("env_id", "env_kwargs", "recipe")]
+        if isinstance(data := peek.json_member(path, "data"), dict):
+            needed += [text for key, text in named_texts(data.get("observation_space")) if key == "spaces"]
+    needed += [text for key, text in named_texts(settings) if not _WHO.search(key)]
+    return Redactor(credentials_in(settings) | ({token: "your Hugging Face token"} if token[8:] else {}), needed)
+
+
 class _Gate:
     """`place` is a file's name in the repo, followed by the members and fields that lead to the content."""
 
-    def __init__(self, scratch: Path) -> None:
-        token = get_token() or ""
-        self._scratch, self._redactor = scratch, Redactor({token: "your Hugging Face token"} if token[8:] else {})
+    def __init__(self, scratch: Path, redactor: Redactor) -> None:
+        self._scratch, self._redactor = scratch, redactor
         self._needles = {
             value.encode(encoding, "surrogatepass"): name
             for value, name in self._redactor.secrets.items()
@@ -147,7 +159,9 @@ class _Gate:
         if isinstance(value, list):
             return [self._value(item, place) for item in value]
         if not isinstance(value, dict):
-            return self._redactor.public(value) if isinstance(value, str) else value
+            if not isinstance(value, str):
+                return value
+            return SECRET if is_credential(place[-1], value) else self._redactor.public(value)
         public: dict[str, Any] = {}
         for key, item in value.items():
             if key == ":serialized:" and isinstance(item, str):
@@ -179,6 +193,8 @@ class _Gate:
             elif name.startswith("TUPLE") and is_about_paths and (parts := _path_parts(order, rank, name, texts)):
                 whole = self._redactor.public("/".join(texts[part].rstrip("/\\") for part in parts))
                 public |= dict.fromkeys(parts, "") | {parts[-1]: PureWindowsPath(whole).name}
+            elif text is not None and is_credential(texts.get(order[rank - 1], ""), text, among_code=True):
+                public[index] = SECRET
             elif text is not None:
                 # A bare word may be the name of an attribute or a variable, unless its key says otherwise.
                 is_word = text.isidentifier() and not _WHO.search(texts.get(order[rank - 1], ""))

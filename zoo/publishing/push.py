@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import constants
 
+from zoo.checkpoint.diff import diff_checkpoints
 from zoo.checkpoint.manifest import Manifest
-from zoo.checkpoint.read import Checkpoint, manifest_of
+from zoo.checkpoint.read import Checkpoint, manifest_of, read_checkpoint
 from zoo.errors import RenderError, ZooError
 from zoo.evaluation.evaluate import record_player, score_of
 from zoo.evaluation.player import EvalRequest, Player, find_player, isolated_evaluation, stored_player
@@ -24,6 +25,7 @@ from zoo.publishing.card import Card, make_card
 from zoo.publishing.gate import cleared
 from zoo.publishing.progress import Claim, Progress, check_push, progress_of
 from zoo.recipes.parse import ENV_KEYS, parse_recipe
+from zoo.run_folder import peek
 from zoo.run_folder.folder import is_locked
 from zoo.run_folder.layout import REPO_POINT, is_run_file
 from zoo.sources.client import call, require_token
@@ -170,13 +172,13 @@ def _publish(source: Any, request: EvalRequest, order: _Order) -> dict[str, Any]
         progress = run.progress if run else progress or Progress(None, steps, steps)
         to = _Destination(order, replace(manifest_of(agent), parents=parents), progress)
         # These refuse before the scoring, which takes long.
-        public_agent = cleared({agent.path.name: agent.path}, Path(scratch))
+        public_agent = cleared({agent.path.name: agent.path}, Path(scratch), quiet=True)
         had_no_agent = order.dry_run is None and not call(to.check_target, order.repo_id).agents
 
         score = _score(_as_published(player, agent), request, folder / names.VIDEO if order.video else None)
         contents.write_descriptions(agent, score, folder)
         contents.write_history(origin, folder)
-        files = {**{path.name: path for path in sorted(folder.iterdir())}, **public_agent, **state}
+        files = {**{path.name: path for path in sorted(folder.iterdir())}, **state}
         card = make_card(order.repo_id, agent, score, [*files, *[REPO_POINT] * bool(run)])
         files[names.CARD] = folder / names.CARD
 
@@ -192,7 +194,7 @@ def _publish(source: Any, request: EvalRequest, order: _Order) -> dict[str, Any]
                 force=order.force,
             )
             return {**result, "folder": os.fspath(order.dry_run), "files": sorted(files)}
-        commit, sent = _upload(to, files, run, card, had_no_agent)
+        commit, sent = _upload(to, files, public_agent, run, card, had_no_agent)
         return {**result, "url": f"{constants.ENDPOINT}/{order.repo_id}", "commit": commit, "files": sorted(sent)}
 
 
@@ -240,7 +242,12 @@ def _score(player: Player, request: EvalRequest, video: Path | None) -> dict[str
 
 
 def _upload(
-    to: _Destination, files: dict[str, Path], run: "RunFiles | None", card: Card, had_no_agent: bool
+    to: _Destination,
+    files: dict[str, Path],
+    public_agent: dict[str, Path],
+    run: "RunFiles | None",
+    card: Card,
+    had_no_agent: bool,
 ) -> tuple[str, list[str]]:
     """Return the commit, and the names of the files in it."""
     repo_id = to.order.repo_id
@@ -254,7 +261,7 @@ def _upload(
         if (
             had_no_agent
             and not to.order.force
-            and not all(repo.has_same_file(repo_id, n, files.get(n)) for n in current.agents)
+            and not all(repo.has_same_file(repo_id, n, public_agent.get(n)) for n in current.agents)
         ):
             raise ZooError(
                 f"Another agent was pushed to {repo_id} meanwhile, and this one would replace it. "
@@ -263,6 +270,8 @@ def _upload(
         text = card.text(current.card, keep_foreign=not current.agents)
         files[names.CARD].write_text(text, encoding="utf-8", newline="\n")
         state, stale = run.changes(current.run_files) if run else ({}, current.run_files)
+        if not run and _holds_run_of(current, files):
+            stale = []
         removed = [path for path in current.files if path not in files and not is_run_file(path)] + stale
         theirs = current.progress if to.order.claim else None
         commit = repo.commit(repo_id, current.commit, files | state, removed, message)
@@ -272,6 +281,17 @@ def _upload(
 
     say(f"Uploading {sum(path.stat().st_size for path in files.values() if path.exists()) / 1e6:,.1f} MB to {repo_id}")
     return call(attempt, repo_id, writing=True)
+
+
+def _holds_run_of(current: repo.RepoState, files: Mapping[str, Path]) -> bool:
+    """Whether the repo's run ended with this very agent, as when a script with `push_to` also pushes its model."""
+    name = next((name for name in current.agents if name in files), None)
+    if not (name and current.snapshot and (progress := current.progress) and progress.is_published):
+        return False
+    if (ours := read_checkpoint(files[name])).num_timesteps != progress.model_steps:
+        return False
+    theirs = current.snapshot.download([name]) / name
+    return peek.is_intact(theirs) and diff_checkpoints(ours, read_checkpoint(theirs))["weights"]["identical"]
 
 
 def _report(repo_id: str, current: repo.RepoState, removed: list[str]) -> None:

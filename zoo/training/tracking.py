@@ -21,7 +21,7 @@ from zoo.cores import safe_children
 from zoo.errors import ZooError
 from zoo.files import write_text
 from zoo.notes import note
-from zoo.privacy import Redactor
+from zoo.privacy import Redactor, credentials_in
 from zoo.recipes.serialize import plain, serialize_recipe
 from zoo.training.run import Run
 
@@ -108,7 +108,9 @@ def open_tracker(run: Run, folder: Path) -> Tracker | None:
         "resumed_after": earlier.get("sent", {}),
         "config": about | {"env_kwargs": plain(manifest.env_kwargs)} | serialize_recipe(manifest.recipe, brief=True),
     }
-    record["config"] = json.loads(Redactor().without_secrets(json.dumps(record["config"])))
+    record["config"] = json.loads(
+        Redactor(credentials_in(record["config"])).without_secrets(json.dumps(record["config"]))
+    )
     try:
         write_text(_record(run.id), json.dumps(record))
         return Tracker(_record(run.id), tracker)
