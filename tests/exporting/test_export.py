@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
 import zoo
@@ -271,6 +271,13 @@ def test_an_agent_that_lost_its_statistics_is_refused(zoo_cli, tmp_path):
     outcome = zoo_cli("export", tmp_path / "agent.zip", "-o", tmp_path / "policy.onnx")
     assert outcome.status == 2
     assert "vecnormalize.pkl" in outcome.stderr
+
+
+def test_a_live_model_without_its_statistics_is_told_to_set_its_env(tmp_path):
+    venv = VecNormalize(DummyVecEnv([lambda: gym.make("CartPole-v1")]))
+    PPO("MlpPolicy", venv, n_steps=2, batch_size=2, n_epochs=1).learn(2).save(tmp_path / "agent.zip")
+    with pytest.raises(zoo.ZooError, match=r"model\.set_env"):
+        zoo.export(PPO.load(tmp_path / "agent.zip"), tmp_path / "policy.onnx")
 
 
 def test_it_says_how_to_install_onnx(zoo_cli, monkeypatch):

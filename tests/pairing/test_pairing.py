@@ -233,6 +233,7 @@ def test_an_early_checkpoint_takes_its_runs_file_by_layout_or_evidence(algorithm
     assert verdict(best | {"vecnormalize.pkl": own}) == "used"
     assert verdict(best | {"walker_norm.pkl": own}) == "used"
     assert verdict(best | {"walker_norm.pkl": other}) == "asked"
+    assert verdict(best | {"final.zip": final, "other.zip": trained(PPO)[0], "vecnormalize.pkl": own}) == "used"
     same_length = whole_run(algorithm, 3, 256, True)[2]
     assert verdict(best | {"final.zip": final, "vecnormalize.pkl": same_length}) == "ignored"
 

@@ -24,6 +24,11 @@ from zoo.notes import note
 
 _TAKEN = ("action", "action_masks", "episode_start", "state_h", "state_c", "next_state_h", "next_state_c")
 
+_SET_ENV = (
+    "The model was trained with VecNormalize, and has no statistics. Call "
+    "model.set_env(VecNormalize.load(its_statistics, venv)) first"
+)
+
 
 @dataclass(frozen=True)
 class Input:
@@ -117,7 +122,8 @@ def load_interface(
     model.policy.set_training_mode(False)
     if checkpoint.lacks_statistics:
         if not force:
-            raise ZooError(f"{missing_statistics(checkpoint)}, or pass --force for an export that doesn't normalise.")
+            advice = _SET_ENV if live else missing_statistics(checkpoint)
+            raise ZooError(f"{advice}, or pass --force for an export that doesn't normalise.")
         note("the agent was trained with VecNormalize, but the export doesn't normalise: the statistics are missing")
     if checkpoint.lacks_wrapper_statistics:
         if not force:

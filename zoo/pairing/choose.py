@@ -99,7 +99,9 @@ def _candidates(checkpoint: Checkpoint, matches: dict[Path, NameMatch]) -> list[
             if expected:
                 note(str(error))
         else:
-            found.append(_Candidate(path, match, statistics, *fit_of(checkpoint, statistics, final())))
+            is_the_runs = match < NameMatch.WEAK and (last := final()) and fit_of(last, statistics)[0] is Fit.PROVEN
+            fit, reason = fit_of(checkpoint, statistics, final())
+            found.append(_Candidate(path, NameMatch.SIBLING if is_the_runs else match, statistics, fit, reason))
     return found
 
 

@@ -4,11 +4,13 @@ import logging
 import pickle
 import time
 from dataclasses import dataclass
+from functools import cached_property
 
 import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import yaml
 from gymnasium.wrappers import FrameStackObservation
 from sb3_contrib import MaskablePPO
@@ -30,6 +32,10 @@ MADE = []
 @dataclass
 class Tariff:
     rate: float = 1.0
+    uses: int = 0
+
+    def update(self):
+        self.uses += 1
 
 
 class Shop(gym.Env):
@@ -50,6 +56,7 @@ class Shop(gym.Env):
     def step(self, action):
         self.clock += 1
         self.sales.append(action)
+        self.tariff.update()
         stock = self.stock
         stock[action] -= 1
         reward = self.price * self.tariff.rate * self.weights.mean() + self.tip + (self.bonus() if self.bonus else 0)
@@ -118,8 +125,34 @@ def test_another_table_or_a_replaced_method_is_noticed():
 
     env = Market()
     env.prices, env.step = env.prices * 2, lambda action: None
+    assert record_any(env).gaps[0].endswith("Market.step.")
+    del env.step
     (gap,) = record_any(env).gaps
-    assert gap.endswith("prices, step.")
+    assert gap.endswith("prices.")
+
+
+@pytest.mark.parametrize("layer", [lambda env: env, lambda env: env.unwrapped])
+def test_a_stock_env_whose_reset_was_replaced_is_asked_for(layer):
+    env = gym.make("Pendulum-v1")
+    reset = layer(env).reset
+    layer(env).reset = lambda seed=None, options=None: reset(seed=seed, options={"x_init": 0.1})
+    with pytest.raises(zoo.ZooError, match=r"replaced.*\.reset\. Pass a function"):
+        zoo.evaluate(PPO("MlpPolicy", env, **SMALL))
+
+
+def test_gymnasiums_own_wrappers_are_copied_with_a_lambda_above_them():
+    env = gym.wrappers.TransformReward(gym.wrappers.FlattenObservation(Shop()), lambda reward: 0.0)
+    assert zoo.evaluate(PPO("MlpPolicy", env, **SMALL), episodes=1)["mean_reward"] == 2
+    assert env.unwrapped.sales == []
+
+
+@pytest.mark.parametrize("mode", ["async", "vector_entry_point"])
+def test_attributes_of_a_vector_env_are_kept(mode):
+    venv = zoo.GymVecEnv(gym.make_vec("CartPole-v1", 2, mode))
+    assert record_any(venv).kwargs == {}
+    venv.set_attr("gravity", 2.0)
+    assert record_any(venv).kwargs == {"set_attributes": {"gravity": 2.0}}
+    venv.close()
 
 
 def test_the_check_takes_no_state_for_a_setting_and_leaves_no_trace():
@@ -129,6 +162,30 @@ def test_the_check_takes_no_state_for_a_setting_and_leaves_no_trace():
     assert record.kwargs == {"price": 7.5}
     assert record.gaps == ()
     assert (len(MADE), pickle.dumps(capture_generators())) == before
+
+
+def test_state_that_is_changed_through_a_view_or_cached_is_no_setting():
+    class Ledger(Shop):
+        def __init__(self):
+            super().__init__()
+            self.table, self.counts, self.total = pd.DataFrame({"sold": [0]}), np.zeros(2), torch.zeros(1)
+            self.seen, self.queues = {"a": set()}, [[]]
+
+        @cached_property
+        def prices(self):
+            return np.ones(2000)
+
+        def step(self, action):
+            self.table.loc[0, "sold"] += 1
+            np.add.at(self.counts, action, self.prices[0])
+            self.total.add_(1)
+            self.seen.get("a").add(action)
+            for rank, queue in enumerate(self.queues):
+                queue.append(rank)
+            return super().step(action)
+
+    record = record_any(PPO("MlpPolicy", make_vec_env(Ledger, 2), **SMALL).learn(8).env)
+    assert (record.kwargs, record.gaps) == ({}, ())
 
 
 @pytest.mark.parametrize("env_id", ["BipedalWalker-v3", "Taxi-v4", "Reacher-v5", "FetchPush-v4"])

@@ -105,13 +105,14 @@ class _Comparison:
         self._seen.add(id(live))
         if mujoco.has_fields(type(live)):
             changed = mujoco.changed_settings(live, other).items()
-            yield from (pair for pair in changed if pair[0].removeprefix("opt.") not in self._usage.ignored)
+            state = self._usage.ignored | self._usage.filled
+            yield from (pair for pair in changed if pair[0].removeprefix("opt.") not in state)
             return
         theirs = parts_of(other)
         if type(theirs.get("this")).__name__ == "SwigPyObject":  # Box2D's, whose attributes only track its bodies
             return
         for name, value in parts_of(live).items():
-            if name in self._usage.ignored:
+            if name in self._usage.ignored or (name in self._usage.filled and not _is_record(value)):
                 continue
             if (fresh := theirs.get(name, _ABSENT)) is _ABSENT:
                 if name in self._usage.named and not self._same(value, vars(type(live)).get(name, _ABSENT), depth):

@@ -21,17 +21,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.cores import safe_children
 from zoo.envs.families.table import families_of
 from zoo.envs.ids import is_well_known
-from zoo.envs.layers import env_layers
-from zoo.envs.record.attributes import as_data, differences, held_objects, is_known
+from zoo.envs.layers import base_of, env_layers
+from zoo.envs.record.attributes import as_data, differences, held_objects, is_known, parts_of
 from zoo.envs.record.describe import describe_env, describe_single, is_passive
 from zoo.envs.record.usage import Usage, usage_of
 from zoo.envs.spec import EnvSpec
-from zoo.envs.vec.gym_vector import as_vec_env
+from zoo.envs.vec.gym_vector import GymVecEnv, as_vec_env
 from zoo.notes import note
 from zoo.recipes.env_settings import ATTRIBUTES, env_trust_names
 from zoo.recipes.trust import NO_TRUST
@@ -42,8 +43,20 @@ _MAX_TEXT = 8_000  # of all attributes together, which may be stored as one expr
 
 def record_env(venv: VecEnv) -> EnvSpec:
     """What builds `venv` again, with the attributes that were set on it. Any other difference is among the `gaps`."""
-    spec = describe_env(venv, _checked)
+    spec, base = describe_env(venv, _checked), base_of(venv)
+    if isinstance(base, GymVecEnv) and type(env := base.vector_env.unwrapped) is CartPoleVectorEnv and env.spec:
+        return _with_cart_pole_attributes(spec, env)
     return _with_attributes(spec, spec.drawn)
+
+
+def _with_cart_pole_attributes(spec: EnvSpec, env: CartPoleVectorEnv) -> EnvSpec:
+    """`gym.make_vec` gives CartPole a simulator of its own, whose settings have the names of the single env's."""
+    single = gym.make(spec.id, **spec.kwargs)
+    usual = {name: value for name, value in parts_of(single.unwrapped).items() if isinstance(value, float | str)}
+    changed = {name: vars(env)[name] for name in usual if name in vars(env) and np.any(vars(env)[name] != usual[name])}
+    if single.spec and env.max_episode_steps != single.spec.max_episode_steps:
+        spec = replace(spec, kwargs={**spec.kwargs, "max_episode_steps": env.max_episode_steps})
+    return _with_attributes(spec, changed)
 
 
 def record_any(env: gym.Env | VecEnv | gym.vector.VectorEnv) -> EnvSpec:

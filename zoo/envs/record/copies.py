@@ -78,12 +78,15 @@ def _is_safe(value: Any, layers: list[Any], depth: int = 8) -> bool:
     if isinstance(value, logging.Logger) or hasattr(type(value), "__array__"):  # a table or a tensor is only data
         return True
     if inspect.isfunction(value):  # it is not copied, so it would go on using any env that it names
+        if str(value.__module__).startswith("gymnasium.wrappers.") and "render" not in value.__code__.co_names:
+            return True  # such as FlattenObservation's, which only reads its env's space
         names = inspect.getclosurevars(value)
-        if any(isinstance(named, gym.Env) for named in names.globals.values()):
+        owners = [named.__self__ if inspect.ismethod(named) else named for named in names.globals.values()]
+        if any(isinstance(owner, gym.Env) for owner in owners):
             return False
         held, layers = [*names.nonlocals.values(), *(value.__defaults__ or ())], []
     elif inspect.ismethod(value):
-        held = [value.__self__]
+        held = [value.__self__, value.__func__]
     elif isinstance(value, partial):
         held = [value.func, value.args, value.keywords]
     elif isinstance(value, dict | list | tuple | set | frozenset | deque):

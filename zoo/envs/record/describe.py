@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from types import MethodType
 from typing import Any
 
 import gymnasium as gym
@@ -14,10 +15,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.envs.families.atari import take_wrapper_arguments
 from zoo.envs.ids import id_of, is_well_known, module_of
-from zoo.envs.layers import env_layers, on_each_env, vec_layers
+from zoo.envs.layers import env_layers, on_each_env, on_each_vector_env, vec_layers
 from zoo.envs.record.arguments import adds_wrappers, constructor_arguments, recipe_value, recorded_name
 from zoo.envs.spec import EnvSpec, Wrappers
 from zoo.envs.vec.gym_vector import GymVecEnv
+from zoo.patching import unpatched_vars
 from zoo.recipes.env_settings import UNKNOWN
 from zoo.recipes.values import Recipe
 
@@ -46,6 +48,14 @@ def describe_single(env: gym.Env) -> EnvSpec:
     unwrapped, registration = env.unwrapped, env.unwrapped.spec
     made_by_gym, added = split_layers(env)
     wrappers, gaps = _describe_wrappers(added)
+    replaced = [
+        f"{type(layer).__name__}.{name}"
+        for layer in env_layers(env)
+        for name in ("reset", "step")
+        if name in unpatched_vars(layer)
+        and unpatched_vars(layer)[name] != MethodType(getattr(type(layer), name), layer)
+    ]
+    gaps += [f"These methods were replaced, which can't be recorded: {', '.join(replaced)}."] if replaced else []
     recipe: Recipe = {"env_wrapper": wrappers} if wrappers else {}
     keywords = [key for layer in env_layers(env) if isinstance(layer, Monitor) for key in layer.info_keywords]
     if keywords:
@@ -96,7 +106,8 @@ def _describe_class(env: object) -> EnvSpec:
 
 
 def _describe_registration(registration: gym.envs.registration.EnvSpec, ignored: tuple[str, ...]) -> EnvSpec:
-    usual = gym.registry[registration.id].kwargs
+    registered = gym.registry[registration.id]
+    usual = {"max_episode_steps": registered.max_episode_steps, **registered.kwargs}  # `gym.make_vec` passes that on
     given = {key: value for key, value in registration.kwargs.items() if key not in ignored}
     # Compared as text, since a registered argument may be an array or an object, and the spec holds a copy of it.
     changed = {key: value for key, value in given.items() if key not in usual or _text(value) != _text(usual[key])}
@@ -121,11 +132,11 @@ def _describe_vectorised(base: VecEnv, describe: Callable[[gym.Env], EnvSpec]) -
             gaps.append(f"The vector wrapper {type(unwrapped).__name__} can't be recorded.")
         unwrapped = unwrapped.env
     registration = getattr(unwrapped, "spec", None)
-    if isinstance(unwrapped, gym.vector.SyncVectorEnv):
-        specs = [describe(env) for env in unwrapped.envs]
-    elif isinstance(unwrapped, gym.vector.AsyncVectorEnv):
+    if isinstance(unwrapped, gym.vector.AsyncVectorEnv) and unwrapped.closed:
         with closing(unwrapped.env_fns[0]()) as env:
             specs = [describe(env)]
+    elif isinstance(unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+        specs = on_each_vector_env(unwrapped, describe)
     elif isinstance(registration, gym.envs.registration.EnvSpec) and registration.id in gym.registry:
         specs = [
             _describe_registration(registration, ("render_mode", "num_envs", "vectorization_mode", "vector_kwargs"))

@@ -38,7 +38,8 @@ _CHANGE_THEIR_OWNER = frozenset(
         "update",
     ]
 )
-_CHANGE_THEIR_ARGUMENT = frozenset({"copyto", "heappop", "heappush", "insort", "shuffle"})
+_CHANGE_THEIR_ARGUMENT = frozenset({"at", "copyto", "fill_diagonal", "heappop", "heappush", "insort", "shuffle"})
+_LEAD_INSIDE = frozenset({"at", "flat", "get", "iat", "iloc", "items", "loc", "ravel", "setdefault", "values"})
 _START_SOMETHING = frozenset({"connect", "Popen", "set_mode"})
 _WRITE_MODES = frozenset({"w", "w+", "wb", "a", "ab", "x"})
 
@@ -47,6 +48,7 @@ _WRITE_MODES = frozenset({"w", "w+", "wb", "a", "ab", "x"})
 class Usage:
     named: frozenset[str]  # by the code that plays an episode
     ignored: frozenset[str]  # state, and what only concerns drawing
+    filled: frozenset[str]  # its contents change, so it is state unless it is an object with attributes of its own
     constructor_has_effects: bool  # it writes a file, or opens a window, a connection or a process
     shared: tuple[tuple[dict[str, object] | type, str], ...]  # the globals and class attributes that it names
 
@@ -57,14 +59,18 @@ def usage_of(classes: tuple[type, ...]) -> Usage:
     playing = _reachable(classes, _PLAYING, avoid="render")
     drawing = _reachable(classes, ["render", "close", *(name for name in _names(playing) if "render" in name)])
     building = _reachable(classes, ["__init__"], avoid="render")
-    changed = {name for function in (*playing, *drawing) for name in _changed(function)}
+    changed = {name for function in (*playing, *drawing) for name in _assigned(function)}
+    filled = frozenset(name for function in (*playing, *drawing) for name in _filled(function))
     for_drawing = {name for function in building for name in _set_for_drawing(function)}
     named, built = _names(playing).union(_PLAYING), _names(building)
     has_effects = bool(built & _START_SOMETHING or ("open" in built and built & _WRITE_MODES))
     shared = [(function.__globals__, name) for function in building for name in _names([function])]
     owners = [(base, name) for kind in classes for base in kind.__mro__[:-1] for name in built & vars(base).keys()]
-    ignored = changed | for_drawing | (_names(drawing) - named)
-    return Usage(named, frozenset(ignored), has_effects, (*((g, name) for g, name in shared if name in g), *owners))
+    members = [member for kind in classes for base in kind.__mro__ for member in vars(base).items()]
+    cached = {name for name, value in members if isinstance(value, functools.cached_property)}
+    ignored = changed | cached | for_drawing | (_names(drawing) - named)
+    places = (*((g, name) for g, name in shared if name in g), *owners)
+    return Usage(named, frozenset(ignored), filled, has_effects, places)
 
 
 def _reachable(classes: tuple[type, ...], starts: Collection[str], avoid: str | None = None) -> set[FunctionType]:
@@ -113,30 +119,39 @@ def _names(functions: Collection[FunctionType]) -> frozenset[str]:
 
 
 @functools.cache
-def _changed(function: FunctionType) -> set[str]:
-    """The attributes that it assigns, and where it has a source, those whose contents it changes."""
+def _assigned(function: FunctionType) -> set[str]:
     if (tree := syntax_of(function)) is None:
         return _operands(function, "STORE_ATTR")
+    attributes = [node for node in _without_options(tree) if isinstance(node, ast.Attribute)]
+    return {node.attr for node in attributes if not isinstance(node.ctx, ast.Load)}
+
+
+@functools.cache
+def _filled(function: FunctionType) -> set[str]:
+    """The attributes whose contents it changes, as far as its source shows."""
+    if (tree := syntax_of(function)) is None:
+        return set()
     aliases: dict[str, ast.expr] = {}
     changed: list[ast.expr] = []
     for node in _without_options(tree):
         match node:
-            case ast.Attribute(ctx=ast.Store() | ast.Del()):
-                changed.append(node)
             case ast.Assign(targets=[ast.Name(id=name)], value=value) | ast.For(target=ast.Name(id=name), iter=value):
                 aliases[name] = value
+            case ast.For(target=ast.Tuple(elts=[*_, ast.Name(id=name)]), iter=ast.Call() as value):
+                aliases[name] = value  # as with `enumerate` and `items`
             case ast.Subscript(ctx=ast.Store() | ast.Del(), value=value):
                 changed.append(value)
-            case ast.Call(func=ast.Attribute(attr=method, value=value)) if method in _CHANGE_THEIR_OWNER:
+            case ast.Call(func=ast.Attribute(attr=method, value=value)) if _changes_its_owner(method):
                 changed.append(value)
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name), args=[value, *_]):
                 changed += [value] * (name in _CHANGE_THEIR_ARGUMENT)
             case ast.keyword(arg="out", value=value):
                 changed.append(value)
-    holders = [
-        _holder(aliases.get(node.id, node)) if isinstance(node, ast.Name) else node for node in map(_holder, changed)
-    ]
-    return {node.attr for node in holders if isinstance(node, ast.Attribute)}
+    names = set()
+    for node in (node for each in changed for node in _holders(each)):
+        holders = _holders(aliases.get(node.id, node)) if isinstance(node, ast.Name) else [node]
+        names |= {holder.attr for holder in holders if isinstance(holder, ast.Attribute)}
+    return names
 
 
 def _without_options(node: ast.AST) -> Iterator[ast.AST]:
@@ -151,8 +166,21 @@ def _without_options(node: ast.AST) -> Iterator[ast.AST]:
         yield from _without_options(child)
 
 
-def _holder(node: ast.expr) -> ast.expr:
-    return _holder(node.value) if isinstance(node, ast.Subscript) else node
+def _holders(node: ast.expr) -> list[ast.expr]:
+    """The container that an item belongs to. `table.loc` is a view and `robot.loc` an attribute, so both count."""
+    match node:
+        case ast.Subscript(value=value) | ast.Call(func=ast.Name(id="enumerate"), args=[value, *_]):
+            return _holders(value)
+        case ast.Call(func=ast.Attribute(attr=name, value=value)) if name in _LEAD_INSIDE:
+            return _holders(value)
+        case ast.Attribute(attr=name, value=value) if name in _LEAD_INSIDE:
+            return [node, *_holders(value)]
+    return [node]
+
+
+def _changes_its_owner(method: str) -> bool:
+    """With torch's `add_` and its like, and a set's `difference_update`."""
+    return method in _CHANGE_THEIR_OWNER or bool(re.fullmatch(r"[a-z]\w*_|(difference|intersection)_update", method))
 
 
 def _set_for_drawing(function: FunctionType) -> set[str]:
