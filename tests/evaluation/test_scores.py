@@ -72,6 +72,15 @@ def test_an_episode_depends_on_its_seed_alone(kind, arguments, shared, determini
         assert zoo.evaluate(model, env=env, episodes=7, seed=3, deterministic=deterministic)["returns"] == alone
 
 
+def test_an_opponent_that_samples_the_action_space_follows_the_seed():
+    class Duel(Walk):
+        def step(self, action):
+            return super().step(self.action_space.sample())
+
+    model = PPO("MlpPolicy", Duel(), **SMALL)
+    assert zoo.evaluate(model, episodes=4)["returns"][2:] == zoo.evaluate(model, episodes=2, seed=2)["returns"]
+
+
 def scaled_walk():
     return Monitor(ScaledReward(Walk(), 10))
 

@@ -4,6 +4,7 @@ import importlib
 import sys
 
 import pytest
+from gymnasium.wrappers import TransformReward
 from stable_baselines3 import PPO
 
 import zoo
@@ -55,6 +56,22 @@ def test_a_plot_keeps_other_env_code_apart(paying):
     groups = read_groups(runs)
     assert [group.seeds for group in groups] == [2, 1]
     assert "env code" in groups[1].label
+
+
+def test_a_plot_keeps_other_numbers_in_a_wrappers_function_apart(paying):
+    def scaled(scale):
+        return lambda: TransformReward(paying(1)(), lambda reward: scale * reward)
+
+    runs = [learn(scaled(scale), seed, f"run{seed}") for seed, scale in enumerate([1, 100, 1])]
+    assert [group.seeds for group in read_groups(runs)] == [2, 1]
+
+
+def test_a_plot_keeps_a_run_that_was_given_trained_weights_apart(paying):
+    scratch = learn(paying(1), 0, "scratch")
+    model = PPO("MlpPolicy", paying(1)(), n_steps=8, batch_size=8, n_epochs=1, policy_kwargs={"net_arch": []}, seed=1)
+    model.set_parameters(scratch / "Paid.zip")
+    warm = zoo.learn(model, 8, folder="warm", engine="sb3", progress=False)
+    assert [group.seeds for group in read_groups([scratch, warm])] == [1, 1]
 
 
 def test_a_plot_keeps_fine_tuned_runs_apart_from_those_from_scratch(paying):

@@ -1,7 +1,7 @@
 """The one meaning of a score: episode `i` begins with a real `reset(seed=seed + i)`, whatever plays it."""
 
 import pickle
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from zoo.agents.global_state import capture_generators
 from zoo.envs.build.base import EPISODE_CAP
-from zoo.envs.layers import local_envs
+from zoo.envs.layers import env_layers, local_envs
 from zoo.evaluation.play import Episode, play_episodes, predicting
 from zoo.notes import note
+from zoo.patching import set_until
 
 
 @dataclass
@@ -61,9 +62,17 @@ def score(model: BaseAlgorithm, venv: VecEnv, episodes: int, seed: int, determin
 def _side_by_side(model: BaseAlgorithm, venv: VecEnv, seeds: range, deterministic: bool) -> list[Episode]:
     """None of them, if they turn out to draw from a global generator, so that each would change the others."""
     can_part = len(seeds) > 1 and local_envs(venv)
-    with predicting(model, seeds[0]), closing(play_episodes(model, venv, seeds, deterministic)) as steps:
-        before = pickle.dumps(capture_generators())
+    of_spaces = np.random.default_rng([seeds[0], 1])
+
+    def drawn() -> bytes:
+        return pickle.dumps((capture_generators(), of_spaces.bit_generator.state))
+
+    with ExitStack() as undo:
+        undo.enter_context(predicting(model, seeds[0]))
+        for layer in (layer for env in local_envs(venv) for layer in env_layers(env)):
+            set_until(undo, layer.action_space, "_np_random", of_spaces)  # as an env's random opponent samples it
+        steps, before = undo.enter_context(closing(play_episodes(model, venv, seeds, deterministic))), drawn()
         for step, ended in enumerate(steps):
-            if can_part and (not step or len(ended) == len(seeds)) and pickle.dumps(capture_generators()) != before:
+            if can_part and (not step or len(ended) == len(seeds)) and drawn() != before:
                 return []
     return [ended[seed] for seed in seeds]

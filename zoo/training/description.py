@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from torch.optim import Optimizer
 
 from zoo.agents.describe import describe_model
 from zoo.agents.schedules import schedules_of
@@ -52,6 +53,13 @@ def _without_modules(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_without_modules, value))
     return Name(value.path.rpartition(".")[2]) if isinstance(value, Name) else value
+
+
+def is_trained(model: BaseAlgorithm) -> bool:
+    """`set_parameters` leaves the step count at 0, but loads the optimizers too."""
+    holders = (value for module in model.policy.modules() for value in vars(module).values())
+    states = (state for each in holders if isinstance(each, Optimizer) for state in each.state.values())
+    return bool(model.num_timesteps) or any(state.get("step", 1) for state in states)
 
 
 def weights_digest(model: BaseAlgorithm) -> str:

@@ -31,7 +31,14 @@ def env_code(run: Run) -> dict[str, str]:
 def _of_layers(env: gym.Env) -> dict[str, str]:
     layers = env_layers(env)
     functions = [value for layer in layers for value in vars(layer).values() if inspect.isfunction(value)]
-    return _digests([*map(type, layers), *functions])
+    digests = _digests([*map(type, layers), *functions])
+    for function in (each for each in functions if is_users_module(module_name(str(each.__module__)))):
+        held = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+        with suppress(ValueError):  # a variable that has no value yet
+            held |= inspect.getclosurevars(function).nonlocals
+        if numbers := [value for name, value in held.items() if _is_setting(name, value)]:
+            digests[f"{function.__qualname__}()"] = hashlib.sha256(repr(numbers).encode()).hexdigest()
+    return digests
 
 
 def _digests(waiting: list[Any]) -> dict[str, str]:
@@ -57,11 +64,11 @@ def _digests(waiting: list[Any]) -> dict[str, str]:
             elif inspect.isfunction(thing):
                 used = inspect.getclosurevars(thing).globals
                 waiting += used.values()
-                constants = {name: value for name, value in used.items() if _is_constant(name, value)}
+                constants = {name: value for name, value in used.items() if name.isupper() and _is_setting(name, value)}
                 text = inspect.getsource(thing) + repr(sorted(constants.items()))
                 digests[thing.__qualname__] = hashlib.sha256(text.encode()).hexdigest()
     return digests
 
 
-def _is_constant(name: str, value: object) -> bool:
-    return name.isupper() and "SEED" not in name and isinstance(value, int | float)
+def _is_setting(name: str, value: object) -> bool:
+    return "seed" not in name.lower() and isinstance(value, int | float)

@@ -69,8 +69,8 @@ def usage_of(classes: tuple[type, ...]) -> Usage:
     members = [member for kind in classes for base in kind.__mro__ for member in vars(base).items()]
     cached = {name for name, value in members if isinstance(value, functools.cached_property)}
     ignored = changed | cached | for_drawing | (_names(drawing) - named)
-    places = (*((g, name) for g, name in shared if name in g), *owners)
-    return Usage(named, frozenset(ignored), filled, has_effects, places)
+    shared = [(place, name) for place, name in shared if name in place]
+    return Usage(named, frozenset(ignored), filled, has_effects, (*shared, *owners))
 
 
 def _reachable(classes: tuple[type, ...], starts: Collection[str], avoid: str | None = None) -> set[FunctionType]:

@@ -24,7 +24,7 @@ from zoo.sources.local import newest_intact
 from zoo.state.capture import Live, follow, read_point, roots_of
 from zoo.state.recorder import ask, has_recorders, recorded
 from zoo.state.restore import Resumption
-from zoo.training.description import describe_live, differences, mismatch, weights_digest
+from zoo.training.description import describe_live, differences, is_trained, mismatch, weights_digest
 from zoo.training.opening import delete_run
 from zoo.training.options import Options, Request
 from zoo.training.points import in_its_folder, keep_round, rounds_with_buffers
@@ -104,9 +104,7 @@ def _first_round(
         Live(model, model.env, callbacks, is_scripts=True),
         *(manifest, spec, options, eval_spec, start + steps, start + steps, start, start),
         code=session.code,
-        round=Round(
-            0, 0, description, weights_digest(model) if model.num_timesteps and not session.next_round else None
-        ),
+        round=Round(0, 0, description, weights_digest(model) if is_trained(model) and not session.next_round else None),
         script=Script(callbacks if isinstance(request.callback, list | tuple) else request.callback, arguments),
     )
 
