@@ -198,6 +198,11 @@ def test_another_agent_is_refused(parent, retrain, tmp_path, how, recipe, change
     assert not (tmp_path / "new").exists()
 
 
+def test_an_added_action_wrapper_is_measured(parent, retrain, capsys):
+    retrain(zoo.finetune, parent({"env_wrapper": Doubled}), {"env_wrapper": [Doubled, Halved]})
+    assert "the new wrappers make something else of it: its actions differ by" in capsys.readouterr().err
+
+
 def test_a_wrappers_own_noise_is_no_change(parent, retrain, capsys):
     retrain(zoo.finetune, parent({"env_wrapper": Noisy}), {"env_wrapper": [Noisy, gym.wrappers.NormalizeReward]})
     assert "actions" not in capsys.readouterr().err

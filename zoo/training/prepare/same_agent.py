@@ -46,12 +46,11 @@ def check_actions(retraining: Retraining, inputs: SharedInputs | None) -> None:
     parent.policy.to(child.device)
     before = _actions(parent, inputs.parent, retraining.parent.statistics, updates)
     after = _actions(child, inputs.child, statistics, updates)
-    space = parent.action_space
+    moved = chosen_moved = _movement_on_tape(before, after, parent.action_space)
     if playbacks := _through_wrappers(inputs, parent, child):
         before, after = playbacks[0].received(before), playbacks[1].received(after)
-        space = inputs.child.tape.action_space
-    old, new = (np.array([side[moment] for moment in before if moment in after]) for side in (before, after))
-    if not (len(old) and (moved := _movement(old, new, space))):
+        moved = _movement_on_tape(before, after, inputs.child.tape.action_space)
+    if not moved:
         return
     if _treatment(retraining.parent.statistics, statistics) != _treatment(statistics, retraining.parent.statistics):
         raise _refusal(
@@ -62,6 +61,8 @@ def check_actions(retraining: Retraining, inputs: SharedInputs | None) -> None:
         )
     if retraining.is_finetune and (change := _changed_part(parent, child)):
         note(f"with other {change}, the agent can't start as {retraining.name} ended: {moved}")
+    elif retraining.is_finetune and not chosen_moved and inputs.only_adds_wrappers():
+        note(f"the agent chooses as {retraining.name} does, and the new wrappers make something else of it: {moved}")
     elif inputs.has_same_wrappers():
         raise _refusal(retraining, moved, _other_networks(retraining))
     elif retraining.overrides.keys() & WRAPPERS:
@@ -130,6 +131,13 @@ def _through_wrappers(inputs: SharedInputs, parent: BaseAlgorithm, child: BaseAl
     playbacks = [Playback(view.tape, view.spec) for view in (inputs.parent, inputs.child)]
     taken = [shape_of(each.venv.action_space) for each in playbacks]
     return playbacks if taken == [shape_of(parent.action_space), shape_of(child.action_space)] else []
+
+
+def _movement_on_tape(
+    before: dict[Moment, np.ndarray], after: dict[Moment, np.ndarray], space: spaces.Space
+) -> str | None:
+    old, new = (np.array([side[moment] for moment in before if moment in after]) for side in (before, after))
+    return _movement(old, new, space) if len(old) else None
 
 
 def _movement(before: np.ndarray, after: np.ndarray, space: spaces.Space) -> str | None:

@@ -64,6 +64,13 @@ class SharedInputs:
     def has_same_wrappers(self) -> bool:
         return _wrappers(self.parent.spec.recipe) == _wrappers(self.child.spec.recipe)
 
+    def only_adds_wrappers(self) -> bool:
+        old, new = (
+            [_wrappers({key: [each]}) for key in WRAPPERS for each in view.spec.recipe.get(key) or ()]
+            for view in (self.parent, self.child)
+        )
+        return len(old) < len(new) and all(each in new for each in old)
+
     def layout(self) -> Layout:
         """Where each of the parent's inputs has gone, by the values that come out of the two sets of wrappers."""
         series = []
