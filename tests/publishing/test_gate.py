@@ -8,6 +8,7 @@ import re
 import zipfile
 from pathlib import Path
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -122,6 +123,15 @@ def test_a_global_is_known_as_a_key_without_its_variable(tmp_path):
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(value))
     public = pickle.loads(cleared({"a.pkl": tmp_path / "a.pkl"}, tmp_path)["a.pkl"].read_bytes())
     assert public == value | {"API_KEY": "<secret>"}
+
+
+def test_a_pickled_environment_keeps_only_what_is_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYERS", "12")
+    monkeypatch.setenv("PIN", "4711")
+    environ, file = os.environ, b"/home/bob/a.csv"
+    (tmp_path / "a.pkl").write_bytes(cloudpickle.dumps(lambda: (environ["LAYERS"], environ, file)))
+    layers, environ, file = pickle.loads(cleared({"a.pkl": tmp_path / "a.pkl"}, tmp_path)["a.pkl"].read_bytes())()
+    assert (layers, environ["PIN"], set(file)) == ("12", "****", {ord("*")})
 
 
 def test_a_parents_folder_is_left_out(hub):

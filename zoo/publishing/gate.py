@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
@@ -34,6 +35,7 @@ _TEXT = (".yml", ".yaml", ".txt", ".md", ".csv")
 _STRINGS = ("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8", "UNICODE")
 _BYTES = ("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8")
 _PUTS, _GETS = ("MEMOIZE", "BINPUT", "LONG_BINPUT", "PUT"), ("BINGET", "LONG_BINGET", "GET")
+_PRINTABLE = re.compile(rb"[ -~]{1,4096}")
 _WHO = re.compile(r"user|host|owner|author|login|machine|node|entity", re.IGNORECASE)
 _FOLDERS_OF_FILE = re.compile(r"(?<!\S)(?![a-z]+://)\S*[/\\](?=[^\s/\\]+\.\w)")
 
@@ -184,10 +186,13 @@ class _Gate:
         texts = _texts(opcodes)
         public, is_about_paths = dict(texts), b"pathlib" in raw
         order = [index for index, (name, *_) in enumerate(opcodes) if name not in (*_PUTS, "FRAME")]
+        unread = _unread_variables(opcodes, order, set(texts.values()))
         for rank, index in enumerate(order):
             name, text = opcodes[index][0], texts.get(index)
             if name in _BYTES:
-                pieces[index] = self._blanked(pieces[index])
+                content = bytes(opcodes[index][1])
+                blanked = b"*" * len(content) if index in unread else self._blanked(content)
+                pieces[index] = pieces[index].removesuffix(content) + blanked
             elif name == "STACK_GLOBAL":
                 public |= {each: texts[each] for each in order[max(rank - 2, 0) : rank] if each in texts}
             elif name.startswith("TUPLE") and is_about_paths and (parts := _path_parts(order, rank, name, texts)):
@@ -211,6 +216,8 @@ class _Gate:
 
     def _blanked(self, content: bytes) -> bytes:
         """With as many bytes as before, since they may be an array's."""
+        if _PRINTABLE.fullmatch(content) and self._redactor.public(text := content.decode(), names=False) != text:
+            return b"*" * len(content)
         for secret in self._redactor.secrets:
             needle = secret.encode("utf-8", "surrogatepass")
             content = content.replace(needle, b"*" * len(needle))
@@ -229,6 +236,15 @@ def _texts(opcodes: list[tuple[str, Any, int]]) -> dict[int, str]:
             top = value if name in _STRINGS else memo.get(value) if name in _GETS else None
             texts |= {} if top is None else {index: top}
     return texts
+
+
+def _unread_variables(opcodes: list[tuple[str, Any, int]], order: list[int], texts: set[str]) -> set[int]:
+    """After `from os import environ`, a pickle holds all of it. These are the values that its code doesn't name."""
+    names: dict[int, str] = {}
+    for key, value in pairwise(order if "_Environ" in texts else ()):
+        if isinstance(name := opcodes[key][1], bytes) and re.fullmatch(rb"[ -~]{3,}", name) and key not in names:
+            names[value] = name.decode()
+    return {value for value, name in names.items() if name not in texts}
 
 
 def _path_parts(order: list[int], rank: int, opcode: str, texts: dict[int, str]) -> list[int]:
