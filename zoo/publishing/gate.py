@@ -190,7 +190,7 @@ class _Gate:
         for rank, index in enumerate(order):
             name, text = opcodes[index][0], texts.get(index)
             if name in _BYTES:
-                content = bytes(opcodes[index][1])
+                content = bytes(opcodes[index][1] or b"")
                 blanked = b"*" * len(content) if index in unread else self._blanked(content)
                 pieces[index] = pieces[index].removesuffix(content) + blanked
             elif name == "STACK_GLOBAL":
