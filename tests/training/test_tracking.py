@@ -109,6 +109,7 @@ def test_an_outage_does_not_stop_training(train, tmp_path, monkeypatch, capfd):
 def test_rounds_are_one_run_and_odd_names_are_mended(train, tmp_path, monkeypatch):
     def record(locals_, _):
         locals_["self"].logger.record("/bonus//a/", 1.0)
+        locals_["self"].logger.record("bonus//a", 2.0)
         return True
 
     monkeypatch.setattr(delivery, "FEW_ROUNDS", 1)
@@ -123,6 +124,7 @@ def test_rounds_are_one_run_and_odd_names_are_mended(train, tmp_path, monkeypatc
         (96,),
         (128,),
     ]
+    assert rows(tmp_path / "mlflow.db", "select distinct value from metrics where key = 'bonus/a_'") == [(2.0,)]
 
 
 def test_a_refused_value_is_dropped_alone_with_the_reason(tmp_path, monkeypatch, capsys):

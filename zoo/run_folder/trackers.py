@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -57,14 +56,19 @@ class Mlflow:
         earlier = self.client.search_runs([experiment], f"tags.zoo_id = '{run['id']}'")
         tags = {"zoo_id": run["id"], **{key: str(run[key]) for key in ("group", "tags") if run[key]}}
         current = earlier[0] if earlier else self.client.create_run(experiment, tags=tags, run_name=run["name"])
-        self.id = current.info.run_id
+        self.id, self.names = current.info.run_id, dict[str, str]()
         self.client.update_run(self.id, "RUNNING")
         for key in run["config"].keys() - current.data.params.keys():  # a parameter can't change
             self.client.log_param(self.id, key, str(run["config"][key])[:500])
 
     def metrics(self, values: dict[str, float], step: int) -> None:
         now = int(time.time() * 1000)
-        metrics = [self.entities.Metric(_as_path(key, values), value, now, step) for key, value in values.items()]
+        for key in sorted(values.keys() - self.names.keys(), key=lambda key: (_as_path(key) != key, key)):
+            name = _as_path(key)
+            while name in self.names.values():  # two names may be mended alike
+                name += "_"
+            self.names[key] = name
+        metrics = [self.entities.Metric(self.names[key], value, now, step) for key, value in values.items()]
         self.client.log_batch(self.id, metrics)
 
     def video(self, path: str, step: int) -> None:
@@ -77,11 +81,10 @@ class Mlflow:
         self.client.set_terminated(self.id, {"finished": "FINISHED", "failed": "FAILED"}.get(state, "KILLED"))
 
 
-def _as_path(name: str, others: Collection[str]) -> str:
+def _as_path(name: str) -> str:
     """MLflow takes a name only if it is a short relative path, in normal form."""
     parts = (part for part in re.sub(r"[^\w. /-]", "_", name).split("/") if part.strip("."))
-    mended = "/".join(parts).lstrip(".")[:249].rstrip("/") or "_"
-    return mended + "_" * (mended != name and mended in others)
+    return "/".join(parts).lstrip(".")[:249].rstrip("/") or "_"
 
 
 class Trackio:
