@@ -18,7 +18,7 @@ ROUNDS, STEPS, WINDOW = 1000, 64, 50
 
 
 def milliseconds(learn: Callable[[PPO], object]) -> list[float]:
-    """Of each round of a 64×64 PPO."""
+    """Of each round of a 64x64 PPO."""
     model, times = PPO("MlpPolicy", "CartPole-v1", n_steps=STEPS, n_epochs=1, seed=0, device="cpu"), []
     with contextlib.redirect_stderr(io.StringIO()):
         for _ in range(ROUNDS):

@@ -205,8 +205,8 @@ class Objects:
             self._check(decoder, document, report)
         self._compare_constants(decoder, document["constants"], report)
         for index, age in document["monitor_ages"]:  # SB3 sorts episodes by time, so their clocks run on
-            if node := decoder.found.get(index):
-                node.value.t_start = min(node.value.t_start, time.time() - age)
+            if monitor := decoder.found.get(index):
+                monitor.value.t_start = min(monitor.value.t_start, time.time() - age)
         report.discarded += decoder.discarded if circumstances.has_started else []
         return report
 
