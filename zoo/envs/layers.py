@@ -30,11 +30,11 @@ def local_envs(venv: VecEnv) -> list[gym.Env]:
 
 
 def on_each_env(venv: VecEnv, function: Callable[..., Any], *args: Any) -> list[Any]:
-    """`function(env, *args)` for each Gymnasium env inside `venv`. Other kinds of VecEnv have none."""
+    """`function(env, *args)` for each Gymnasium env inside `venv`. Other VecEnvs and closed workers have none."""
     base = base_of(venv)
     if isinstance(base, DummyVecEnv):
         return [function(env, *args) for env in base.envs]
-    if not isinstance(base, SubprocVecEnv):
+    if not isinstance(base, SubprocVecEnv) or base.closed:
         return []
     base.set_attr(_SLOT, _Call())
     return _answers(base.env_method(_SLOT, cloudpickle.dumps((function, args))))
@@ -45,7 +45,7 @@ def on_each_vector_env(env: gym.vector.VectorEnv, function: Callable[..., Any], 
     base = env.unwrapped
     if isinstance(base, gym.vector.SyncVectorEnv):
         return [function(each, *args) for each in base.envs]
-    if not isinstance(base, gym.vector.AsyncVectorEnv):
+    if not isinstance(base, gym.vector.AsyncVectorEnv) or base.closed:
         return []
     base.set_attr(_SLOT, _Call())
     return _answers(base.call(_SLOT, cloudpickle.dumps((function, args))))

@@ -17,6 +17,7 @@ from sb3_contrib import MaskablePPO
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import zoo
 from zoo.agents.global_state import capture_generators
@@ -153,6 +154,16 @@ def test_attributes_of_a_vector_env_are_kept(mode):
     venv.set_attr("gravity", 2.0)
     assert record_any(venv).kwargs == {"set_attributes": {"gravity": 2.0}}
     venv.close()
+
+
+def test_a_model_is_saved_after_its_workers_were_closed(tmp_path):
+    in_workers = SubprocVecEnv([Shop], "fork"), zoo.GymVecEnv(gym.vector.AsyncVectorEnv([Shop], context="fork"))
+    for rank, venv in enumerate(in_workers):
+        model = PPO("MlpPolicy", venv, **SMALL)
+        venv.close()
+        assert zoo.evaluate(zoo.save(model, tmp_path / f"{rank}"), env=Shop, episodes=1)["mean_reward"] == 2
+    with pytest.raises(zoo.ZooError, match=r"had been closed.*--env"):
+        zoo.evaluate(tmp_path / "0.zip")
 
 
 def test_the_check_takes_no_state_for_a_setting_and_leaves_no_trace():

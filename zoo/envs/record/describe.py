@@ -19,6 +19,7 @@ from zoo.envs.layers import env_layers, on_each_env, on_each_vector_env, vec_lay
 from zoo.envs.record.arguments import adds_wrappers, constructor_arguments, recipe_value, recorded_name
 from zoo.envs.spec import EnvSpec, Wrappers
 from zoo.envs.vec.gym_vector import GymVecEnv
+from zoo.notes import note
 from zoo.patching import unpatched_vars
 from zoo.recipes.env_settings import UNKNOWN
 from zoo.recipes.values import Recipe
@@ -40,6 +41,7 @@ _FOR_ONE_ENV: dict[type, type] = {
     gym.wrappers.vector.NormalizeObservation: gym.wrappers.NormalizeObservation,
     gym.wrappers.vector.NormalizeReward: gym.wrappers.NormalizeReward,
 }
+_CLOSED = "The env's worker processes had been closed"
 _NORMALIZE_SETTINGS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
 
 
@@ -135,6 +137,13 @@ def _describe_vectorised(base: VecEnv, describe: Callable[[gym.Env], EnvSpec]) -
     if isinstance(unwrapped, gym.vector.AsyncVectorEnv) and unwrapped.closed:
         with closing(unwrapped.env_fns[0]()) as env:
             specs = [describe(env)]
+            if any(isinstance(layer, gym.wrappers.NormalizeObservation) for layer in env_layers(env)):
+                gaps.append(f"{_CLOSED}, and NormalizeObservation's statistics ended with them.")
+                note(gaps[-1])  # naming the env doesn't bring them back
+    elif isinstance(unwrapped, vec.SubprocVecEnv):  # an open one has described its envs
+        specs = [EnvSpec(id_of(type(unwrapped)))]
+        gaps.append(f"{_CLOSED}, so their envs could not be recorded.")
+        note(gaps[-1])
     elif isinstance(unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
         specs = on_each_vector_env(unwrapped, describe)
     elif isinstance(registration, gym.envs.registration.EnvSpec) and registration.id in gym.registry:

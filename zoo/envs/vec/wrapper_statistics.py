@@ -111,7 +111,10 @@ def _on_single_envs(venv: VecEnv, function: Callable[[list[Any]], Any]) -> list[
         return []
     if not isinstance(base, GymVecEnv):
         return on_each_env(base, _with_layers, function)
-    return on_each_vector_env(base.vector_env, _with_layers, function) if base.has_attr("obs_rms") else []
+    env = base.vector_env.unwrapped
+    if (isinstance(env, vector.AsyncVectorEnv) and env.closed) or not base.has_attr("obs_rms"):
+        return []
+    return on_each_vector_env(env, _with_layers, function)
 
 
 def _with_layers(env: gym.Env, function: Callable[[list[Any]], Any]) -> Any:
