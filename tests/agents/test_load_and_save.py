@@ -1,5 +1,6 @@
 import io
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -51,6 +52,7 @@ def test_a_round_trip_keeps_the_optimizers_counters_manifest_and_generators(tmp_
     model.learn(12)
     recipe = {"learning_rate": Linear(0.1, 0.01), "env_wrapper": [(Name("gymnasium.wrappers.ClipAction"), {})]}
     manifest = Manifest("sac", "Pendulum-v1", {"g": 3.0}, ("mine",), recipe, 3, ({"source": "a.zip"},), ("a note",))
+    manifest = replace(manifest, frozen=())
     before = torch.get_rng_state(), np.random.get_state()[1:3], random.getstate()
     save_model(model, tmp_path / "m.zip", manifest)
     checkpoint = read_checkpoint(tmp_path / "m.zip")

@@ -37,15 +37,15 @@ class Line(gym.Env):
 
     metadata: ClassVar = {"render_modes": []}
 
-    def __init__(self, size=2, bad=None, own_generator=False):
+    def __init__(self, size=2, bad=None, unseeded=False):
         self.observation_space = gym.spaces.Box(-10, 10, (size,), np.float32)
         self.action_space = gym.spaces.Box(-1, 1, (size,), np.float32)
-        self.bad, self.steps = bad, 0
-        self.generator = np.random.default_rng() if own_generator else None
+        self.bad, self.steps, self.unseeded = bad, 0, unseeded
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.position = (self.generator or self.np_random).uniform(-1, 1, self.action_space.shape).astype(np.float32)
+        generator = np.random.default_rng() if self.unseeded else self.np_random
+        self.position = generator.uniform(-1, 1, self.action_space.shape).astype(np.float32)
         return self.position.copy(), {}
 
     def step(self, action):

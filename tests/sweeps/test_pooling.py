@@ -9,8 +9,8 @@ from stable_baselines3 import PPO
 
 import zoo
 from tests.support.sweeps import QUICK, TINY
+from zoo.api import train
 from zoo.evaluation.plot import read_groups
-from zoo.train import train
 
 ENV = """
 import gymnasium as gym

@@ -205,7 +205,7 @@ def test_changed_hyperparameters_start_a_new_run_with_the_old_experience(zoo_cli
 
 def test_an_env_that_cannot_be_rebuilt_says_so(zoo_cli, tmp_path, script, monkeypatch):
     script[130] = user_code.ctrl_c
-    train = command("sac", "GoalLine", 200, OFF_POLICY, "--env-kwargs", "own_generator:true", "--save-replay-buffer")
+    train = command("sac", "GoalLine", 200, OFF_POLICY, "--env-kwargs", "unseeded:true", "--save-replay-buffer")
     assert zoo_cli(*train, "-f", tmp_path).status == 130
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))  # on another machine, its attributes are not taken
     outcome = resume(zoo_cli, only_run(tmp_path))

@@ -153,8 +153,10 @@ class Objects:
         for identity, key in starts:
             by_object.setdefault(identity, []).append(key)
         constants: list[Any] = []
+        replaced: set[Node | None] = set()  # an array that training has replaced was state, and no setting
         for node, now, changed in self._walk.changes():
             identity = id(node.value)
+            replaced.update(node.children.get(label_of(key)) for key in changed)
             if identity in self._always or node.is_a(RANDOM_GENERATORS):
                 changed += [key for key, value in now.items() if type(value) is Content]
             if keys := dict.fromkeys([*changed, *by_object.get(identity, ())]):
@@ -165,7 +167,8 @@ class Objects:
                         start = slots.common_prefix(node.slots.get(key, ()), value)
                     stored.append(encoder.slot(node, key, value, min(start, starts.get((identity, key), start))))
                 encoder.records[encoder.index_of(node)]["slots"] = stored
-            is_numbers = self._is_first_round and node.is_a((torch.Tensor, np.ndarray)) and node not in self._scratch
+            is_numbers = self._is_first_round and node.is_a((torch.Tensor, np.ndarray))
+            is_numbers = is_numbers and node not in self._scratch and node not in replaced
             if (is_numbers or node in self._compared) and len(constants) < _MOST_CONSTANTS:
                 constants += self._constants(encoder, node, [key for key in now if key not in keys])
         return constants

@@ -19,7 +19,7 @@ from stable_baselines3.common.logger import KVWriter
 
 from zoo.cores import safe_children
 from zoo.errors import ZooError
-from zoo.files import write_text
+from zoo.files import rename, write_text
 from zoo.notes import note
 from zoo.privacy import Redactor, credentials_in
 from zoo.recipes.serialize import plain, serialize_recipe
@@ -80,7 +80,10 @@ def _public_copy(agent: Path, scratch: Path) -> str:
     from zoo.publishing.gate import cleared  # which needs the Hub's client
 
     public = cleared({agent.name: agent}, scratch)[agent.name]
-    return str(agent if public == agent else public.rename(scratch / agent.name))
+    if public == agent:
+        return str(agent)
+    rename(public, scratch / agent.name)
+    return str(scratch / agent.name)
 
 
 def open_tracker(run: Run, folder: Path) -> Tracker | None:
