@@ -13,6 +13,7 @@ import pytest
 from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.monitor import Monitor
 
 import zoo
 import zoo.train
@@ -79,6 +80,12 @@ def test_a_fresh_machine_goes_on_with_the_logs_and_the_best_model(hub, capsys):
 
     assert script("first", **scored) == whole
     assert "Training" not in capsys.readouterr().err
+
+
+def test_a_log_whose_lines_stayed_behind_is_named(hub, capsys):
+    script("first", crash=200, build=lambda: ppo(Monitor(line(), "mine")))
+    script("second", build=lambda: ppo(Monitor(line(), "mine")))
+    assert "the earlier lines of mine.monitor.csv stayed on the machine" in capsys.readouterr().err
 
 
 def test_many_rounds_take_few_commits_and_come_back(hub, monkeypatch, capsys):

@@ -7,6 +7,7 @@ from contextlib import closing
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 import zoo
 from tests.support import user_code
@@ -109,7 +110,7 @@ def test_an_outage_does_not_stop_training(train, tmp_path, monkeypatch, capfd):
 def test_rounds_are_one_run_and_odd_names_are_mended(train, tmp_path, monkeypatch):
     def record(locals_, _):
         locals_["self"].logger.record("/bonus//a/", 1.0)
-        locals_["self"].logger.record("bonus//a", 2.0)
+        locals_["self"].logger.record("bonus//a", torch.tensor(2.0))
         return True
 
     monkeypatch.setattr(delivery, "FEW_ROUNDS", 1)

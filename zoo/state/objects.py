@@ -10,6 +10,7 @@ import types
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -41,6 +42,7 @@ class Report:
     edited: list[str] = field(default_factory=list)  # the script builds it differently now
     redrawn: list[str] = field(default_factory=list)  # likewise, and it is an array, such as random numbers
     discarded: list[str] = field(default_factory=list)  # the types of outputs that training had opened
+    emptied: list[str] = field(default_factory=list)  # the logs whose earlier lines are not back
 
     def __or__(self, other: "Report") -> "Report":
         return Report(
@@ -48,6 +50,7 @@ class Report:
             self.edited + other.edited,
             self.redrawn + other.redrawn,
             self.discarded + other.discarded,
+            self.emptied + other.emptied,
         )
 
 
@@ -255,7 +258,9 @@ class Objects:
             except (LostError, RecursionError) as error:
                 decoder.left_alone.add((index, rank))
                 label = _label(encoded_key)
-                if not (isinstance(error, QuietlyLostError) or node.needs_no_note(label)):
+                if node.is_a(io.IOBase) and label == ITEMS:
+                    report.emptied.append(Path(node.value.name).name)
+                elif not (isinstance(error, QuietlyLostError) or node.needs_no_note(label)):
                     report.lost[node.name(label)] = (
                         str(error) if isinstance(error, LostError) else "is nested too deeply"
                     )

@@ -100,6 +100,11 @@ def explain(outcome: Outcome) -> None:
             f"what is written to the {', '.join(discarded)} that training had opened is dropped from here on; "
             "open it in _on_training_start"
         )
+    if emptied := list(dict.fromkeys(outcome.report.emptied))[:_NAMED]:
+        note(
+            f"the earlier lines of {', '.join(emptied)} stayed on the machine that wrote them, "
+            "so this resume is not exact if your code reads those"
+        )
     for name, reason in list(outcome.report.lost.items())[:_NAMED]:
         note(f"this resume is not exact, because {name} {reason}; state_dict() and load_state_dict() can keep it")
     if outcome.obstacle:

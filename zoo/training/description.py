@@ -95,7 +95,10 @@ def mismatch(folder: Path, lines: list[str], round_index: int = 0) -> ZooError:
     """`lines` say what differs."""
     lines = [*lines[:_LISTED], *[f"and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)]
     lead = f"{folder} holds the run of another model{f', from round {round_index + 1} on' * bool(round_index)}:"
-    remedy = "To go on with that run, build the model as it was. To start a new one, pass another folder or force=True."
+    remedy = (
+        "To go on with that run, build the model as it was. To start a new one, pass another folder (and another "
+        "push_to, if you have one), or force=True."
+    )
     return ZooError("\n".join([lead, *(f"  {line}" for line in lines), remedy]))
 
 

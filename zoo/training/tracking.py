@@ -50,7 +50,10 @@ class Tracker(KVWriter):
             self._lines.put(json.dumps([kind, value, int(step)]))
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
-        self.send("metrics", {key: float(value) for key, value in key_values.items() if isinstance(value, Real)}, step)
+        values = {
+            key: value.item() if getattr(value, "shape", None) == () else value for key, value in key_values.items()
+        }
+        self.send("metrics", {key: float(value) for key, value in values.items() if isinstance(value, Real)}, step)
 
     def close(self) -> None:
         with tempfile.TemporaryDirectory(prefix="zoo-tracked-") as scratch:
