@@ -9,6 +9,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from zoo.stock.audit import nested_code
+
 FRAMEWORKS = ("stable_baselines3", "sb3_contrib", "gymnasium", "torch", "numpy", "zoo")
 _LIBRARY_FOLDERS = [Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "purelib", "platlib", "scripts")]
 _ADMITTED_MODULES = (
@@ -54,13 +56,6 @@ def is_users_module(name: object) -> bool:
 def home_of(function: FunctionType) -> str:
     """The module whose globals it uses. A decorator may have given it the `__module__` of another."""
     return module_name(function.__globals__.get("__name__"))
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
 
 
 @functools.lru_cache(4096)

@@ -21,6 +21,7 @@ from zoo.state import code, slots
 from zoo.state.contents import Content
 from zoo.state.slots import ABSENT, ITEMS, ORDER, OWNERS, Items, Nature, Variable, is_atom
 from zoo.state.values import call_for_value, is_iterator
+from zoo.stock.audit import nested_code
 
 _NAME = re.compile(r"(?!/)([A-Za-z]{0,24}\d{0,3}[._/]){0,12}[A-Za-z]{0,24}\d{0,3}")
 _COPIED_BYTES = 2**20  # an array up to this size is copied, so that a replay's change to it can be taken back
@@ -244,7 +245,7 @@ class Walk:
             if type(function) is types.FunctionType
             and name.startswith(function.__code__.co_qualname)
             and code.home_of(function) == module
-            for part in code.nested_code(function.__code__)
+            for part in nested_code(function.__code__)
             if part.co_qualname == name
         }
         return sorted(found.items(), key=lambda pair: pair[0].co_firstlineno)
