@@ -55,7 +55,7 @@ build/rl-zoo/.installed: constraints.txt | $(VENV)/.installed
 	touch $@
 
 test-slow: $(VENV)/.extras build/upstream/.downloaded build/rl-zoo/.installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 	$(MAKE) test-lowest
 
 # The quick tests, with each dependency at the lowest version that pyproject.toml allows. Those need Python 3.11.
