@@ -1,16 +1,14 @@
-"""Repos both ways between `zoo` and the real RL Zoo and `huggingface_sb3`, which have an environment of their own."""
+"""Repos both ways between `zoo` and the real RL Zoo and `huggingface_sb3`."""
 
 import json
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import zoo
 from tests.support.repos import stock_zip, write_files
+from tests.support.rl_zoo import needs_rl_zoo, theirs
 
-PYTHON = Path(__file__).parents[2] / "build/rl-zoo/bin/python"
 AGENT = ["--algo", "ppo", "--env", "CartPole-v1", "-f", "logs"]
 REPO = "me/ppo-CartPole-v1"
 # RL Zoo 2.9.2 imports a function that sb3-team-hf-integration 3.2 has renamed.
@@ -33,22 +31,12 @@ print(model.predict(env.normalize_obs(env.get_original_obs()), deterministic=Tru
 print(env.get_original_obs().tolist())
 """
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not PYTHON.exists(), reason="`make test-slow` installs RL Zoo"),
-]
+pytestmark = [pytest.mark.slow, needs_rl_zoo]
 
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch, hub):
     monkeypatch.chdir(tmp_path)
-
-
-def theirs(*arguments, succeeds=True):
-    env = os.environ | {"TRUST_REMOTE_CODE": "True", "SDL_VIDEODRIVER": "dummy"}
-    done = subprocess.run([PYTHON, *arguments], capture_output=True, text=True, env=env)
-    assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
-    return done.stdout + done.stderr * (not succeeds)
 
 
 def test_rl_zoo_plays_our_repo(ppo_run):

@@ -19,8 +19,9 @@ def train_again(run: Evidence, advice: str, changes: dict[str, Any]) -> str:
     if args.get("vec_env") and "engine" in args:  # `zoo.learn` takes the script's envs, and RL Zoo has no engines
         return f"{advice}{_from_where(run, changes)}: `{_train_command(run, values)}`"
     if args and "engine" not in args:
-        if limit := values.pop(TIME_LIMIT, None):
-            values["env_wrapper"] = f"[{{gymnasium.wrappers.TimeLimit: {{{TIME_LIMIT}: {limit}}}}}]"
+        if limit := values.get(TIME_LIMIT):  # an `env_wrapper` goes outside the Monitor, which would see no end
+            flag = f"`--env-kwargs {TIME_LIMIT}:{limit}`"
+            return f"{advice}. Run RL Zoo again with {flag}, followed by any other arguments of the env."
         lines = ", ".join(f"`{key}: {value}`" for key, value in values.items())
         where = f"the env's entry of RL Zoo's {run.checkpoint.algorithm}.yml"
         return f"{advice}. In {where}, set {lines}, and train again.{_kept(run, values)}"
@@ -46,7 +47,7 @@ def _from_where(run: Evidence, changes: dict[str, Any]) -> str:
 
 def _kept(run: Evidence, values: dict[str, str]) -> str:
     """Unlike `--hyperparams`, a line of code or YAML replaces all that the key held."""
-    keys = [key for key in values if isinstance(run.recipe.get(key), dict | list) or key == "env_wrapper"]
+    keys = [key for key in values if isinstance(run.recipe.get(key), dict | list)]
     return "".join(f" Keep what else you have in `{key}`." for key in keys if run.recipe.get(key))
 
 

@@ -49,7 +49,7 @@ def _is_cut_short(run: Evidence) -> bool:
     if not (manifest and manifest.env_id) or manifest.env_kwargs:
         return False
     with withheld():
-        shipped = shipped_recipe(manifest.algorithm, manifest.env_id) or {}
+        shipped = shipped_recipe(manifest.algorithm, manifest.env_id, is_atari=bool(ids_of_game(manifest.env_id))) or {}
     is_same = set(changed_keys(manifest.recipe, shipped)) <= {STEPS}
     return is_same and run.steps - run.start < min(shipped.get(STEPS, 0) / 2, 1e6)
 
