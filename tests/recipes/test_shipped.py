@@ -27,7 +27,8 @@ def require(env):
 def start(folder, algo, env, preset=None):
     """A few updates of the recipe's own networks, wrappers and options. Only lengths are cut."""
     require(env)
-    recipe = shipped_recipe(algo, env, preset)
+    is_atari = bool(ids_of_game(env))
+    recipe = shipped_recipe(algo, env, preset, is_atari)
     if recipe.get("vec_env") == "envpool":
         pytest.importorskip("envpool")
     n_envs = recipe.get("n_envs", 1)
@@ -39,7 +40,7 @@ def start(folder, algo, env, preset=None):
         short |= {"gradient_steps": 1}
     else:
         steps, short = 32 * n_envs, {"n_steps": 16}
-    limit = None if ids_of_game(env) else {"max_episode_steps": 20}
+    limit = None if is_atari else {"max_episode_steps": 20}
     options = {"hyperparams": short, "env_kwargs": limit, "eval_freq": -1, "log_folder": folder}
     return zoo.load(train(algo, env, preset=preset, n_timesteps=steps, seed=0, **options)).model
 
