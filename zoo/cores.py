@@ -45,9 +45,10 @@ def without_collecting() -> Iterator[None]:
 
 @contextmanager
 def forking() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends, when the caller knows its children and can end them.
+    """Processes that multiprocessing forks in the block never collect their parent's garbage.
 
-    Python drops an exception that is raised in one of the hooks which run at a fork, and KeyboardInterrupt is one.
+    Ctrl-C is held back until the block ends, when the caller knows its children and can end them. Python drops an
+    exception that is raised in one of the hooks which run at a fork, and KeyboardInterrupt is one.
     """
     from multiprocessing.util import register_after_fork
 

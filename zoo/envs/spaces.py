@@ -110,7 +110,8 @@ def remedy_for_spaces(model: BaseAlgorithm, venv: VecEnv, env_id: str, command: 
     envs = matching_envs(shape_of(model.observation_space), shape_of(model.action_space))
     advice = [f"If it had {each.about}, use {command.format(env=env_id, flags=each.flags)}." for each in setups]
     if envs:
-        advice.append(f"Its spaces match {', '.join(envs)}: pass --env {envs[0]}, and no wrapper or frame_stack.")
+        unchanged = "with no frame_stack or wrapper that changes their shape"
+        advice.append(f"Its spaces match {', '.join(envs)}: pass --env {envs[0]}, {unchanged}.")
     wrappers = command.format(env=env_id, flags="--hyperparams env_wrapper:NAME frame_stack:N")
     return " ".join(advice) or f"Pass its own env with --env and --env-kwargs, or name its wrappers with {wrappers}."
 

@@ -115,5 +115,5 @@ def _frame(venv: VecEnv) -> np.ndarray:
             f"The env failed to draw a frame: {error!r}. Mend its `render`, or do without a video."
         ) from error
     if np.ndim(frame) != 3:  # type: ignore[arg-type]
-        raise RenderError("The env drew no frame. Give it an `rgb_array` render mode, or leave the video out.")
+        raise RenderError("The env drew no frame. Give it an `rgb_array` render mode, or do without a video.")
     return np.ascontiguousarray(np.asarray(frame)[..., :3], dtype=np.uint8)

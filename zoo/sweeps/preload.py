@@ -4,9 +4,10 @@ import gc
 import importlib
 from contextlib import suppress
 
-gc.disable()  # these imports make a million objects and no garbage
-for module in ("zoo.sweeps.work", "zoo.training.prepare.fresh", "torch._dynamo", "zoo.fast.dispatch"):
-    with suppress(Exception):  # a run says what is wrong, or does without the fast engine
-        importlib.import_module(module)
-gc.freeze()
-gc.enable()
+from zoo.cores import without_collecting
+
+with without_collecting():  # these imports make a million objects and no garbage
+    for module in ("zoo.sweeps.work", "zoo.training.prepare.fresh", "torch._dynamo", "zoo.fast.dispatch"):
+        with suppress(Exception):  # a run says what is wrong, or does without the fast engine
+            importlib.import_module(module)
+    gc.freeze()
