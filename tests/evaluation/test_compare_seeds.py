@@ -24,9 +24,8 @@ def agent(action, env=None, **attributes):
     """The zip of an agent whose mean return on the Lottery is `action`."""
     model, content = _model(env), io.BytesIO()
     torch.nn.init.constant_(model.policy.action_net.bias, action)
-    vars(model).update(
-        {"seed": None, "gamma": 0.99, "num_timesteps": 100, "start_time": 0, "_total_timesteps": 100} | attributes
-    )
+    usual = {"seed": None, "gamma": 0.99, "num_timesteps": 100, "start_time": 0, "_total_timesteps": 100}
+    vars(model).update(usual | {"_n_updates": 0} | attributes)
     model.save(content)
     return content.getvalue()
 
@@ -168,3 +167,34 @@ def test_runs_that_failed_or_stopped_are_left_out(tmp_path):
         "Its training failed: NaN",
         "It has not finished training: stopped at step 64.",
     ]
+
+
+@pytest.mark.parametrize("name", ["run{}_epoch{}.zip", "{}/{}/model.zip", "epoch{1}_seed{0}.zip"])
+@pytest.mark.parametrize("reset", [True, False])
+def test_the_saves_of_a_loop_of_learn_calls_count_once(tmp_path, name, reset):
+    for run in (1, 2):
+        model = PPO("MlpPolicy", Lottery(), n_steps=8, batch_size=8, n_epochs=2, policy_kwargs={"net_arch": []})
+        for epoch in (9, 10, 11):
+            (path := tmp_path / name.format(run, epoch)).parent.mkdir(parents=True, exist_ok=True)
+            model.learn(8, reset_num_timesteps=reset).save(path)
+    (method,), _ = methods_in(tmp_path)
+    assert method.runs == [tmp_path / name.format(run, 11) for run in (1, 2)]
+
+
+def test_runs_whose_updates_stopped_early_are_no_loop(tmp_path):
+    write_files(tmp_path, {f"{run}.zip": agent(run, start_time=run, _n_updates=90 + run) for run in (1, 2, 3)})
+    assert found(tmp_path) == {"": 3}
+
+
+@pytest.mark.parametrize("final", ["seed{}/final.zip", "seed{}/final/model.zip"])
+def test_each_seed_plays_its_own_best_model(tmp_path, final):
+    bests = seeds("seed{}/best/best_model.zip", [0.5, 0.6])
+    write_files(tmp_path / "a", seeds(final, [0, 0.1, 0.2]) | bests)
+    write_files(tmp_path / "shared", seeds("seed{}.zip", [0, 0.1]) | {"best_model.zip": agent(1)})
+    how = {"env": Lottery, "episodes": 3, "load_best": True, "random": True}
+    played = zoo.compare(tmp_path / "a", tmp_path / "a/seed1", **how)["agents"][0]["run_returns"]
+    assert list(played.values()) == [
+        zoo.evaluate(tmp_path / "a" / n, env=Lottery, episodes=3)["returns"] for n in bests
+    ]
+    with pytest.raises(zoo.ZooError, match=r"no best_model\.zip in a folder of its own"):
+        zoo.compare(tmp_path / "a", tmp_path / "shared", **how)

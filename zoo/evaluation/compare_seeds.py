@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from zoo.sources.local import find_sources, is_collection
 from zoo.sources.resolve import resolve
 
 _SEED = re.compile(r"(seed[-_= ]?)(\d+)", re.IGNORECASE)
+_LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 _LONGEST_LABEL = 60
+_NO_BEST = "It has no best_model.zip in a folder of its own. Leave out --load-best to take its last model."
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +41,10 @@ class _Run:
     seed: int | None  # the one in its name, or else the recorded one
     settings: dict[str, Any]  # what makes it one method's and not another's, by dotted keys
     weights: str | None  # a digest
-    started: object  # the time at which `learn` was called
+    started: float  # the time at which `learn` was called, or 0
+    first_step: float  # of that call
     steps: int
+    updates: float  # in all calls
     is_short: bool  # of its planned steps
 
 
@@ -50,7 +55,7 @@ def holds_seeds(folder: Path) -> bool:
     return bool(is_seed) or is_collection(folder)
 
 
-def methods_in(folder: Path) -> tuple[list[Method], dict[str, str]]:
+def methods_in(folder: Path, load_best: bool = False) -> tuple[list[Method], dict[str, str]]:
     """The folder's methods, and why each run that belongs to none is left out."""
     found, runs = find_sources(folder), []
     left_out = _without_agent(folder, found) | _unfinished(folder)
@@ -67,7 +72,7 @@ def methods_in(folder: Path) -> tuple[list[Method], dict[str, str]]:
             except ZooError as error:
                 left_out[str(path)] = str(error)
     groups = []
-    for group in _by_settings(_last_of_each(runs)):
+    for group in _by_settings(_last_of_loops(_last_of_each(runs), folder)):
         firsts: dict[object, _Run] = {}
         for run in group:
             if layout.is_snapshot(run.path) and run.is_short and not all(layout.is_snapshot(it.path) for it in group):
@@ -78,11 +83,14 @@ def methods_in(folder: Path) -> tuple[list[Method], dict[str, str]]:
                 note(f"{run.path} counts as a run that stopped early, at step {run.steps:,}")
         groups += _by_name(list(firsts.values()), folder)
     names = _names(groups, folder)
+    paths = [run.path for group in groups for run in group]
+    sources = {path: _home_of_best(path, paths, folder) if load_best and path.is_file() else path for path in paths}
+    left_out |= {str(path): _NO_BEST for path, source in sources.items() if source is None}
     methods = [
-        Method(name, folder, group[0].settings["env"], [run.path for run in group])
+        Method(name, folder, group[0].settings["env"], [source for run in group if (source := sources[run.path])])
         for name, group in zip(names, groups, strict=True)
     ]
-    return methods, left_out
+    return [method for method in methods if method.runs], left_out
 
 
 def on_env(methods: list[Method], env_id: str) -> list[Method]:
@@ -140,16 +148,22 @@ def _read(path: Path, folder: Path) -> _Run:
     named = None if in_sweep else _SEED.search(name)  # a cell's name may have a seed of its own
     return _Run(
         path,
-        _SEED.sub(r"\1*", name) if named else re.sub(r"\d+(?=\D*$)", "*", name),
+        _SEED.sub(r"\1*", name) if named else _LAST_NUMBER.sub("*", name),
         bool(named),
         in_sweep,
         int(named[2]) if named else summary["seed"],
         {key: value for key, value in flattened(settings) if "seed" not in key.lower()},
         summary["weights_sha256"],
-        checkpoint.data.get("start_time"),
+        _count(checkpoint.data.get("start_time")),
+        _count(checkpoint.data.get("_num_timesteps_at_start")),
         checkpoint.num_timesteps or 0,
+        _count(checkpoint.data.get("_n_updates")),
         (checkpoint.num_timesteps or 0) < (checkpoint.total_timesteps or 0),
     )
+
+
+def _count(value: Any) -> float:
+    return value if isinstance(value, int | float) else 0
 
 
 def _last_of_each(runs: list[_Run]) -> list[_Run]:
@@ -159,10 +173,35 @@ def _last_of_each(runs: list[_Run]) -> list[_Run]:
         return not layout.is_snapshot(run.path), run.steps
 
     def is_earlier(run: _Run, other: _Run) -> bool:
-        is_timed = isinstance(run.started, int | float) and run.started > 0
-        return is_timed and run.started == other.started and progress(run) < progress(other)
+        return 0 < run.started == other.started and progress(run) < progress(other)
 
     return [run for run in runs if not any(is_earlier(run, other) for other in runs)]
+
+
+def _last_of_loops(runs: list[_Run], folder: Path) -> list[_Run]:
+    """So are those that a loop of `learn` and `save` numbered, each of which has the updates of the one before."""
+    series = defaultdict(list)
+    for run in sorted(runs, key=lambda run: run.started):
+        name = _SEED.sub(r"\1#", run.path.relative_to(folder).as_posix())
+        settings = sorted((key, repr(value)) for key, value in run.settings.items() if key != "n_timesteps")
+        series[_LAST_NUMBER.sub("*", name), run.seed, *settings].append(run)
+    earlier = set()
+    for (name, *_), saves in series.items():
+        pairs = list(pairwise(saves))
+        counts_on = all(0 < a.steps <= b.first_step for a, b in pairs)
+        # Separate runs differ a little in their updates too, as with `target_kl`.
+        starts_over = all(a.steps == b.steps for a, b in pairs) and saves[-1].updates >= 1.5 * saves[0].updates
+        if pairs and all(a.updates < b.updates for a, b in pairs) and (counts_on or starts_over):
+            note(f"the files {folder / name} are saves of one model as it trained, so only the last one counts")
+            earlier |= {run.path for run in saves[:-1]}
+    return [run for run in runs if run.path not in earlier]
+
+
+def _home_of_best(run: Path, runs: list[Path], folder: Path) -> Path | None:
+    """The nearest folder above a run's zip that has a best model, unless other runs share it."""
+    own = (place for place in run.parents if place.is_relative_to(folder))
+    alone = (place for place in own if not any(other != run and other.is_relative_to(place) for other in runs))
+    return next((place for place in alone if layout.candidates(place, best=True)), None)
 
 
 def _by_settings(runs: list[_Run]) -> list[list[_Run]]:

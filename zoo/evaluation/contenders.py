@@ -116,7 +116,7 @@ def _named(
     left_out: dict[str, str] = {}
     for place, (source, name, named) in enumerate(zip(sources, names, statistics, strict=True), start=1):
         if (folder := find_folder(source)) and holds_seeds(folder):
-            methods, unused = methods_in(folder)
+            methods, unused = methods_in(folder, request.load_best)
             if not methods:
                 causes = [f"  {run}: {why}" for run, why in list(unused.items())[:LISTED_ERRORS]]
                 raise ZooError("\n".join([f"{folder} has no finished run. Finish them, or name one of them.", *causes]))
