@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -238,6 +239,21 @@ def test_a_script_is_told_once_in_all_its_rounds_what_to_change_in_its_code(tmp_
         zoo.learn(model, 2560, folder=tmp_path)
     assert capsys.readouterr().err.count("warning: reward-scale") == 1
     assert "VecNormalize(venv, norm_obs=False, norm_reward=True)" in found(tmp_path)["reward-scale"]["remedy"]
+
+
+def test_the_remedy_normalises_a_grid_of_numbers_in_a_script_with_an_eval_callback(tmp_path):
+    def grid():
+        env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda each: 1e4 * each, None)
+        return gym.wrappers.ReshapeObservation(env, (2, 2, 1))
+
+    def learn(name, venv, eval_venv):
+        callback = EvalCallback(eval_venv, eval_freq=512, n_eval_episodes=1)
+        model = PPO("MlpPolicy", venv, n_steps=128, n_epochs=1, seed=0)
+        return found(zoo.learn(model, 2560, callback, folder=tmp_path / name))
+
+    remedy = learn("raw", make_vec_env(grid, 4), make_vec_env(grid))["observation-scale"]["remedy"]
+    names = {"VecNormalize": VecNormalize, "venv": make_vec_env(grid, 4), "eval_venv": make_vec_env(grid)}
+    assert not learn("mended", *(eval(code, names) for code in re.findall(r"`(VecNormalize[^`]+)`", remedy)))
 
 
 def test_both_engines_log_the_same_q_values_and_scales(tmp_path):

@@ -65,6 +65,7 @@ def _edits(run: Evidence, values: dict[str, str]) -> list[str]:
         edits.append(f"wrap the env as `gymnasium.wrappers.TimeLimit(env, {limit})`, inside any Monitor")
     if switches := values.pop("normalize", "")[len("dict(") : -1]:
         new = f"the model `VecNormalize(venv, {switches})`, where `venv = make_vec_env(make_env)` or is your own VecEnv"
+        new += f", and give any EvalCallback `VecNormalize(eval_venv, training=False, {switches})`"
         edits.append(f"give your VecNormalize `{switches}`" if run.recipe.get("normalize") else f"give {new}")
     if steps := values.pop(STEPS, None):
         edits.append(f"train for {int(steps):_} steps")
@@ -79,7 +80,8 @@ def normalizing(run: Evidence, **switches: bool) -> dict[str, Any]:
     settings: dict[str, Any] = {key: run.normalizes(key) for key in ("norm_obs", "norm_reward")} | switches
     space = run.checkpoint.observation_space
     parts = {} if space is None else space.spaces or {"": space}
-    boxes = [key for key, part in parts.items() if part.kind == "Box" and len(part.shape) < 3]
+    images = [key for key, part in parts.items() if len(part.shape) == 3 and part.high.dtype == np.uint8]
+    boxes = [key for key, part in parts.items() if part.kind == "Box" and key not in images]
     if not run.normalizes("norm_obs"):
         settings["norm_obs"] &= bool(boxes)
     if settings["norm_obs"] and 0 < len(boxes) < len(parts):
