@@ -227,6 +227,30 @@ def test_a_setting_that_shows_in_the_open_episode_is_refused(tmp_path):
         zoo.learn(build(0.1), 64, folder=tmp_path)
 
 
+class Priced(Restful):
+    def __init__(self):
+        super().__init__()
+        self.price = float(os.environ.get("PRICE") or np.random.default_rng().random())
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward - self.price, *rest
+
+
+def test_a_setting_that_the_env_reads_itself_is_refused_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRICE", "1")
+    zoo.learn(ppo(Priced()), 32, folder=tmp_path)
+    monkeypatch.setenv("PRICE", "0.25")
+    with pytest.raises(zoo.ZooError, match=r"price: 1\.0 in the folder, 0\.25 now"):
+        zoo.learn(ppo(Priced()), 64, folder=tmp_path)
+
+
+def test_a_setting_that_the_env_draws_without_a_seed_does_not_stop_a_resume(tmp_path, capsys):
+    for steps in (32, 64):
+        zoo.learn(ppo(Priced()), steps, folder=tmp_path)
+    assert "not exact, because the script now builds Priced's price with other numbers" in capsys.readouterr().err
+
+
 class Harder(Restful):
     """Its level shows only in later episodes, and its layout is drawn as it is built."""
 

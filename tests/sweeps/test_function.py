@@ -112,6 +112,44 @@ def test_settings_that_the_function_reads_from_outside_must_stay(copy, monkeypat
 
 
 @pytest.mark.slow
+def test_a_setting_that_the_env_reads_must_stay_though_no_open_episode_shows_it(tmp_path, monkeypatch):
+    class Bonus(CartPoleEnv):
+        def __init__(self):
+            super().__init__()
+            self.bonus = float(os.environ["ZOO_TEST_BONUS"])
+
+        def step(self, action):
+            observation, reward, terminated, *rest = super().step(action)
+            return observation, reward + self.bonus * terminated, terminated, *rest
+
+    def run(bonus, seeds):
+        monkeypatch.setenv("ZOO_TEST_BONUS", bonus)
+        return sweep(tmp_path, lambda seed: sb3.PPO("MlpPolicy", Bonus(), seed=seed, **TINY), seeds=seeds, grid=None)
+
+    assert run("1", seeds=1) == run("1", seeds=1)
+    with pytest.raises(zoo.ZooError, match="Bonus's bonus has another value now"):
+        run("100", seeds=2)
+
+
+@pytest.mark.slow
+def test_a_cached_property_reaches_the_workers_and_must_stay(tmp_path):
+    def run(value):
+        class Cached(CartPoleEnv):
+            @functools.cached_property
+            def prize(self):
+                return value
+
+            def step(self, action):
+                return super().step(action)[0], self.prize, True, False, {}
+
+        return sweep(tmp_path, lambda seed: sb3.PPO("MlpPolicy", Cached(), seed=seed, **TINY), seeds=1, grid=None)
+
+    assert run(7.0)["runs"][0]["mean_reward"] == 7
+    with pytest.raises(zoo.ZooError, match="Cached"):
+        run(8.0)
+
+
+@pytest.mark.slow
 def test_the_agent_that_the_function_loads_must_stay(tmp_path):
     def run():
         return sweep(tmp_path / "sweep", lambda: sb3.PPO.load(tmp_path / "base", stacked()), seeds=1, grid=None)

@@ -40,7 +40,7 @@ class Report:
 
     lost: dict[str, str] = field(default_factory=dict)  # training had changed it; with why it is not back
     edited: list[str] = field(default_factory=list)  # the script builds it differently now
-    redrawn: list[str] = field(default_factory=list)  # likewise, and it is an array, such as random numbers
+    redrawn: list[str] = field(default_factory=list)  # likewise, and it may be random, as an array may
     discarded: list[str] = field(default_factory=list)  # the types of outputs that training had opened
     emptied: list[str] = field(default_factory=list)  # the logs whose earlier lines are not back
 
@@ -305,7 +305,8 @@ class Objects:
                     self._edits.append((node, key, before))
                 elif kind == "value" or _setting_digest(key, now) in (None, before):
                     continue
-                (report.redrawn if key == "=numbers" else report.edited).append(node.name(label_of(key)))
+                is_drawn = key == "=numbers" or (looks_drawn(before) and looks_drawn(now))
+                (report.redrawn if is_drawn else report.edited).append(node.name(label_of(key)))
 
     @contextmanager
     def former_settings(self) -> Iterator[list[str]]:
@@ -341,6 +342,11 @@ def _scratch_space(walk: Walk) -> set[Node]:
 def _belongs_to_process(value: Any) -> bool:
     """Of what a callback sets as it starts: a path may have the time in it, and a key may have been replaced."""
     return isinstance(value, str) and (os.sep in value or "/" in value or value in os.environ.values())
+
+
+def looks_drawn(value: Any) -> bool:
+    """Nobody types a number with all of a float's digits."""
+    return isinstance(value, float) and float(f"{value:.12g}") != value
 
 
 def _setting_digest(key: Any, value: Any) -> str | None:

@@ -27,8 +27,8 @@ from zoo.patching import patched
 from zoo.state import format1
 from zoo.state.code import package_of
 from zoo.state.contents import LostError, digest_of, read_generator, write_generator
-from zoo.state.objects import Circumstances, Objects, Report
-from zoo.state.slots import has_native_parts, is_stateful
+from zoo.state.objects import Circumstances, Objects, Report, looks_drawn
+from zoo.state.slots import has_native_parts, is_stateful, same
 from zoo.state.state_dicts import NotDataError, decode_data, encode_data, load_state_dicts, state_dicts
 
 MAX_ACTIONS = 200_000  # an episode that never ends must not fill the memory
@@ -183,8 +183,8 @@ class Recorder:
         except NotDataError:
             record["obstacle"] = "the options of an env's reset are not data"
         record["start_values"] = [  # such as a count of episodes, which the reset reads and then raises
-            {name: value for name, value in values.items() if type(value) in (bool, int, float)}
-            for values in self._start_values
+            {name: value for name, value in values.items() if _is_for_replay(value, vars(layer).get(name))}
+            for layer, values in zip(self._users, self._start_values, strict=False)
         ]
         record["start_generators"] = self._start_generators
         record |= {"states": state_dicts(self._stateful), "tally": [self._return, self._length]}
@@ -286,7 +286,9 @@ class Recorder:
     def adopt(self, record: dict[str, Any]) -> None:
         """Go on recording an episode that is restored."""
         self._start = {key: record[key] for key in _OF_THE_START if key in record}
-        self._start_values, self._start_generators = record.get("start_values", []), record.get("start_generators", [])
+        starts = zip(self._users, record.get("start_values", ()), strict=False)
+        self._start_values = [vars(layer) | values for layer, values in starts]
+        self._start_generators = record.get("start_generators", [])
         self._actions, self._resets = list(record["actions"]), list(record.get("resets", ()))
         self._last = record["outcome"]["observation"], record["outcome"]["reward"]
         with suppress(LostError):
@@ -305,6 +307,11 @@ class Recorder:
     def _generator_state(self) -> dict[str, Any] | None:
         generator = self.env.unwrapped.np_random
         return dict(generator.bit_generator.state) if isinstance(generator, np.random.Generator) else None
+
+
+def _is_for_replay(at_reset: Any, now: Any) -> bool:
+    """A setting stays as the script builds it, so that the replay shows an edit."""
+    return type(at_reset) in (bool, int, float) and (not same(at_reset, now) or looks_drawn(at_reset))
 
 
 def _own_generators(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:

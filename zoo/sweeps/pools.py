@@ -118,7 +118,7 @@ class Runner:
                 attempts[waiting[0].name] += 1
                 self._pool.start(waiting.popleft())
             job, report = self._pool.wait()
-            for text in () if job.only_check else report.notes:
+            for text in report.notes:
                 note(text)
             if report.lost and attempts[job.name] < ATTEMPTS:
                 say(f"{job.name}: {report.error}; trying again")

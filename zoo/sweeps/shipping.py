@@ -1,5 +1,6 @@
 """Sending a script's objects to a worker that never runs the script, with what they need of its process."""
 
+import functools
 import importlib.util
 import io
 import linecache
@@ -46,6 +47,8 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, ModuleType) and type(value) is not ModuleType:  # such as torch.backends.cudnn
             return importlib.import_module, (value.__name__,)
+        if type(value) is functools.cached_property:  # which holds a lock on Python 3.11
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if type(value) is np.random.Generator and _is_unseeded(value):  # or all runs would draw the same numbers
             return _runs_generator, ()
         if type(value) is FunctionType and is_users_module(home_of(value)) and not is_users_module(value.__module__):

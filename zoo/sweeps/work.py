@@ -73,7 +73,7 @@ def _train(job: Job, folder: Path, on_point: OnPoint | None) -> None:
                 raise ZooError("it starts from another trained agent than they did")
             if eval_env is None and ((spec := record_env(model.get_env())).gaps or ":" in spec.id):
                 eval_env = _second_env(stack, job, spare)
-            request = Request(callback=callbacks, eval_env=eval_env, pause_at=job.stop)
+            request = Request(callback=callbacks, eval_env=eval_env, pause_at=job.stop, is_check=job.only_check)
             learn_round(model, job.recipe["n_timesteps"], request, replace(options, device="auto"), {}, False, on_point)
         return
     # What is named again can't be replaced by whatever a point in the folder records.

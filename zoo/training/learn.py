@@ -93,7 +93,7 @@ def _train(
     }
 
 
-def restore_finished(run: Run) -> Path:
+def restore_finished(run: Run, is_check: bool) -> Path:
     """A script's round has all its steps already, so its objects only get the state that it ended with."""
     assert run.resumption and run.round and run.options.folder
     model, folder = run.model, Path(run.options.folder)
@@ -106,7 +106,12 @@ def restore_finished(run: Run) -> Path:
         outcome = restore(run.live, run.resumption)
     except OtherSettingsError as error:
         raise mismatch(folder, list(error.args), run.round.index) from None
-    explain(outcome)
+    if not is_check:
+        explain(outcome)
+    elif edited := dict.fromkeys(outcome.report.edited):
+        raise mismatch(folder, [f"{name} has another value now" for name in edited], run.round.index)
+    elif redrawn := ", ".join(list(dict.fromkeys(outcome.report.redrawn))[:3]):
+        note(f"{redrawn} had other numbers in {folder}. Unless those are random, choose a new folder")
     model.start_time = time.time_ns()
     which = f"Round {run.round.index + 1} of {folder} has reached" if run.round.index else f"{folder} is at"
     say(f"{which} step {run.steps:,} already, and the model is restored from it.")

@@ -40,6 +40,7 @@ class Request:
     eval_env_kwargs: Mapping[str, Any] | None = None
     recipe: Mapping[str, Any] | None = None  # a whole one, in place of the shipped one
     pause_at: int | None = None  # a step short of the run's end
+    is_check: bool = False  # of a script's finished run: any other setting of its env is refused, not only noted
 
     def __post_init__(self) -> None:
         _check_types(self, ("hyperparams", "env_kwargs", "eval_env_kwargs"), Mapping, "a dict")

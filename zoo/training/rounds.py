@@ -69,7 +69,7 @@ def learn_round(
                 options = bring_run(model, options)
             run = prepare_script(stack, model, steps, request, options, arguments, session)
             if run.resumption and not run.resumption.goes_on:
-                folder = restore_finished(run)
+                folder = restore_finished(run, request.is_check)
                 session.folder, session.run_id = folder, run.id
             else:
                 run = replace(run, stop=request.pause_at or run.stop)
