@@ -95,7 +95,8 @@ def _is_library_code(value: object) -> bool:
         return is_library_class(value)
     if isinstance(value, FunctionType | ModuleType):
         return package in _LIBRARIES
-    return package in ("builtins", "numpy", "torch") or "cython" in type(value).__name__  # so no `partial` or mock
+    is_compiled = "cython" in type(value).__name__
+    return is_compiled or package in ("builtins", "numpy", "torch", "typing")  # so no `partial` or mock
 
 
 def is_stock_method(owner: type, name: str) -> bool:
