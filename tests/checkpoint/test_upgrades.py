@@ -87,7 +87,8 @@ def test_moved_classes(tmp_path):
 
 def test_variables_member():
     model = zoo.load(old("0.8.0-sac-buffer-wrapped")).model
-    stored = torch.load(io.BytesIO(members_of(old("0.8.0-sac-buffer-wrapped"))["tensors.pth"]), weights_only=True)
+    member = members_of(old("0.8.0-sac-buffer-wrapped"))["tensors.pth"]
+    stored = torch.load(io.BytesIO(member), weights_only=False)  # torch 2.16 reads its oldest format only so
     assert model.log_ent_coef.item() == stored["log_ent_coef"].item() != 0
 
 

@@ -295,7 +295,7 @@ def test_only_an_extractor_in_torch_is_called(extractor):
         *((algo, extractor) for algo in ("ppo", "sac") for extractor in (Constrained, Thawing)),
         ("td3", Constrained),
         ("crossq", Halving),
-        ("ppo", Scripted),
+        pytest.param("ppo", Scripted, marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16")),
     ],
 )
 def test_what_an_extractor_in_torch_changes_counts_at_once(algo, extractor):

@@ -180,7 +180,7 @@ def _last_of_each(runs: list[_Run]) -> list[_Run]:
 
 def _last_of_loops(runs: list[_Run], folder: Path) -> list[_Run]:
     """So are those that a loop of `learn` and `save` numbered, each of which has the updates of the one before."""
-    series = defaultdict(list)
+    series = defaultdict[tuple[Any, ...], list[_Run]](list)
     for run in sorted(runs, key=lambda run: run.started):
         name = _SEED.sub(r"\1#", run.path.relative_to(folder).as_posix())
         settings = sorted((key, repr(value)) for key, value in run.settings.items() if key != "n_timesteps")

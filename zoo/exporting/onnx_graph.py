@@ -89,7 +89,8 @@ def _traceable(policy: torch.nn.Module) -> Iterator[list[warnings.WarningMessage
     with ExitStack() as undo, warnings.catch_warnings(record=True, action="always") as warned:
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)  # ONNX lacks the fused kernels of attention
-        set_until(undo, torch._C, "_jit_onnx_log", lambda *_: None)  # on a failure it dumps the graph on stdout
+        torch._C._jit_set_onnx_log_enabled(False)  # a failure would print the graph
+        set_until(undo, torch._C, "_jit_set_onnx_log_enabled", lambda _: None)  # each export turns it on
         for encoder in policy.modules():
             if isinstance(encoder, torch.nn.TransformerEncoder) and encoder.use_nested_tensor:
                 undo.enter_context(encoder.layers[-1].register_forward_hook(_zero_padding, with_kwargs=True))
