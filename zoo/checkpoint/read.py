@@ -90,6 +90,10 @@ class Checkpoint(Contents):
     sizes: dict[str, int] = field(default_factory=dict)  # of each field, as stored
     bytecode: tuple[str, ...] = ()  # the schedules that were stored as bytecode
 
+    def number(self, key: str) -> float:
+        """A stored attribute of the model, or 0 if it is absent or no number."""
+        return value if is_number(value := self.data.get(key)) else 0
+
     @property
     def num_timesteps(self) -> int | None:
         return _count(self.data.get("num_timesteps"))

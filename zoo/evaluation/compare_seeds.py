@@ -154,16 +154,12 @@ def _read(path: Path, folder: Path) -> _Run:
         int(named[2]) if named else summary["seed"],
         {key: value for key, value in flattened(settings) if "seed" not in key.lower()},
         summary["weights_sha256"],
-        _count(checkpoint.data.get("start_time")),
-        _count(checkpoint.data.get("_num_timesteps_at_start")),
+        checkpoint.number("start_time"),
+        checkpoint.number("_num_timesteps_at_start"),
         checkpoint.num_timesteps or 0,
-        _count(checkpoint.data.get("_n_updates")),
+        checkpoint.number("_n_updates"),
         (checkpoint.num_timesteps or 0) < (checkpoint.total_timesteps or 0),
     )
-
-
-def _count(value: Any) -> float:
-    return value if isinstance(value, int | float) else 0
 
 
 def _last_of_each(runs: list[_Run]) -> list[_Run]:
@@ -179,7 +175,7 @@ def _last_of_each(runs: list[_Run]) -> list[_Run]:
 
 
 def _last_of_loops(runs: list[_Run], folder: Path) -> list[_Run]:
-    """So are those that a loop of `learn` and `save` numbered, each of which has the updates of the one before."""
+    """The numbered saves of a loop of `learn` calls are one run: each has the updates of the one before, and more."""
     series = defaultdict[tuple[Any, ...], list[_Run]](list)
     for run in sorted(runs, key=lambda run: run.started):
         name = _SEED.sub(r"\1#", run.path.relative_to(folder).as_posix())

@@ -49,7 +49,7 @@ def fit_of(checkpoint: Checkpoint, statistics: Statistics, final: Checkpoint | N
     if is_exact is False and _must_be_exact(checkpoint, statistics):
         return Fit.UNLIKELY, "it doesn't give the agent's last observation"
 
-    steps, slack = _number(checkpoint, "num_timesteps"), 2 * (_number(checkpoint, "n_envs") or 1)  # a reset or two
+    steps, slack = checkpoint.number("num_timesteps"), 2 * (checkpoint.number("n_envs") or 1)  # a reset or two
     counted = f"it has counted {max(statistics.steps, 0):,.0f} steps, and the agent {steps:,.0f}"
     fit = Fit.POSSIBLE
     if steps > 0 and abs(statistics.steps - steps) <= slack:
@@ -100,14 +100,14 @@ def _must_be_exact(checkpoint: Checkpoint, statistics: Statistics) -> bool:
         return True
     # An evaluation turns `training` off, and replaces the observation that they hold.
     conditions = _has_ended(checkpoint), statistics.training
-    is_same_step = abs(statistics.steps - _number(checkpoint, "num_timesteps")) < 0.5
+    is_same_step = abs(statistics.steps - checkpoint.number("num_timesteps")) < 0.5
     return is_same_step and (any(conditions) if is_off_policy(checkpoint) else all(conditions))
 
 
 def _has_ended(checkpoint: Checkpoint) -> bool:
     """Whether it was saved after `learn`. A callback saves before the progress and the last observation are set."""
-    steps, planned = _number(checkpoint, "num_timesteps"), _number(checkpoint, "_total_timesteps")
-    progress = _number(checkpoint, "_current_progress_remaining")
+    steps, planned = checkpoint.number("num_timesteps"), checkpoint.number("_total_timesteps")
+    progress = checkpoint.number("_current_progress_remaining")
     return 0 < planned <= steps and abs(progress - (1 - steps / planned)) < 1e-12 and checkpoint.algorithm != "ars"
 
 
@@ -145,8 +145,8 @@ def _planned_end(checkpoint: Checkpoint) -> float:
     """The step at which its run was to end. The last rollout is always completed."""
     frequency = checkpoint.hyperparameters.get("train_freq", checkpoint.hyperparameters.get("n_steps"))
     frequency = frequency[0] if isinstance(frequency, tuple) and frequency[1:] == ("step",) else frequency
-    rollout = (frequency if is_number(frequency) and frequency > 0 else 1) * (_number(checkpoint, "n_envs") or 1)
-    start, planned = _number(checkpoint, "_num_timesteps_at_start"), _number(checkpoint, "_total_timesteps")
+    rollout = (frequency if is_number(frequency) and frequency > 0 else 1) * (checkpoint.number("n_envs") or 1)
+    start, planned = checkpoint.number("_num_timesteps_at_start"), checkpoint.number("_total_timesteps")
     return start + np.ceil((planned - start) / rollout) * rollout
 
 
@@ -163,7 +163,3 @@ def _last_observation(checkpoint: Checkpoint, statistics: Statistics) -> list[tu
         deviation = np.sqrt(moments.var + statistics.epsilon) if moments else 1
         parts.append((raw[key].astype(float), newest, moments and moments.mean, deviation))
     return parts
-
-
-def _number(checkpoint: Checkpoint, key: str) -> float:
-    return value if is_number(value := checkpoint.data.get(key)) else 0
